@@ -1,0 +1,1 @@
+"""Finds a model and reads its configs, metadata and weights."""

@@ -1,0 +1,71 @@
+"""A model's files, from a folder or the Hub. A Hub file is fetched when it is first asked for."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenseam.errors import TokenseamError
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """The model as the user named it."""
+    files: frozenset[str]
+    """Relative POSIX paths, whether fetched yet or not."""
+    locate: Callable[[str], Path]
+    commit: str | None = None
+
+    def path(self, file: str) -> Path:
+        if file not in self.files:
+            raise TokenseamError(f"{self.name} has no {file}: restore the file, or name a complete model")
+        return self.locate(file)
+
+    def config(self, file: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one where the model has no such file."""
+        if file not in self.files:
+            return {}
+        path = self.path(file)
+        value = read_json(path)
+        if not isinstance(value, dict):
+            raise TokenseamError(f"{path} must hold a JSON object, not {type(value).__name__}: restore the file")
+        return value
+
+
+def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    """Open a folder, a single file such as a GGUF, or a Hub id."""
+    name = os.fspath(model)
+    path = Path(name).expanduser()
+    if not name or not path.exists():
+        if not isinstance(model, str) or not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise TokenseamError(f"no model at '{name}': give an existing folder, or a Hub id such as owner/name")
+        from tokenseam.checkpoint.hub import open_hub_model
+
+        return Checkpoint(name, *open_hub_model(name, revision))
+    if revision is not None:
+        raise TokenseamError(f"{name} is on disk, and a revision applies to Hub ids only: leave the revision out")
+    if path.is_file():
+        return Checkpoint(name, frozenset([path.name]), path.parent.joinpath)
+    # Tokenizers and templates lie at most one folder down, as in original/ and additional_chat_templates/.
+    found = [file for pattern in ("*", "*/*") for file in path.glob(pattern) if file.is_file()]
+    return Checkpoint(name, frozenset(file.relative_to(path).as_posix() for file in found), path.joinpath)
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file's text, without a byte-order mark and with plain newlines."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TokenseamError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8") from error
+    except OSError as error:
+        raise TokenseamError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise TokenseamError(f"{path} is not valid JSON ({error}): correct or restore the file") from error

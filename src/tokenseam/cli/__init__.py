@@ -1,0 +1,1 @@
+"""A thin module per command."""

@@ -1,0 +1,1 @@
+"""Generation and scoring, ids in and ids out."""

@@ -1,0 +1,1 @@
+"""Runs evaluation tasks on a model."""

@@ -1,0 +1,52 @@
+"""What generation and scoring return."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token under the model's own distribution, before any penalty, bias, ban or temperature."""
+
+    token_id: int
+    logprob: float
+    bytes: bytes
+    top: tuple["TokenLogprob", ...] = ()
+    """The likeliest tokens at this position, best first."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """One completion of a prompt or, in a stream, what is new in one."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    """With the stop id, if one ended the output."""
+    finish_reason: str | None
+    """Either "stop" or "length". In a stream it is None until the output's last piece."""
+    stop_reason: int | str | None = None
+    """The stop string or requested stop id that ended the output, or "bad_words"."""
+    text_offsets: list[int] = field(default_factory=list)
+    """Where each token starts in the whole output's text."""
+    logprobs: list[TokenLogprob] | None = None
+    beam_score: float | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outputs for one prompt. In a stream, only those that have news."""
+
+    prompt_token_ids: list[int]
+    outputs: list[Output]
+    prompt_logprobs: list[TokenLogprob | None] | None = None
+    """None for the first token, which nothing predicts."""
+    num_cached_tokens: int = 0
+    prompt_index: int = 0
+
+
+@dataclass(frozen=True)
+class Score:
+    logprob: float
+    is_greedy: bool
+    dropped_tokens: int = 0
+    """How many tokens were cut from the left of the context to fit the window."""

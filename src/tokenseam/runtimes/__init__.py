@@ -1,0 +1,1 @@
+"""One forward pass, and the cache that it reads and writes."""

@@ -1,0 +1,20 @@
+"""The id-to-bytes table, which lies under streaming, stops, bans and logprobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class TokenTable:
+    token_bytes: Sequence[bytes]
+    """By id. `▁` is a space, an added token is its literal UTF-8, and an id that the vocabulary skips is empty."""
+    special_ids: frozenset[int]
+    """The ids that `skip_special_tokens` leaves out of a text."""
+    control_ids: frozenset[int]
+    """The ids that text must never forge. They include the special ones."""
+    dummy_space: bool
+    """Whether encoding puts a space before a text, which decoding then takes off."""
+
+    def bytes_of(self, token: int) -> bytes:
+        """An embedding table may be padded beyond the vocabulary; such an id spells nothing."""
+        return self.token_bytes[token] if token < len(self.token_bytes) else b""
