@@ -1,0 +1,5 @@
+"""`python -m tokenseam`."""
+
+from tokenseam.cli import main
+
+main()

@@ -1,0 +1,92 @@
+"""The arguments and options that several commands share, each defined once.
+
+A command takes a whole group as one parameter:
+
+    @expand_groups
+    def serve(loading: GeneratorOptions, port: int = 8000) -> None:
+        pipeline = load_pipeline(**loading.keywords())
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from tokenseam.llm import LLM
+
+_model = functools.partial(Option, rich_help_panel="Model")
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id such as owner/name, or a model's folder.")]
+Revision = Annotated[str | None, _model(help="A branch, tag or commit on the Hub.")]
+Tokenizer = Annotated[str | None, _model(metavar="MODEL", help="Take the vocabulary from this Hub id or folder.")]
+ChatTemplate = Annotated[str | None, _model(metavar="FILE", help="A Jinja chat template, in place of the model's.")]
+EosToken = Annotated[
+    list[str] | None, _model(metavar="TOKEN", help="An end-of-sequence token that the configs lack. Repeatable.")
+]
+AllowControlText = Annotated[
+    bool, _model("--allow-control-text", help="Let messages spell control tokens. Only for text that you trust.")
+]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """What every command that runs a model takes. The names are `LLM`'s."""
+
+    model: Model
+    backend: Annotated[str, _model(help="What runs the model: auto or openvino.")] = "auto"
+    dtype: Annotated[str, _model(help="The precision, such as float32 or bfloat16. auto never quantizes.")] = "auto"
+    revision: Revision = None
+    tokenizer: Tokenizer = None
+    chat_template: ChatTemplate = None
+    eos_token: EosToken = None
+    allow_control_text: AllowControlText = False
+    max_model_len: Annotated[int | None, _model(help="The window in tokens.", show_default="the model's")] = None
+    threads: Annotated[int | None, _model(help="Threads to compute on.", show_default="all cores")] = None
+    cache_size: Annotated[float | None, _model(metavar="GIB", help="The most memory for cached tokens.")] = None
+    max_num_seqs: Annotated[int, _model(help="The most sequences in one step.")] = 256
+
+    def keywords(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load(self) -> "LLM":
+        from tokenseam.llm import LLM
+
+        return LLM(**self.keywords())
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneratorOptions(ModelOptions):
+    """The same, for the commands that generate."""
+
+    draft_model: Annotated[
+        str | None, _model(metavar="MODEL", help="Speculate with this smaller model. The output is unchanged.")
+    ] = None
+    prompt_lookup: Annotated[
+        bool, _model("--prompt-lookup", help="Speculate by copying from the prompt. The output is unchanged.")
+    ] = False
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter, and hand the command the filled dataclass."""
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            flat += inspect.signature(groups[parameter.name]).parameters.values()
+        else:
+            flat.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in inspect.signature(group).parameters})
+        command(**values)
+
+    expanded.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    return expanded
