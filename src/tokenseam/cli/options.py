@@ -30,6 +30,7 @@ EosToken = Annotated[
 AllowControlText = Annotated[
     bool, _model("--allow-control-text", help="Let messages spell control tokens. Only for text that you trust.")
 ]
+System = Annotated[str | None, Option(metavar="TEXT", help="The system message.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 

@@ -1,8 +1,10 @@
-"""Writes text that models and users wrote, so that it cannot drive a terminal."""
+"""The standard streams. Text that models and users wrote is printed so that it cannot drive a terminal."""
 
 import re
 import sys
-from typing import TextIO
+from collections.abc import Iterator
+
+from tokenseam.errors import TokenseamError
 
 # C0 and C1 controls but for tab and newline. They are shown one by one, so a sequence split over two writes is safe.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -13,13 +15,21 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def write(text: str, stream: TextIO | None = None) -> None:
+def write(text: str) -> None:
     """Write a result at once. A pipe or file gets exactly the text."""
-    stream = stream or sys.stdout
-    stream.write(printable(text) if stream.isatty() else text)
-    stream.flush()
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
 
 
 def notify(message: str) -> None:
     """Say one line on standard error."""
     print(f"tokenseam: {printable(' '.join(message.splitlines()))}", file=sys.stderr, flush=True)
+
+
+def input_lines() -> Iterator[str]:
+    """Standard input line by line, read as files are: UTF-8, without a byte-order mark, with plain newlines."""
+    try:
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as lines:
+            yield from lines
+    except UnicodeDecodeError as error:
+        raise TokenseamError("standard input is not UTF-8: convert it to UTF-8") from error

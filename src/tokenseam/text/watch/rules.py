@@ -1,11 +1,23 @@
 """One request's rules on text, compiled once for all its outputs."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
+from tokenseam.errors import TokenseamError
 from tokenseam.params import SamplingParams
 from tokenseam.text.table import TokenTable
+from tokenseam.text.watch.bans import Bans
+from tokenseam.text.watch.stops import StopStrings
+
+if TYPE_CHECKING:
+    from tokenseam.text.codec import Codec
+    from tokenseam.text.watch.grammar import Grammar
+
+_compile_bans = lru_cache(maxsize=8)(Bans)
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,7 +25,38 @@ class Rules:
     table: TokenTable
     params: SamplingParams
     stop_ids: frozenset[int]
+    """The requested ones and, unless they are ignored, the model's own."""
+    stops: StopStrings | None
+    bans: Bans | None
+    grammar: Grammar | None
 
 
-def compile_rules(codec: Any, params: SamplingParams, eos_ids: Iterable[int]) -> Rules:
-    return Rules(codec.table, params, frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_ids))
+def compile_rules(codec: Codec, params: SamplingParams, eos_ids: Iterable[int]) -> Rules:
+    size = len(codec.table.token_bytes)
+    if (highest := max(params.stop_token_ids, default=0)) >= size:
+        raise TokenseamError(f"stop_token_ids holds {highest}, and the vocabulary ends at {size - 1}: remove it")
+    bans = None
+    if params.bad_words:
+        bans = _compile_bans(tuple(params.bad_words), params.bad_words_ignore_case, params.bad_words_match_inside)
+    return Rules(
+        codec.table,
+        params,
+        frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_ids),
+        StopStrings(params.stop) if params.stop else None,
+        bans,
+        _compile_structure(codec, params),
+    )
+
+
+def _compile_structure(codec: Codec, params: SamplingParams) -> Grammar | None:
+    if params.structured_outputs is None:
+        return None
+    for option in ("min_tokens", "ignore_eos"):
+        if getattr(params, option):
+            raise TokenseamError(
+                f"{option} cannot work with structured_outputs, whose output must end when it is complete: drop one"
+            )
+    from tokenseam.text.watch.grammar import compile_grammar
+    from tokenseam.text.watch.grammar_source import grammar_source
+
+    return compile_grammar(codec.table, codec.encode_literal, grammar_source(params.structured_outputs))

@@ -1,15 +1,58 @@
-"""Follows one output: turns its ids into text and ends it."""
+"""Follows one output: turns its ids into text, ends it, rewinds it, and says how much of it is final.
 
-import codecs
+The state after each token is one immutable step. So a rewind drops steps, and a copy shares them.
+"""
+
+from __future__ import annotations
+
 import copy
+from bisect import bisect_right
 from collections.abc import Sequence
-from typing import Self
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import numpy as np
 
 from tokenseam.text.reply import Reply
+from tokenseam.text.watch.bans import Scan, Span
+from tokenseam.text.watch.reasoning import Phase, Place, first_place, follow, ids_that_open, ids_that_overrun
 from tokenseam.text.watch.rules import Rules
+from tokenseam.text.watch.spelling import hidden_ids, prompt_ending, spell
 from tokenseam.watcher import Verdict
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tokenseam.text.watch.grammar import Cursor
+
+FREE_REWINDS = 64
+REWINDS_PER_TOKEN = 4
+
 _CONTINUATION = Reply()
+_END = attrgetter("end")
+
+
+class _Step(NamedTuple):
+    """The state after some number of tokens."""
+
+    text: str
+    """The characters that the last token completed."""
+    offset: int
+    """Where the last token starts in the whole text."""
+    end: int
+    """The length of the whole text."""
+    unfinished: bytes
+    whole_tokens: int
+    """How many tokens come before the one that began the unfinished character; all of them if there is none."""
+    dummy_space: bool
+    """Whether the next text loses a leading space."""
+    place: Place
+    partial_stop: str
+    scan: Scan
+    final_tokens: int
+    """How many tokens no later cut or rewind can reach."""
+    forbidden: tuple[int, ...] = ()
+    """Ids that came next and began a banned phrase."""
 
 
 class TextWatcher:
@@ -17,40 +60,193 @@ class TextWatcher:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None if max_tokens else "length"
         self.stop_reason: int | str | None = None
-        self._rules, self._max_tokens = rules, max_tokens
-        self._hidden = rules.table.special_ids - reply.shown_ids if rules.params.skip_special_tokens else frozenset()
-        self._strip = reply.fresh and rules.table.dummy_space
-        self._pending, self._text, self._length = b"", "", 0
-        self._offsets: list[int] = []
+        self._rules, self._max_tokens, self._reasoning = rules, max_tokens, reply.reasoning
+        self._hidden = hidden_ids(rules.table, reply, rules.params.skip_special_tokens)
+        self._cursor: Cursor | None = None
+        self._rewinds = 0
+        self._taken = 0
+        self._cut: int | None = None
 
-    def mask(self) -> None:
-        return None
+        context = () if reply.fresh else prompt_ids
+        ending, unfinished = prompt_ending(rules.table, context, rules.bans.longest if rules.bans else 0)
+        dummy_space = rules.table.dummy_space and all(token in self._hidden for token in context)
+        scan = rules.bans.after_prompt(ending) if rules.bans else Scan()
+        self._steps = [_Step("", 0, 0, unfinished, 0, dummy_space, first_place(reply.reasoning), "", scan, 0)]
+
+    def mask(self) -> NDArray[np.bool_] | None:
+        rules, forbidden = self._rules, self._steps[-1].forbidden
+        is_too_short = len(self.token_ids) < rules.params.min_tokens
+        if not (rules.grammar or forbidden or is_too_short):
+            return None
+        size = len(rules.table.token_bytes)
+        stop_ids = [token for token in rules.stop_ids if token < size]
+        allowed = self._structure_mask(stop_ids) if rules.grammar else np.ones(size, bool)
+        if is_too_short:
+            allowed[stop_ids] = False
+        allowed[list(forbidden)] = False
+        return allowed
 
     def push(self, token: int) -> Verdict:
+        rules = self._rules
         self.token_ids.append(token)
-        self._offsets.append(self._length)
-        data = b"" if token in self._hidden else self._rules.table.bytes_of(token)
-        if token in self._rules.stop_ids:
-            self.finish_reason, data = "stop", b""
-            self.stop_reason = token if token in self._rules.params.stop_token_ids else None
+        data = b"" if token in self._hidden else rules.table.bytes_of(token)
+        if token in rules.stop_ids:
+            self.finish_reason = "stop"
+            self.stop_reason = token if token in rules.params.stop_token_ids else None
+            if not rules.params.include_stop_str_in_output:
+                data = b""
         elif len(self.token_ids) == self._max_tokens:
             self.finish_reason = "length"
-        if self._strip and data:
-            self._strip, data = False, data.removeprefix(b" ")
-        data = self._pending + data
-        text, used = codecs.utf_8_decode(data, "replace", bool(self.finish_reason))
-        self._pending, self._text, self._length = data[used:], self._text + text, self._length + len(text)
-        return Verdict.STOP if self.finish_reason else Verdict.GO_ON
+        match = self._read(data)
+        if match is None:
+            return Verdict.STOP if self.finish_reason else Verdict.GO_ON
+        if self._rewinds >= FREE_REWINDS + REWINDS_PER_TOKEN * len(self.token_ids):
+            self._end_before(match)
+            return Verdict.STOP
+        self._rewinds += 1
+        first = self._token_at(match.start)
+        culprit = self.token_ids[first]
+        self._truncate(first)
+        self._steps[-1] = self._steps[-1]._replace(forbidden=(*self._steps[-1].forbidden, culprit))
+        return Verdict.REWIND
 
     def finish(self) -> None:
+        if self.finish_reason:
+            return
+        step = self._steps[-1]
+        if step.forbidden:
+            self._end_before(None)
+            return
         self.finish_reason = "stop"
+        if self._rules.grammar and (step.place.phase is Phase.REASONING or not self._ask_grammar()[1]):
+            # Only an output that has the whole structure may say "stop".
+            self.finish_reason, self.stop_reason = "length", "structured_outputs"
+        if match := self._read(b""):
+            self._end_before(match)
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin.token_ids, twin._offsets = self.token_ids.copy(), self._offsets.copy()
+        twin.token_ids, twin._steps = self.token_ids.copy(), self._steps.copy()
+        twin._cursor = self._cursor.copy() if self._cursor else None
         return twin
 
     def take(self) -> tuple[str, list[int], list[int]]:
-        news = self._text, self.token_ids[len(self.token_ids) - len(self._offsets) :], self._offsets
-        self._text, self._offsets = "", []
-        return news
+        """The text, ids and text offsets that have become final since the last call; after the end, all the rest."""
+        start = self._taken
+        self._taken = end = len(self._steps) - 1 if self.finish_reason else self._steps[-1].final_tokens
+        steps, ids = self._steps[start + 1 : end + 1], self.token_ids[start:end]
+        text = "".join([step.text for step in steps])
+        offsets = [step.offset for step in steps[: len(ids)]]
+        if self._cut is None:
+            return text, ids, offsets
+        return text[: self._cut - self._steps[start].end], ids, [min(offset, self._cut) for offset in offsets]
+
+    def _read(self, data: bytes) -> Span | None:
+        """Add the step for a token's bytes. Returns a banned phrase that is now sure to be in the output."""
+        bans, before, count = self._rules.bans, self._steps[-1], len(self._steps)
+        dummy_space = before.dummy_space
+        if dummy_space and data:
+            dummy_space, data = False, data.removeprefix(b" ")
+        text, unfinished, start = spell(before.unfinished, data, self.finish_reason is not None)
+        offset, end = before.end + start, before.end + len(text)
+        whole_tokens = count
+        if unfinished:
+            whole_tokens = before.whole_tokens if len(unfinished) > len(data) else count - 1
+
+        place, answer = before.place, text
+        if self._reasoning and place.phase is not Phase.ANSWER:
+            place, answer = follow(self._reasoning, place, text, count, self.finish_reason is not None)
+        partial_stop = self._find_stop(before.partial_stop, answer, end)
+        # A stop string may yet cut the text anywhere from here on.
+        safe = end if self._rules.params.include_stop_str_in_output else end - len(partial_stop)
+        if self._rules.stops and place.phase is Phase.UNDECIDED:
+            safe = 0
+
+        scan, undecided = before.scan, safe
+        if bans:
+            scan = bans.feed(scan, text, before.end)
+            if scan.match or scan.partials:
+                undecided = min(safe, max(0, scan.match.start if scan.match else scan.partials[0][0]))
+        final_tokens = self._token_at(undecided) if undecided < end else whole_tokens
+        if bans and final_tokens < count:
+            # After a rewind to that token, whatever was undecided before it is undecided again.
+            final_tokens = self._steps[final_tokens].final_tokens
+
+        self._steps.append(
+            _Step(text, offset, end, unfinished, whole_tokens, dummy_space, place, partial_stop, scan, final_tokens)
+        )
+        if bans and self.finish_reason:
+            return self._match_if_ended_at(end if self._cut is None else self._cut)
+        return scan.match if scan.match and scan.match.end <= safe else None
+
+    def _find_stop(self, partial_stop: str, answer: str, end: int) -> str:
+        """End the output if `answer`, the text up to `end`, completes a stop string. Returns the new partial one."""
+        stops, params = self._rules.stops, self._rules.params
+        if stops is None:
+            return ""
+        start = end - len(answer)
+        # No stop string counts that ends within the first min_tokens tokens.
+        exempt = self._steps[params.min_tokens].end if params.min_tokens < len(self._steps) else end
+        partial_stop, found = stops.scan(partial_stop, answer, exempt - start)
+        if found:
+            stop, length = found
+            self.finish_reason, self.stop_reason = "stop", stop
+            self._cut = start + length - (0 if params.include_stop_str_in_output else len(stop))
+        return partial_stop
+
+    def _token_at(self, position: int) -> int:
+        """The index of the token that began the output's character at `position`, or its first one."""
+        position = max(position, 0)
+        index = bisect_right(self._steps, position, key=_END) - 1
+        before = self._steps[index]
+        return before.whole_tokens if before.end == position else index
+
+    def _match_if_ended_at(self, position: int) -> Span | None:
+        assert self._rules.bans
+        index = bisect_right(self._steps, position, key=_END) - 1
+        step = self._steps[index]
+        scan = step.scan
+        if step.end < position:
+            scan = self._rules.bans.feed(scan, self._steps[index + 1].text[: position - step.end], step.end)
+        return scan.match or scan.at_end
+
+    def _truncate(self, count: int) -> None:
+        del self.token_ids[count:], self._steps[count + 1 :]
+        self.finish_reason = self.stop_reason = self._cut = self._cursor = None
+
+    def _end_before(self, match: Span | None) -> None:
+        """Cut the match off, then any part of a character or other banned word that the cut leaves at the end."""
+        count = self._token_at(match.start) if match else len(self.token_ids)
+        while True:
+            self._truncate(count)
+            step = self._steps[-1]
+            match = step.scan.match or step.scan.at_end
+            count = self._token_at(match.start) if match else step.whole_tokens
+            if count == len(self.token_ids):
+                break
+        self.finish_reason, self.stop_reason = "stop", "bad_words"
+
+    def _structure_mask(self, stop_ids: list[int]) -> NDArray[np.bool_]:
+        table, step = self._rules.table, self._steps[-1]
+        written = step.place.tail.encode() + step.unfinished
+        if self._reasoning and step.place.phase is Phase.REASONING:
+            allowed = np.ones(len(table.token_bytes), bool)
+            allowed[stop_ids + ids_that_overrun(table, self._reasoning, written)] = False
+            return allowed
+        allowed, may_end = self._ask_grammar()
+        for token in stop_ids:
+            # Short of the end, a stop id stands only where the grammar names it or the caller asked to stop on it.
+            is_meant = token in table.control_ids or token in self._rules.params.stop_token_ids
+            allowed[token] = may_end or (allowed[token] and is_meant)
+        if self._reasoning and step.place.phase is Phase.UNDECIDED:
+            allowed[ids_that_open(table, self._reasoning, written, step.dummy_space)] = True
+        return allowed
+
+    def _ask_grammar(self) -> tuple[NDArray[np.bool_], bool]:
+        start = self._steps[-1].place.answer_start
+        if self._cursor is None or self._cursor.start != start:
+            from tokenseam.text.watch.grammar import Cursor
+
+            assert self._rules.grammar
+            self._cursor = Cursor(self._rules.grammar, start, self._steps[start].dummy_space)
+        return self._cursor.allowed_after(self.token_ids)

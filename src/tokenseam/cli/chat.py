@@ -1,0 +1,71 @@
+"""`tokenseam chat`: a conversation at the terminal, or one message for each line of piped input."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+
+from tokenseam.cli.conversation import Conversation
+from tokenseam.cli.options import GeneratorOptions, Json, System, expand_groups
+from tokenseam.cli.sampling import SamplingOptions
+from tokenseam.cli.show import show
+from tokenseam.cli.terminal import input_lines, notify
+from tokenseam.errors import TokenseamError
+from tokenseam.results import Result
+
+
+@expand_groups
+def chat(loading: GeneratorOptions, sampling: SamplingOptions, system: System = None, as_json: Json = False) -> None:
+    """Talk with a model. Ctrl-C stops a reply and Ctrl-D ends the chat."""
+    params = sampling.params()
+    llm = loading.load()
+    conversation = Conversation(llm.codec, llm.max_model_len, params, system)
+    conversation.messages_for("Hi")  # Refuse a model that cannot chat before anyone types.
+    interactive = sys.stdin.isatty()
+    if interactive:
+        notify(f"chatting with {loading.model}. Ctrl-C stops a reply and Ctrl-D ends the chat.")
+    for line in _typed_lines() if interactive else input_lines():
+        if not line.strip():
+            continue
+        question = line.removesuffix("\n")
+        try:
+            messages = conversation.messages_for(question)
+        except TokenseamError as error:
+            if not interactive:
+                raise
+            notify(f"error: {error}")
+            continue
+        reply: list[str] = []
+        try:
+            with closing(llm.chat_stream(messages, params)) as stream:
+                show(_noting_first_output(stream, reply), params, as_json)
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            notify("stopped")
+            if not any(reply):
+                continue
+        conversation.turns.append((question, "".join(reply)))
+
+
+def _noting_first_output(stream: Iterable[Result], reply: list[str]) -> Iterator[Result]:
+    """Collect the text as it passes, so that a reply that is stopped stays in the history as far as it got."""
+    for piece in stream:
+        reply += [output.text for output in piece.outputs if output.index == 0]
+        yield piece
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):  # Windows has no readline, and its console edits lines itself.
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines make one message.
+    while True:
+        try:
+            if sys.stdout.isatty():
+                yield input("\n> ")
+            else:
+                print("> ", end="", file=sys.stderr, flush=True)
+                yield input()
+        except EOFError:
+            print(file=sys.stderr)
+            return

@@ -1,0 +1,54 @@
+"""A chat's history, kept short enough for the model's window."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tokenseam.cli.terminal import notify
+from tokenseam.errors import TokenseamError
+from tokenseam.params import SamplingParams
+
+if TYPE_CHECKING:
+    from tokenseam.text.codec import Codec
+
+Message = dict[str, str]
+
+# With no max_tokens, old turns make way for a reply of this many tokens, or a quarter of a small window.
+_REPLY_ROOM = 1024
+
+
+@dataclass
+class Conversation:
+    codec: "Codec"
+    window: int
+    params: SamplingParams
+    system: str | None = None
+    turns: list[tuple[str, str]] = field(default_factory=list)
+
+    def messages_for(self, question: str) -> list[Message]:
+        """The history and the question. Old turns go if they leave no room for a reply; the system message stays."""
+        least = max(self.params.max_tokens or 0, self.params.min_tokens, 1)
+        alone = self._length(question, len(self.turns))
+        if alone + least > self.window:
+            raise TokenseamError(
+                f"the message takes {alone} tokens and the reply needs {least}, but the window is {self.window}: "
+                f"shorten the message{' or lower --max-tokens' if self.params.max_tokens else ''}"
+            )
+        budget = self.window - (self.params.max_tokens or max(least, min(_REPLY_ROOM, self.window // 4)))
+        if self.turns and self._length(question, 0) > budget:
+            # Dropping anything empties the prefix cache, so free enough for the next few turns as well.
+            dropped = 1
+            while dropped < len(self.turns) and self._length(question, dropped) > budget * 3 // 4:
+                dropped += 1
+            del self.turns[:dropped]
+            turns = "turn" if dropped == 1 else f"{dropped} turns"
+            notify(f"dropped the oldest {turns} to fit the window of {self.window} tokens")
+        return self._messages(question, 0)
+
+    def _length(self, question: str, first_turn: int) -> int:
+        return len(self.codec.encode_chat(self._messages(question, first_turn)))
+
+    def _messages(self, question: str, first_turn: int) -> list[Message]:
+        messages = [] if self.system is None else [{"role": "system", "content": self.system}]
+        for asked, answered in self.turns[first_turn:]:
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        return [*messages, {"role": "user", "content": question}]

@@ -1,0 +1,36 @@
+"""`tokenseam generate`: continue one prompt, or answer it as a chat message."""
+
+from contextlib import closing
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tokenseam.cli.options import GeneratorOptions, Json, System, expand_groups
+from tokenseam.cli.sampling import SamplingOptions
+from tokenseam.cli.show import show
+from tokenseam.cli.terminal import input_lines
+from tokenseam.errors import TokenseamError
+
+
+@expand_groups
+def generate(
+    loading: GeneratorOptions,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - to read standard input.")],
+    sampling: SamplingOptions,
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
+    system: System = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a prompt, streaming the text."""
+    if system is not None and not chat:
+        raise TokenseamError("--system is a chat message: add --chat")
+    params = sampling.params()
+    text = "".join(input_lines()) if prompt == "-" else prompt
+    llm = loading.load()
+    if chat:
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        stream = llm.chat_stream([*messages, {"role": "user", "content": text}], params)
+    else:
+        stream = llm.generate_stream(text, params)
+    with closing(stream):
+        show(stream, params, as_json)

@@ -1,0 +1,148 @@
+"""Beam search, plain or in diverse groups. Beams are tracks that fork one another's caches."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Generic
+
+import numpy as np
+
+from tokenseam.engine.generation import Completion, Prompted, W
+from tokenseam.engine.requests import Track
+from tokenseam.engine.sampling import Sampling, adjust, best_id
+from tokenseam.engine.scheduler import Scheduler
+from tokenseam.runtimes.interface import Logits, Logprob
+from tokenseam.runtimes.logprobs import best_ids, log_normalizer, logprobs_of
+from tokenseam.watcher import Verdict
+
+# For each place in a group, a step tries at most this many candidates that the rules then refuse.
+MAX_REFUSALS = 256
+
+
+@dataclass(frozen=True)
+class BeamOptions:
+    beams: int
+    results: int = 1
+    groups: int = 1
+    diversity_penalty: float = 0.0
+    length_penalty: float = 1.0
+
+
+@dataclass(eq=False)
+class _Beam(Generic[W]):
+    track: Track
+    watcher: W
+    total: float = 0.0
+    logprobs: list[Logprob] = field(default_factory=list)
+
+
+@dataclass
+class _Group(Generic[W]):
+    live: list[_Beam[W]]
+    finished: list[tuple[float, _Beam[W]]] = field(default_factory=list)
+
+
+class BeamSearch(Prompted[W]):
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        watcher: W,
+        options: BeamOptions,
+        max_tokens: int,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+    ) -> None:
+        super().__init__(prompt, sampling, max_tokens, logprobs, prompt_logprobs)
+        self._options = options
+        self._width = options.beams // options.groups
+        self._groups = [_Group([_Beam(self.prompt_track, watcher)]) for _ in range(options.groups)]
+        self._rows: dict[Track, Logits] = {}
+        self._expected = 1
+
+    def decode(self, track: Track, logits: Logits, scheduler: Scheduler) -> None:
+        if track is not self.prompt_track:
+            scheduler.park(track)
+        self._rows[track] = logits[0] - log_normalizer(logits[0])
+        if len(self._rows) < self._expected:
+            return
+        chosen: Counter[int] = Counter()
+        self._expected = 0
+        for group in self._groups:
+            children = self._step_group(group, chosen) if group.live else []
+            group.live = [child for _, child in children]
+            for parent, child in children:
+                scheduler.branch(parent.track, child.track)
+                chosen[child.track.ids[-1]] += 1
+            self._expected += len(children)
+        scheduler.stats.generated_tokens += self._expected
+        for parent_track in self._rows:
+            scheduler.retire(parent_track, remember=not self._expected)
+        self._rows = {}
+        if not self._expected:
+            best = sorted((each for group in self._groups for each in group.finished), key=lambda each: -each[0])
+            self.completions = [
+                Completion(index, beam.watcher, beam.logprobs[: len(beam.watcher.token_ids)], beam_score=score)
+                for index, (score, beam) in enumerate(best[: self._options.results])
+            ]
+            self.done = True
+
+    def _step_group(self, group: _Group[W], chosen: Counter[int]) -> list[tuple[_Beam[W], _Beam[W]]]:
+        """The (parent, child) pairs that go on. As in transformers, penalties act on log-probabilities."""
+        totals = np.stack(
+            [
+                adjust(self._rows[beam.track], self.sampling, beam.track.ids, len(self.prompt), beam.watcher.mask())
+                + np.float32(beam.total)
+                for beam in group.live
+            ]
+        )
+        for token, count in chosen.items():
+            totals[:, token] -= self._options.diversity_penalty * count
+        length = len(group.live[0].watcher.token_ids) + 1
+        children: list[tuple[_Beam[W], _Beam[W]]] = []
+        rank = 0
+        for row, token in _best_first(totals, 2 * self._width, MAX_REFUSALS * self._width):
+            parent = group.live[row]
+            watcher = parent.watcher.copy()
+            verdict = watcher.push(token)
+            if verdict is Verdict.REWIND:
+                continue
+            child = _Beam(Track(self, [*parent.track.ids, token]), watcher, float(totals[row, token]))
+            if self.top is not None:
+                child.logprobs = parent.logprobs + logprobs_of(self._rows[parent.track], [token], self.top)
+            if verdict is Verdict.GO_ON:
+                children.append((parent, child))
+            elif rank < self._width:
+                self._finish(group, child, length)
+            rank += 1
+            if len(children) == self._width or (length == self.max_tokens and rank == self._width):
+                break
+        if not children and not group.finished:
+            for beam in group.live:
+                ended = _Beam(beam.track, beam.watcher.copy(), beam.total, beam.logprobs)
+                ended.watcher.finish()
+                self._finish(group, ended, max(length - 1, 1))
+        full = len(group.finished) == self._width
+        if children and full and self._score(children[0][1], length) <= group.finished[-1][0]:
+            return []
+        return children
+
+    def _finish(self, group: _Group[W], beam: _Beam[W], length: int) -> None:
+        group.finished.append((self._score(beam, length), beam))
+        group.finished.sort(key=lambda each: -each[0])
+        del group.finished[self._width :]
+
+    def _score(self, beam: _Beam[W], length: int) -> float:
+        return float(beam.total / length**self._options.length_penalty)
+
+
+def _best_first(totals: Logits, likely: int, limit: int) -> Iterator[tuple[int, int]]:
+    """Up to `limit` allowed (row, id) pairs, best first. More than the `likely` few are sorted only on demand."""
+    flat = totals.ravel()
+    if best_id(flat) is None:
+        return
+    for start, end in ((0, likely), (likely, limit)):
+        for index in best_ids(flat, end)[start:].tolist():
+            if flat[index] == -np.inf:
+                return
+            yield divmod(index, totals.shape[1])

@@ -1,0 +1,126 @@
+"""The prefix cache: a radix tree over ids, exact to the token, that forgets its least recently used leaves first.
+
+Only a leaf holds a cache, which covers its whole path. A prefix is served by forking any leaf below it.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tokenseam.runtimes.interface import Cache, Logprob, Runtime
+
+
+@dataclass(slots=True, eq=False)
+class _Node:
+    ids: list[int]
+    end: int
+    parent: _Node | None
+    children: dict[int, _Node] = field(default_factory=dict)
+    logprobs: list[Logprob | None] = field(default_factory=list)
+    """Of the first of `ids`, as far as they are known. The very first token of a sequence has None."""
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for length, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return length
+    return min(len(first), len(second))
+
+
+class PrefixTree:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._root = _Node([], 0, None)
+        self._leaves: OrderedDict[_Node, Cache] = OrderedDict()
+
+    @property
+    def caches(self) -> list[Cache]:
+        return list(self._leaves.values())
+
+    def match(self, ids: list[int]) -> int:
+        """The length of the longest prefix of `ids` that is cached."""
+        return self._walk(ids)[1]
+
+    def fork(self, ids: list[int]) -> Cache:
+        """A new cache of exactly `ids`, all of which must match."""
+        if not ids:
+            return self._runtime.new_cache()
+        node = self._walk(ids)[0][-1]
+        while node.children:
+            node = next(reversed(node.children.values()))
+        self._leaves.move_to_end(node)
+        return self._runtime.fork(self._leaves[node], len(ids))
+
+    def known_logprobs(self, ids: list[int], top: int) -> list[Logprob]:
+        """Those of `ids[1:]`, as far as they are stored with at least `top` alternatives."""
+        path, length = self._walk(ids)
+        stored: list[Logprob | None] = []
+        for node in path:
+            stored += node.logprobs
+            if len(stored) < node.end:
+                break
+        known = []
+        for logprob in stored[1:length]:
+            if logprob is None or len(logprob.top) < top:
+                break
+            known.append(logprob._replace(top=logprob.top[:top]))
+        return known
+
+    def insert(self, ids: list[int], cache: Cache, logprobs: Sequence[Logprob] = ()) -> None:
+        """Remember `ids`, with which `cache` starts, and the log-probabilities of the first of `ids[1:]`."""
+        path, length = self._walk(ids)
+        if length < len(ids):
+            if length < path[-1].end:
+                path[-1] = self._split(path[-1], length)
+            node = path[-1]
+            if node in self._leaves:
+                self._runtime.release(self._leaves.pop(node))
+            # A node of its own even where a leaf just grows, so that an old tail is evicted before the prompt.
+            leaf = node.children[ids[length]] = _Node(ids[length:], len(ids), node)
+            self._leaves[leaf] = self._runtime.fork(cache, len(ids))
+            path.append(leaf)
+        elif path[-1] in self._leaves:
+            self._leaves.move_to_end(path[-1])
+        if logprobs:
+            aligned = [None, *logprobs[: len(ids) - 1]]
+            for node in path:
+                known = aligned[node.end - len(node.ids) : node.end]
+                node.logprobs[: len(known)] = known
+
+    def evict(self) -> bool:
+        """Forget one leaf, or answer False if there is none."""
+        if not self._leaves:
+            return False
+        leaf, cache = self._leaves.popitem(last=False)
+        parent = leaf.parent
+        assert parent is not None
+        del parent.children[leaf.ids[0]]
+        if parent.children or parent is self._root:
+            self._runtime.release(cache)
+        else:
+            self._runtime.truncate(cache, parent.end)
+            self._leaves[parent] = cache
+            self._leaves.move_to_end(parent, last=False)
+        return True
+
+    def _walk(self, ids: list[int]) -> tuple[list[_Node], int]:
+        """The nodes that `ids` enters, from the root, and how many of the ids match."""
+        path, length = [self._root], 0
+        while length < len(ids) and (node := path[-1].children.get(ids[length])):
+            path.append(node)
+            piece = ids[length : node.end]
+            if piece != node.ids:
+                return path, length + shared_length(piece, node.ids)
+            length = node.end
+        return path, length
+
+    def _split(self, node: _Node, end: int) -> _Node:
+        """Cut a node in two, and return the upper part."""
+        cut = len(node.ids) - (node.end - end)
+        upper = _Node(node.ids[:cut], end, node.parent, {node.ids[cut]: node}, node.logprobs[:cut])
+        assert node.parent is not None
+        node.parent.children[node.ids[0]] = upper
+        node.ids, node.logprobs, node.parent = node.ids[cut:], node.logprobs[cut:], upper
+        return upper

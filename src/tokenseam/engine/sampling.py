@@ -1,0 +1,102 @@
+"""From logits to one id. Nothing here keeps state, so a rewind has nothing to undo."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from tokenseam.errors import TokenseamError
+from tokenseam.runtimes.interface import Logits
+
+_RACE_WIDTH = 256
+# Below this, dividing by the temperature overflows long before sampling differs from greedy decoding.
+_COLDEST = 1e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The options that act on ids, with every default filled in."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    logit_bias: tuple[NDArray[np.intp], Logits] | None = None
+    allowed: NDArray[np.bool_] | None = None
+
+
+def sparse_bias(bias: Mapping[int, float]) -> tuple[NDArray[np.intp], Logits]:
+    return np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
+
+
+def adjust(
+    logits: Logits, sampling: Sampling, ids: list[int], prompt_length: int, mask: NDArray[np.bool_] | None
+) -> Logits:
+    """A copy with the bias and the penalties applied, and -inf for what is not allowed after `ids`."""
+    logits = logits.copy()
+    if sampling.logit_bias:
+        tokens, biases = sampling.logit_bias
+        logits[tokens] += biases
+    if sampling.repetition_penalty != 1:
+        seen = np.array(ids)
+        values = logits[seen]
+        logits[seen] = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
+    if (sampling.presence_penalty or sampling.frequency_penalty) and len(ids) > prompt_length:
+        seen, counts = np.unique(ids[prompt_length:], return_counts=True)
+        logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    if 0 < (size := sampling.no_repeat_ngram_size) <= len(ids):
+        ngrams = sliding_window_view(np.array(ids), size)
+        logits[ngrams[(ngrams[:, :-1] == ngrams[-1, 1:]).all(axis=1), -1]] = -np.inf
+    for allowed in (sampling.allowed, mask):
+        if allowed is not None:
+            np.putmask(logits[: len(allowed)], ~allowed[: len(logits)], -np.inf)
+            logits[len(allowed) :] = -np.inf
+    return logits
+
+
+def best_id(logits: Logits) -> int | None:
+    """The likeliest id, or None if none is allowed."""
+    best = int(logits.argmax())
+    if not logits[best] < np.inf:
+        raise TokenseamError("the model's logits are not finite: check its weights, or run it in float32")
+    return best if logits[best] > -np.inf else None
+
+
+def sample(logits: Logits, sampling: Sampling, noise_key: tuple[int, int, int]) -> int | None:
+    """One id, or None if none is allowed. The noise depends only on the seed and (sample, position, retry)."""
+    best = best_id(logits)
+    if best is None or sampling.temperature < _COLDEST:
+        return best
+    weights = np.zeros(-(-len(logits) // _RACE_WIDTH) * _RACE_WIDTH, np.float32)
+    np.exp((logits - logits[best]) / np.float32(sampling.temperature), out=weights[: len(logits)])
+    if floor := _lightest_kept(weights, sampling):
+        weights *= weights >= floor
+    # Each candidate draws a time, and the first to arrive wins. Unlike a draw along the cumulative sum, that survives
+    # rounding, and a draft model with the same noise mostly agrees. Racing groups first saves drawing for every id.
+    noise = np.random.default_rng([sampling.seed % 2**64, *noise_key])
+    groups = weights.reshape(-1, _RACE_WIDTH)
+    times = noise.standard_exponential(_RACE_WIDTH + len(groups))
+    group = int((groups.sum(axis=1) / times[_RACE_WIDTH:]).argmax())
+    return group * _RACE_WIDTH + int((groups[group] / times[:_RACE_WIDTH]).argmax())
+
+
+def _lightest_kept(weights: Logits, sampling: Sampling) -> float:
+    """The least weight that top-k, then top-p and min-p, leave in. The best id weighs 1."""
+    floor = 0.0
+    if 0 < sampling.top_k < len(weights):
+        floor = float(np.partition(weights, -sampling.top_k)[-sampling.top_k])
+        weights = weights[weights >= floor]
+    if sampling.top_p < 1:
+        total = float(weights.sum(dtype=np.float64))
+        # Ids lighter than this cannot add up to the mass that is cut, so they need no sorting.
+        heavy = np.sort(weights[weights >= min(total * (1 - sampling.top_p) / len(weights), 1)])[::-1]
+        last = np.searchsorted(np.cumsum(heavy, dtype=np.float64), total * sampling.top_p)
+        floor = float(heavy[min(last, len(heavy) - 1)])
+    return max(floor, sampling.min_p)

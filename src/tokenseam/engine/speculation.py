@@ -1,0 +1,112 @@
+"""Guesses at an output's next ids, from a draft model or from its own earlier ids.
+
+A guess only decides which logits the next step computes. Every id is still sampled from the target's logits with
+the noise of its position, so the output is the same with any guesses or none.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from tokenseam.engine.engine import Engine
+from tokenseam.engine.generation import Completion, Generation
+from tokenseam.engine.requests import Track
+from tokenseam.runtimes.interface import Runtime
+from tokenseam.watcher import Watcher
+
+MAX_DRAFT = 12
+# What one more token in a step costs, as a share of a step over one. Small steps wait on memory, not on arithmetic.
+ROW_COST = 0.04
+_NGRAM_SIZES = (6, 3, 2)
+
+
+@dataclass
+class Guesses:
+    """How guessing has gone for one output, the recent steps weighing most."""
+
+    right: float = 0.0
+    wrong: float = 0.0
+    follows: dict[tuple[int, ...], int] = field(default_factory=dict)
+    """For prompt lookup: the position after each n-gram's latest occurrence."""
+    indexed: int = 0
+
+    def record(self, drafted: int, accepted: int) -> None:
+        self.right += accepted
+        self.wrong += accepted < drafted
+
+    def acceptance(self, prior: float) -> float:
+        """The chance that the next guess is right. Asking fades the record, so that guessing is tried again in time."""
+        self.right *= 0.9
+        self.wrong *= 0.9
+        return (self.right + 3 * prior) / (self.right + self.wrong + 3)
+
+
+def draft_length(acceptance: float, load: int, draft_cost: float, limit: int) -> int:
+    """The length that yields the most tokens per unit of time, when `load` tokens are in the step anyway."""
+    plain_cost = 1 + ROW_COST * (load - 1)
+
+    def speed(length: int) -> float:
+        expected = (1 - acceptance ** (length + 1)) / (1 - acceptance)
+        return expected / (plain_cost * (1 + draft_cost * length) + ROW_COST * load * length)
+
+    return max(range(min(limit, MAX_DRAFT) + 1), key=speed)
+
+
+class PromptLookup:
+    """Guesses that the ids which followed the last few ids before will follow them again."""
+
+    def propose(self, tracks: Iterable[Track]) -> None:
+        for track, guesses, load, room in _decoding(tracks):
+            ids = track.ids
+            for end in range(min(guesses.indexed, len(ids)), len(ids)):
+                for size in _NGRAM_SIZES:
+                    guesses.follows[tuple(ids[max(end - size, 0) : end])] = end
+            guesses.indexed = len(ids)
+            for size in _NGRAM_SIZES:
+                if (start := guesses.follows.get(tuple(ids[-size:]))) is not None:
+                    # The longer the match, the likelier that it goes on.
+                    length = draft_length(guesses.acceptance(prior=1 - 1.4 / size), load, 0, room)
+                    track.draft = ids[start : start + length]
+                    break
+
+
+class DraftModel:
+    """Guesses by generating with a smaller model, under the same rules and with the same noise."""
+
+    def __init__(self, draft: Runtime, window: int, target: Runtime) -> None:
+        self._engine = Engine(draft)
+        self._window = window
+        self._cost = draft.parameters / target.parameters
+        self._shared_ids = min(draft.vocab_size, target.vocab_size)
+
+    def propose(self, tracks: Iterable[Track]) -> None:
+        drafts: dict[Track, Generation[Watcher]] = {}
+        for track, guesses, load, room in _decoding(tracks):
+            room = min(room, max(self._window - len(track.ids), 0))
+            length = draft_length(guesses.acceptance(prior=0.7), load, self._cost, room)
+            assert isinstance(track.request, Generation)
+            sampling = track.request.sampling
+            # An id in the target's padding is one that the draft cannot run.
+            if length and max(track.ids) < self._shared_ids:
+                if sampling.logit_bias:
+                    tokens, biases = sampling.logit_bias
+                    known = tokens < self._shared_ids
+                    sampling = replace(sampling, logit_bias=(tokens[known], biases[known]))
+                completion = replace(track.state, watcher=track.state.watcher.copy(), logprobs=[], guesses=None)
+                drafts[track] = Generation(list(track.ids), sampling, [completion], length)
+                self._engine.add(drafts[track])
+        while self._engine.busy:
+            self._engine.step()
+        for track, draft in drafts.items():
+            guessed = draft.completions[0].watcher.token_ids[len(track.state.watcher.token_ids) :]
+            track.draft = guessed if all(token < self._shared_ids for token in guessed) else []
+
+
+def _decoding(tracks: Iterable[Track]) -> Iterator[tuple[Track, Guesses, int, int]]:
+    """The tracks that can take a draft, each with its record, the step's load, and the most ids worth guessing."""
+    tracks = list(tracks)
+    load = sum(track.pending for track in tracks)
+    for track in tracks:
+        if isinstance(track.request, Generation) and track.state is not None and track.pending == 1:
+            completion: Completion[Watcher] = track.state
+            completion.guesses = completion.guesses or Guesses()
+            yield track, completion.guesses, load, track.request.max_tokens - len(completion.watcher.token_ids) - 1

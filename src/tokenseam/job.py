@@ -1,0 +1,79 @@
+"""One prompt's generation as its caller sees it: results made of the watchers' text and the engine's numbers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tokenseam.engine.generation import Completion, Prompted
+from tokenseam.results import Output, Result, TokenLogprob
+from tokenseam.runtimes.interface import Logprob
+from tokenseam.text.table import TokenTable
+from tokenseam.text.watch.watcher import TextWatcher
+
+
+class Job:
+    def __init__(self, request: Prompted[TextWatcher], table: TokenTable, prompt_index: int) -> None:
+        self.request = request
+        self.done = False
+        """Whether `take` has given the end of every output."""
+        self._table = table
+        self._prompt_index = prompt_index
+        self._taken: defaultdict[int, int] = defaultdict(int)
+        self._ended: set[int] = set()
+
+    def take(self) -> Result | None:
+        """What has become final since the last call."""
+        request, prompt = self.request, self.request.prompt_track
+        if request.error:
+            raise request.error
+        if self.done or len(prompt.answers) < len(prompt.targets):
+            return None
+        is_first = not self._taken
+        outputs = [output for completion in request.completions if (output := self._news(completion))]
+        self.done = request.done
+        if not outputs:
+            return None
+        prompt_logprobs = None
+        if is_first and prompt.targets_own_ids:
+            prompt_logprobs = [None, *map(self._with_bytes, request.prompt[1:], prompt.answers)]
+        return Result(request.prompt, outputs, prompt_logprobs, prompt.reused or 0, self._prompt_index)
+
+    def _news(self, completion: Completion[TextWatcher]) -> Output | None:
+        index, watcher = completion.index, completion.watcher
+        if index in self._ended:
+            return None
+        text, ids, offsets = watcher.take()
+        if watcher.finish_reason:
+            self._ended.add(index)
+        elif not text and not ids:
+            return None
+        start = self._taken[index]
+        self._taken[index] += len(ids)
+        logprobs = None
+        if self.request.top is not None:
+            logprobs = list(map(self._with_bytes, ids, completion.logprobs[start : start + len(ids)]))
+        reason, cause = watcher.finish_reason, watcher.stop_reason
+        return Output(index, text, ids, reason, cause, offsets, logprobs, completion.beam_score)
+
+    def _with_bytes(self, token: int, logprob: Logprob) -> TokenLogprob:
+        top = tuple(TokenLogprob(other, value, self._table.bytes_of(other)) for other, value in logprob.top)
+        return TokenLogprob(token, logprob.value, self._table.bytes_of(token), top)
+
+
+def join_results(pieces: Sequence[Result]) -> Result:
+    """The whole of one job's results."""
+    by_index: defaultdict[int, list[Output]] = defaultdict(list)
+    for piece in pieces:
+        for output in piece.outputs:
+            by_index[output.index].append(output)
+    return replace(pieces[0], outputs=[_join_outputs(by_index[index]) for index in sorted(by_index)])
+
+
+def _join_outputs(parts: list[Output]) -> Output:
+    return replace(
+        parts[-1],
+        text="".join(part.text for part in parts),
+        token_ids=[token for part in parts for token in part.token_ids],
+        text_offsets=[offset for part in parts for offset in part.text_offsets],
+        logprobs=None if parts[0].logprobs is None else [each for part in parts for each in part.logprobs or ()],
+    )

@@ -1,0 +1,246 @@
+"""LLM: generation, chat and scoring for callers in Python."""
+
+import threading
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from tokenseam.engine.engine import MAX_TRACKS
+from tokenseam.engine.requests import Request, Stats
+from tokenseam.engine.scoring import Scoring
+from tokenseam.errors import TokenseamError
+from tokenseam.job import Job, join_results
+from tokenseam.params import SamplingParams
+from tokenseam.pipeline import CONTINUATION, Location, Pipeline, load_pipeline
+from tokenseam.results import Result, Score
+from tokenseam.text.codec import Codec
+from tokenseam.text.reply import Reply
+
+Text = str | Sequence[int]
+"""Text, or its ids."""
+Params = SamplingParams | Sequence[SamplingParams] | None
+Conversation = Sequence[Mapping[str, Any]]
+Stream = Generator[Result, None, None]
+
+
+class LLM:
+    """A loaded model. Calls from several threads, and streams that are open together, share its batches."""
+
+    def __init__(
+        self,
+        model: Location,
+        backend: str = "auto",
+        dtype: str = "auto",
+        *,
+        revision: str | None = None,
+        tokenizer: Location | None = None,
+        chat_template: Location | None = None,
+        eos_token: str | int | Sequence[str | int] | None = None,
+        allow_control_text: bool = False,
+        max_model_len: int | None = None,
+        threads: int | None = None,
+        cache_size: float | None = None,
+        max_num_seqs: int = MAX_TRACKS,
+        draft_model: Location | None = None,
+        prompt_lookup: bool = False,
+    ) -> None:
+        pipeline = load_pipeline(
+            model,
+            backend,
+            dtype,
+            revision=revision,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            eos_token=eos_token,
+            allow_control_text=allow_control_text,
+            max_model_len=max_model_len,
+            threads=threads,
+            cache_size=cache_size,
+            max_num_seqs=max_num_seqs,
+            draft_model=draft_model,
+            prompt_lookup=prompt_lookup,
+        )
+        self._attach(pipeline)
+
+    def _attach(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._lock = threading.Lock()
+        self._abandoned: list[Request] = []
+        self.codec: Codec = pipeline.codec
+        self.max_model_len = pipeline.window
+        self.backend = pipeline.backend
+        self.dtype = pipeline.dtype
+
+    @property
+    def stats(self) -> Stats:
+        """Counts of steps and tokens since the model was loaded."""
+        return replace(self._pipeline.engine.stats)
+
+    def reset_prefix_cache(self) -> None:
+        with self._lock:
+            self._pipeline.engine.reset()
+
+    def generate(self, prompts: Text | Sequence[Text], params: Params = None) -> list[Result]:
+        """A result for each prompt. Markers in a text count as their tokens, and nothing is added to ids."""
+        return self._whole(self._jobs(self._prompt_ids(prompts), params, CONTINUATION))
+
+    def generate_stream(self, prompts: Text | Sequence[Text], params: Params = None) -> Stream:
+        """Results that each hold what is new for one prompt. Closing the stream cancels the rest."""
+        return self._stream(self._jobs(self._prompt_ids(prompts), params, CONTINUATION))
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        continue_final_message: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Result]:
+        """A result for each conversation."""
+        return self._whole(self._chat_jobs(messages, params, tools, documents, continue_final_message, template_kwargs))
+
+    def chat_stream(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        continue_final_message: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Stream:
+        return self._stream(
+            self._chat_jobs(messages, params, tools, documents, continue_final_message, template_kwargs)
+        )
+
+    def score(
+        self, pairs: Iterable[tuple[Text, Text]], on_progress: Callable[[int], object] | None = None
+    ) -> list[Score]:
+        """The log-probability of each (context, continuation). `on_progress` hears how many have just finished."""
+        questions = [(context, [continuation]) for context, continuation in map(_pair, pairs)]
+        return [score for (score,) in self.score_choices(questions, on_progress)]
+
+    def score_choices(
+        self, questions: Iterable[tuple[Text, Sequence[Text]]], on_progress: Callable[[int], object] | None = None
+    ) -> list[list[Score]]:
+        """Like `score` for each (context, continuations), with one cut between the context and all its choices."""
+        encoded = [self._question_ids(context, choices) for context, choices in map(_pair, questions)]
+        request = Scoring([(context, choice) for context, choices, _ in encoded for choice in choices])
+        reported = 0
+        with closing(self._drive([request], lambda _: request.finished)) as progress:
+            for finished in progress:
+                if on_progress and finished > reported:
+                    on_progress(finished - reported)
+                    reported = finished
+        items = iter(request.items)
+        return [
+            [Score(item.logprob, item.is_greedy, dropped) for _, item in zip(choices, items, strict=False)]
+            for _, choices, dropped in encoded
+        ]
+
+    def _question_ids(self, context: Text, choices: Sequence[Text]) -> tuple[list[int], list[list[int]], int]:
+        """The context's ids, each choice's, and how many of the former did not fit the window."""
+        if isinstance(choices, str) or not _is_list(choices) or not len(choices):
+            raise TokenseamError("a question's continuations must be a list of at least one")
+        parts: list[Any] = [context, *choices]
+        if all(isinstance(part, str) for part in parts):
+            context_ids, choices_ids = self.codec.encode_choices(parts[0], parts[1:])
+            parts = [context_ids, *choices_ids]
+        elif not all(map(_is_list, parts)):
+            raise TokenseamError("a context and its continuations must all be text, or all be lists of ids")
+        context_ids, *choices_ids = (self._pipeline.checked_ids("a scored pair", part) for part in parts)
+        if not context_ids:
+            raise TokenseamError("a context given as ids is empty: nothing is added to ids, so give at least one")
+        fitted = self.codec.fit_choices(context_ids, choices_ids, self.max_model_len)
+        return fitted, choices_ids, len(context_ids) - len(fitted)
+
+    def _prompt_ids(self, prompts: Any) -> list[Sequence[int]]:
+        single = not _is_list(prompts) or (len(prompts) and isinstance(prompts[0], Integral))
+        prompts = [prompts] if single else prompts
+        if not all(isinstance(prompt, str) or _is_list(prompt) for prompt in prompts):
+            raise TokenseamError("a prompt must be text or a list of ids")
+        return [self.codec.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+    def _chat_jobs(
+        self, messages: Any, params: Params, tools: Any, documents: Any, continues: bool, kwargs: Any
+    ) -> list[Job]:
+        several = _is_list(messages) and len(messages) and _is_list(messages[0])
+        prompts = [
+            self.codec.encode_chat(
+                each,
+                tools,
+                not continues,
+                documents=documents,
+                continue_final_message=continues,
+                template_kwargs=kwargs,
+            )
+            for each in (messages if several else [messages])
+        ]
+        return self._jobs(prompts, params, Reply(fresh=not continues))
+
+    def _jobs(self, prompts: Sequence[Sequence[int]], params: Params, reply: Reply) -> list[Job]:
+        each: Any = params if _is_list(params) else [SamplingParams() if params is None else params] * len(prompts)
+        if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
+            raise TokenseamError(f"params must be one SamplingParams, or one for each of the {len(prompts)} prompts")
+        return [self._pipeline.prepare(prompt, each[index], reply, index) for index, prompt in enumerate(prompts)]
+
+    def _whole(self, jobs: list[Job]) -> list[Result]:
+        pieces: list[list[Result]] = [[] for _ in jobs]
+        with closing(self._stream(jobs)) as stream:
+            for piece in stream:
+                pieces[piece.prompt_index].append(piece)
+        return [join_results(each) for each in pieces]
+
+    def _stream(self, jobs: list[Job]) -> Stream:
+        by_request: dict[Request, Job] = {job.request: job for job in jobs}
+        with closing(self._drive(list(by_request), lambda request: by_request[request].take())) as news:
+            yield from filter(None, news)
+
+    def _drive(self, requests: list[Request], read: Callable[[Request], Any]) -> Generator[Any, None, None]:
+        """Step the engine until the requests are done, and yield what `read` makes of each that may have news."""
+        engine = self._pipeline.engine
+        open_requests = dict.fromkeys(requests)
+        last_step = None
+        try:
+            while open_requests:
+                with self._lock:
+                    while self._abandoned:
+                        engine.cancel(self._abandoned.pop())
+                    if last_step is None:
+                        for request in requests:
+                            engine.add(request)
+                    # Where another caller has stepped or reset the engine meanwhile, any request may have news.
+                    undisturbed = last_step == engine.stats.steps and engine.busy
+                    moved = [
+                        each for each in (engine.step() if undisturbed else open_requests) if each in open_requests
+                    ]
+                    last_step = engine.stats.steps
+                    news = [read(request) for request in moved]
+                    for request in moved:
+                        if request.error:
+                            raise request.error
+                        if request.done:
+                            del open_requests[request]
+                yield from news
+        finally:
+            # The garbage collector may close a stream while this very thread holds the lock.
+            self._abandoned += open_requests
+            if self._lock.acquire(blocking=False):
+                while self._abandoned:
+                    engine.cancel(self._abandoned.pop())
+                self._lock.release()
+
+
+def _is_list(value: Any) -> bool:
+    """Lists, tuples and arrays."""
+    return hasattr(value, "__len__") and hasattr(value, "__getitem__") and not isinstance(value, str | bytes | Mapping)
+
+
+def _pair(value: Any) -> tuple[Any, Any]:
+    if not _is_list(value) or len(value) != 2:
+        raise TokenseamError("scoring takes a list of pairs, each a context and what continues it")
+    return value[0], value[1]

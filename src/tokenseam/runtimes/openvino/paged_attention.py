@@ -1,0 +1,87 @@
+"""OpenVINO's paged attention. The operation is private, so all that depends on its signature is here."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset15 as op
+from numpy.typing import NDArray
+from openvino.op import _PagedAttentionExtension
+
+from tokenseam.checkpoint.architecture import Architecture
+from tokenseam.errors import TokenseamError
+from tokenseam.runtimes.interface import Chunk
+
+BLOCK_SIZE = 32
+
+
+class PagedAttention:
+    """Adds attention to a graph, layer by layer. `parameters` are the graph inputs that it needs."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self._architecture = architecture
+        names = ["past_lens", "subsequence_begins", "block_indices", "block_indices_begins"]
+        self._layout = [parameter(name, [-1]) for name in names]
+        self._max_context_len = parameter("max_context_len", [])
+        self.parameters = [*self._layout, self._max_context_len]
+
+    def __call__(self, layer: int, query: Any, key: Any, value: Any) -> Any:
+        """Each argument, and the result, is [tokens, heads × head size]."""
+        shape = self._architecture
+        caches = [parameter(name, [-1] * 4, ov.Type.dynamic) for name in cache_names(layer)]
+        self.parameters += caches
+        zero, no_ints, no_floats = np.int32(0), np.empty(0, np.int32), np.empty(0, np.float32)
+        inputs = [
+            *(query, key, value, *caches, *self._layout),
+            np.float32(shape.head_size**-0.5),
+            zero,  # sliding window
+            no_floats,  # ALiBi slopes
+            self._max_context_len,
+            no_ints,  # score aggregation
+            *(no_ints, no_ints, no_floats),  # cache rotation
+            *(no_floats, zero, zero),  # XAttention
+            np.empty((0, 0, 0, 0), np.float32),  # sinks
+            *(zero, no_ints, no_ints, no_ints),  # adaptive R-KV
+            no_ints,  # token types
+            *(np.empty(0, np.uint8), no_ints),  # query-to-query bias
+        ]
+        nodes = [
+            op.constant(np.asarray(each)) if isinstance(each, np.ndarray | np.generic) else each for each in inputs
+        ]
+        try:
+            attention = _PagedAttentionExtension([n if isinstance(n, ov.Output) else n.output(0) for n in nodes])
+        except RuntimeError as error:
+            raise TokenseamError(
+                f"paged attention has another signature in OpenVINO {ov.__version__}: "
+                "install the version that tokenseam requires"
+            ) from error
+        for part in "kv":
+            attention.get_rt_info()[f"{part}_head_size"] = shape.head_size
+            attention.get_rt_info()[f"num_{part}_heads"] = shape.kv_heads
+        return op.reshape(attention.output(0), [-1, shape.heads * shape.head_size], False)
+
+
+def parameter(name: str, shape: list[int], element_type: Any = ov.Type.i32) -> Any:
+    node = op.parameter(ov.PartialShape(shape), element_type, name=name)
+    node.output(0).set_names({name})
+    return node
+
+
+def cache_names(layer: int) -> tuple[str, str]:
+    return f"key_cache.{layer}", f"value_cache.{layer}"
+
+
+def layout_inputs(chunks: Sequence[Chunk]) -> dict[str, NDArray[np.int32]]:
+    """Where each chunk's tokens lie in the batch and in the cache."""
+    ends = [chunk.cache.length + len(chunk.ids) for chunk in chunks]
+    blocks = [chunk.cache.blocks[: -(-end // BLOCK_SIZE)] for chunk, end in zip(chunks, ends, strict=True)]
+    values = {
+        "past_lens": [chunk.cache.length for chunk in chunks],
+        "subsequence_begins": [0, *accumulate(len(chunk.ids) for chunk in chunks)],
+        "block_indices": list(chain.from_iterable(blocks)),
+        "block_indices_begins": [0, *accumulate(map(len, blocks))],
+        "max_context_len": max(ends),
+    }
+    return {name: np.array(value, np.int32) for name, value in values.items()}

@@ -1,0 +1,144 @@
+"""Structured output: compiles a grammar with llguidance, and says which ids it allows next."""
+
+import copy
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from tokenseam.errors import TokenseamError
+from tokenseam.text.table import TokenTable
+
+Encode = Callable[[str], list[int]]
+
+_SPECIAL = b"\xff"  # llguidance's mark for a token that only its name or id can match. No UTF-8 holds this byte.
+_MAX_QUOTED_ERROR = 300
+
+
+class _Vocabulary:
+    """A table in the shape that llguidance reads."""
+
+    bos_token_id = None
+
+    def __init__(self, table: TokenTable, encode: Encode) -> None:
+        self._table, self._encode = table, encode
+        self.tokens = [
+            _SPECIAL + (data or b"<>") if token in table.control_ids else b"" if _SPECIAL in data else data
+            for token, data in enumerate(table.token_bytes)
+        ]
+        self._byte_ids = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
+        # An id past the table stands for "may end here", so that one tokenizer serves every request's stop ids.
+        self.eos_token_id = len(self.tokens)
+        self.tokens.append(_SPECIAL + b"<end of grammar>")
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The ids for text that the grammar forces. They must spell it exactly, which a normalizer's may not."""
+        ids = self._encode(data.decode())
+        if b"".join(self.tokens[token] for token in ids) == data:
+            return ids
+        return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]
+
+
+@lru_cache(maxsize=4)
+def _tokenizer(table: TokenTable, encode: Encode) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(table, encode)))
+
+
+@lru_cache(maxsize=4)
+def _starts_with_space(table: TokenTable) -> NDArray[np.bool_]:
+    return np.array([data.startswith(b" ") for data in table.token_bytes])
+
+
+@dataclass(frozen=True, eq=False)
+class Grammar:
+    """Matchers at the start. They are shared between threads, so they are only ever copied."""
+
+    table: TokenTable
+    plain: LLMatcher
+    after_space: LLMatcher | None
+    """The same behind a dummy space, where the vocabulary has one."""
+
+
+@lru_cache(maxsize=16)
+def compile_grammar(table: TokenTable, encode: Encode, source: str) -> Grammar:
+    tokenizer, entry = _tokenizer(table, encode), json.loads(source)
+    plain = _matcher(tokenizer, [entry])
+    spaced = [{"lark_grammar": 'start: " " @output'}, {**entry, "name": "output"}]
+    return Grammar(table, plain, _matcher(tokenizer, spaced) if table.dummy_space else None)
+
+
+def _matcher(tokenizer: LLTokenizer, grammars: list[dict[str, object]]) -> LLMatcher:
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=limits)
+    # A warning says that some part of the grammar would be ignored.
+    problem = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
+    if not problem:
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()
+        problem = trial.get_error().replace("NoExtensionBias", "no text matches it").replace("<non-verbose/>", "")
+    if problem:
+        # Below its message, llguidance draws the place in the source.
+        lines = [line for line in problem.splitlines() if not line.startswith(" ")]
+        quoted = "".join(each if each.isprintable() else "?" for each in " ".join(lines)[:_MAX_QUOTED_ERROR])
+        raise TokenseamError(f"structured_outputs cannot be enforced ({quoted.strip()}): correct or remove that part")
+    return matcher
+
+
+class Cursor:
+    """Where one output stands in a grammar.
+
+    It reads ids, and copies a matcher that it shares, only when it is asked something. So a beam candidate that is
+    dropped costs the grammar nothing.
+    """
+
+    def __init__(self, grammar: Grammar, start: int, dummy_space: bool) -> None:
+        self.start = start
+        """The index of the first id that the grammar governs."""
+        self._grammar, self._read = grammar, start
+        self._after_space = grammar.after_space if dummy_space else None
+        self._matcher: LLMatcher | None = grammar.plain
+        self._is_shared = True
+
+    def copy(self) -> Self:
+        self._is_shared = True
+        return copy.copy(self)
+
+    def allowed_after(self, ids: Sequence[int]) -> tuple[NDArray[np.bool_], bool]:
+        """A new mask of the ids that may follow the output `ids`, and whether it may end here."""
+        table = self._grammar.table
+        self._catch_up(ids)
+        if self._matcher is None:
+            return np.zeros(len(table.token_bytes), bool), False
+        allowed, may_end = self._ask(self._matcher)
+        if self._after_space:
+            spaced, _ = self._ask(self._after_space.deep_copy())
+            allowed = np.where(_starts_with_space(table), spaced, allowed)
+        return allowed, may_end
+
+    def _catch_up(self, ids: Sequence[int]) -> None:
+        unread, self._read = list(ids[self._read :]), len(ids)
+        if unread and self._after_space:
+            if self._grammar.table.bytes_of(unread[0]).startswith(b" "):
+                self._matcher, self._is_shared = self._after_space, True
+            self._after_space = None
+        if self._matcher is None:
+            return
+        if self._is_shared:
+            self._matcher, self._is_shared = self._matcher.deep_copy(), False
+        # Ids that the grammar rejects are the start of a reasoning block's opener.
+        if unread and self._matcher.try_consume_tokens(unread) < len(unread) and not self._matcher.is_error():
+            self._matcher = None
+
+    def _ask(self, matcher: LLMatcher) -> tuple[NDArray[np.bool_], bool]:
+        size = len(self._grammar.table.token_bytes)
+        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little").view(bool)
+        if matcher.is_error():
+            # Copies share one lexer, so one that ran out of room would fail every later request too.
+            compile_grammar.cache_clear()
+            return np.zeros(size, bool), False
+        return bits[:size], bool(bits[size])
