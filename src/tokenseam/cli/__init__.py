@@ -9,6 +9,9 @@ from typing import Annotated
 
 import typer
 
+from tokenseam.cli.chat import chat
+from tokenseam.cli.evaluate import evaluate
+from tokenseam.cli.generate import generate
 from tokenseam.cli.terminal import notify
 from tokenseam.errors import TokenseamError
 
@@ -18,6 +21,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(generate)
+app.command()(chat)
+app.command("eval")(evaluate)
 
 
 def _print_version(wanted: bool) -> None:
