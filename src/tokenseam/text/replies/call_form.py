@@ -1,0 +1,31 @@
+"""How a model writes tool calls, as fixed text around each call's name, id and arguments."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+NAME_PATTERN = r"[\w./:-]+"
+# The templates that write ids take no others back.
+ID_PATTERN = "[a-zA-Z0-9]{9}"
+
+
+class Slot(Enum):
+    NAME = auto()
+    ID = auto()
+    ARGUMENTS = auto()
+
+
+@dataclass(frozen=True)
+class CallForm:
+    """Calls read `opening call (between call)* closing`."""
+
+    opening: str
+    """Empty where nothing marks a call, so that only a whole reply can be one."""
+    call: tuple[str | Slot, ...]
+    between: str | None
+    """None where a turn holds one call at most."""
+    closing: str
+    keys: Mapping[str, Slot]
+    """Where a call is one JSON object, what each key holds. A model may write them in another order."""
+    markers: Mapping[str, int]
+    """The control tokens in the fixed text, by spelling."""
