@@ -73,7 +73,6 @@ class BeamSearch(Prompted[W]):
             group.live = [child for _, child in children]
             for parent, child in children:
                 scheduler.branch(parent.track, child.track)
-                chosen[child.track.ids[-1]] += 1
             self._expected += len(children)
         scheduler.stats.generated_tokens += self._expected
         for parent_track in self._rows:
@@ -88,7 +87,10 @@ class BeamSearch(Prompted[W]):
             self.done = True
 
     def _step_group(self, group: _Group[W], chosen: Counter[int]) -> list[tuple[_Beam[W], _Beam[W]]]:
-        """The (parent, child) pairs that go on. As in transformers, penalties act on log-probabilities."""
+        """The (parent, child) pairs that go on. `chosen` gains their ids, which cost the later groups more.
+
+        As in transformers, penalties act on log-probabilities.
+        """
         totals = np.stack(
             [
                 adjust(self._rows[beam.track], self.sampling, beam.track.ids, len(self.prompt), beam.watcher.mask())
@@ -110,6 +112,7 @@ class BeamSearch(Prompted[W]):
             child = _Beam(Track(self, [*parent.track.ids, token]), watcher, float(totals[row, token]))
             if self.top is not None:
                 child.logprobs = parent.logprobs + logprobs_of(self._rows[parent.track], [token], self.top)
+            chosen[token] += verdict is Verdict.GO_ON or length == self.max_tokens
             if verdict is Verdict.GO_ON:
                 children.append((parent, child))
             elif rank < self._width:

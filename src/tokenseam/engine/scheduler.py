@@ -25,7 +25,7 @@ class Scheduler:
         self.parked: dict[Track, None] = {}
 
     def schedule(self) -> list[tuple[Track, Chunk]]:
-        """The next step. Running tracks go first, so that a long prompt never holds up a stream for more than a step."""
+        """The next step. Running tracks go first, so that a long prompt holds up a stream for one step at most."""
         counts: dict[Track, int] = {}
         budget = self.token_budget
         preemptions = self.stats.preemptions

@@ -37,7 +37,7 @@ class Guesses:
         """The chance that the next guess is right. Asking fades the record, so that guessing is tried again in time."""
         self.right *= 0.9
         self.wrong *= 0.9
-        return (self.right + 3 * prior) / (self.right + self.wrong + 3)
+        return (self.right + 2 * prior) / (self.right + self.wrong + 2)
 
 
 def draft_length(acceptance: float, load: int, draft_cost: float, limit: int) -> int:
