@@ -93,7 +93,7 @@ def _work_out(codec: Codec) -> ReplyFormat:
     before_answer = probe.text(_assistant(_ANSWER)).partition(_ANSWER)[0]
     reasoning = _reasoning_in_prompt(probe, before_answer)
     prompt = probe.text().partition(reasoning.opener)[0] if reasoning else probe.text()
-    header = commonprefix([prompt, before_answer])
+    header = commonprefix([prompt, before_answer])  # noqa: RUF071 (these are not paths)
     reasoning = reasoning or _reasoning_in_history(probe, header)
     calls = _call_form(probe, header, reasoning) if shows_tools else None
     return ReplyFormat(header, reasoning, shows_tools, calls)
