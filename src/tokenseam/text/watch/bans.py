@@ -63,8 +63,10 @@ class Bans:
                     "ban a part of it"
                 )
             spaced = " ".join(phrase.split())
-            # An accent may be a part of its letter or a character of its own.
-            spellings |= {spaced, unicodedata.normalize("NFC", spaced), unicodedata.normalize("NFD", spaced)}
+            spellings.add(spaced)
+            if not spaced.isascii():
+                # An accent may be a part of its letter or a character of its own.
+                spellings |= {unicodedata.normalize("NFC", spaced), unicodedata.normalize("NFD", spaced)}
         self._phrases = Phrases(map(str.casefold, spellings) if ignore_case else spellings)
         self.longest = max(map(len, self._phrases.whole))
 

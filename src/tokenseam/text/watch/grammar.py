@@ -2,7 +2,9 @@
 
 import copy
 import json
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -13,11 +15,16 @@ from numpy.typing import NDArray
 
 from tokenseam.errors import TokenseamError
 from tokenseam.text.table import TokenTable
+from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_PARTS
 
 Encode = Callable[[str], list[int]]
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that only its name or id can match. No UTF-8 holds this byte.
 _MAX_QUOTED_ERROR = 300
+# llguidance's compiler takes a few kilobytes of stack for each rule that it enters, and an overflow ends the process.
+# Python accepts stacks of under 256 MB on every system, and only the pages that are touched take memory.
+_COMPILER_STACK = MAX_GRAMMAR_PARTS * 12 * 1024
+_stack_size_lock = threading.Lock()
 
 
 class _Vocabulary:
@@ -66,6 +73,17 @@ class Grammar:
 
 @lru_cache(maxsize=16)
 def compile_grammar(table: TokenTable, encode: Encode, source: str) -> Grammar:
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_COMPILER_STACK)
+            try:
+                compiled = thread.submit(_compile, table, encode, source)
+            finally:
+                threading.stack_size(usual)
+        return compiled.result()
+
+
+def _compile(table: TokenTable, encode: Encode, source: str) -> Grammar:
     tokenizer, entry = _tokenizer(table, encode), json.loads(source)
     plain = _matcher(tokenizer, [entry])
     spaced = [{"lark_grammar": 'start: " " @output'}, {**entry, "name": "output"}]

@@ -1,58 +1,77 @@
 """Writes each kind of structured output in llguidance's grammar format."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.params import StructuredOutputsParams
 
 MAX_GRAMMAR_BYTES = 1 << 20
+MAX_GRAMMAR_PARTS = 20_000
+"""Lines and opening brackets. A rule or subschema takes at least one, so this bounds how deep compiling recurses."""
 # Enough for deep indentation. Without a bound, a model that is denied its first choice may write whitespace for ever.
 _JSON_WHITESPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,40}"
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
 def grammar_source(shape: StructuredOutputsParams) -> str:
     """One entry of a grammar list, as JSON text."""
     if shape.regex is not None:
-        entry = _lark(f"start: /{regex_to_lark(_checked(shape.regex))}/")
+        lark = _from_regex(_checked(shape.regex))
     elif shape.choice is not None:
-        choices = (json.dumps(choice, ensure_ascii=False) for choice in shape.choice)
-        entry = _lark(_checked("start: " + " | ".join(choices)))
+        lark = _checked(_from_choices(shape.choice))
     elif shape.grammar is not None:
-        entry = _lark(_as_lark(_checked(shape.grammar)))
+        lark = _from_grammar(_checked_parts(shape.grammar.removeprefix("\ufeff")))
     else:
-        entry = _json_schema({"type": "object"} if shape.json is None else shape.json)
-    return json.dumps(entry)
+        return json.dumps(_json_schema({"type": "object"} if shape.json is None else shape.json))
+    return json.dumps({"lark_grammar": lark})
 
 
-def _lark(text: str) -> dict[str, Any]:
-    return {"lark_grammar": text}
+def _from_regex(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise TokenseamError("structured_outputs.regex ends in a lone backslash: double it or remove it")
+    return f"start: /{regex_to_lark(pattern)}/"
 
 
-def _as_lark(grammar: str) -> str:
+def _from_choices(choices: Sequence[str]) -> str:
+    """One terminal. As a rule, every choice would be an item of the parser, which holds only 2,000 at a time."""
+    literals = (json.dumps(choice, ensure_ascii=False).replace("\x7f", "\\u007f") for choice in choices)
+    return "start: CHOICE\nCHOICE: " + " | ".join(literals)
+
+
+def _from_grammar(grammar: str) -> str:
+    if not _GBNF_RULE.search(grammar):
+        return grammar
     try:
-        return any_to_lark(grammar)
+        return gbnf_to_lark(grammar)
     except Exception as error:  # The converter raises plain Exceptions.
-        raise TokenseamError(
-            f"structured_outputs.grammar has no Lark rule 'start:' and is not GBNF ({first_line(error)}): correct it"
-        ) from error
+        raise TokenseamError(f"structured_outputs.grammar is faulty GBNF ({first_line(error)}): correct it") from error
 
 
 def _json_schema(schema: Mapping[str, Any] | str) -> dict[str, Any]:
     try:
         text = schema.removeprefix("\ufeff") if isinstance(schema, str) else json.dumps(dict(schema))
         grammars = LLMatcher.grammar_from_json_schema(
-            _checked(text), defaults={"whitespace_pattern": _JSON_WHITESPACE}, overrides={"lenient": False}
+            _checked_parts(text), defaults={"whitespace_pattern": _JSON_WHITESPACE}, overrides={"lenient": False}
         )
     except (ValueError, TypeError, RecursionError) as error:
         raise TokenseamError(
             f"structured_outputs.json must be a JSON Schema object, or its text ({first_line(error)}): correct it"
         ) from error
     return {"json_schema": json.loads(grammars)["grammars"][0]["json_schema"]}
+
+
+def _checked_parts(text: str) -> str:
+    if sum(map(_checked(text).count, "\n([{")) > MAX_GRAMMAR_PARTS:
+        raise TokenseamError(
+            f"structured_outputs has more than {MAX_GRAMMAR_PARTS:,} lines and opening brackets: make it smaller"
+        )
+    return text
 
 
 def _checked(text: str) -> str:

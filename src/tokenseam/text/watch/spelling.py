@@ -20,8 +20,13 @@ def hidden_ids(table: TokenTable, reply: Reply, skip_special_tokens: bool) -> fr
 
 def prompt_ending(table: TokenTable, prompt_ids: Sequence[int], characters: int) -> tuple[str, bytes]:
     """At least the prompt's last `characters`, and the bytes of a character that it leaves for the output to end."""
-    # A character takes at most four tokens. One more covers the unfinished one, and another a cut through the first.
-    data = b"".join(map(table.bytes_of, prompt_ids[-4 * (characters + 2) :]))
+    # A character takes at most four bytes. One more covers the unfinished one, and another a cut through the first.
+    start, missing = len(prompt_ids), 4 * (characters + 2)
+    while start and missing > 0:
+        start -= 1
+        # A run of whitespace, however long, stands for one space of a phrase.
+        missing -= len(b"".join(table.bytes_of(prompt_ids[start]).split()))
+    data = b"".join(map(table.bytes_of, prompt_ids[start:]))
     text, used = utf_8_decode(data, "replace", False)
     return text, data[used:]
 

@@ -119,7 +119,7 @@ class TextWatcher:
             return
         self.finish_reason = "stop"
         if self._rules.grammar and (step.place.phase is Phase.REASONING or not self._ask_grammar()[1]):
-            # Only an output that has the whole structure may say "stop".
+            # A bare "stop" would promise the whole structure.
             self.finish_reason, self.stop_reason = "length", "structured_outputs"
         if match := self._read(b""):
             self._end_before(match)
@@ -194,16 +194,20 @@ class TextWatcher:
             self._cut = start + length - (0 if params.include_stop_str_in_output else len(stop))
         return partial_stop
 
+    def _step_at(self, position: int) -> int:
+        """The index of the last step that ends at or before `position`, which is never in the final text."""
+        return bisect_right(self._steps, position, self._steps[-1].final_tokens, key=_END) - 1
+
     def _token_at(self, position: int) -> int:
         """The index of the token that began the output's character at `position`, or its first one."""
         position = max(position, 0)
-        index = bisect_right(self._steps, position, key=_END) - 1
+        index = self._step_at(position)
         before = self._steps[index]
         return before.whole_tokens if before.end == position else index
 
     def _match_if_ended_at(self, position: int) -> Span | None:
         assert self._rules.bans
-        index = bisect_right(self._steps, position, key=_END) - 1
+        index = self._step_at(position)
         step = self._steps[index]
         scan = step.scan
         if step.end < position:
