@@ -1,0 +1,134 @@
+"""/v1/chat/completions. A whole reply is the one delta of all its pieces, so it cannot differ from a streamed one."""
+
+import secrets
+import string
+from collections.abc import Iterable, Iterator, Sequence
+
+from tokenseam.job import Job
+from tokenseam.results import Output, Result
+from tokenseam.server.conversation import conversation_ids
+from tokenseam.server.errors import ApiError
+from tokenseam.server.exchange import Exchange, check_echo_size
+from tokenseam.server.logprobs import chat_logprobs, prompt_logprobs
+from tokenseam.server.sampling import requested_structure, sampling_params
+from tokenseam.server.schema import ChatRequest, Object
+from tokenseam.server.service import Service
+from tokenseam.text.replies.format import ReplyFormat
+from tokenseam.text.replies.parser import ReplyParser
+from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought
+from tokenseam.text.replies.plan import plan_reply
+
+
+class ChatExchange(Exchange):
+    id_prefix = "chatcmpl"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, service: Service, request: ChatRequest, replies: ReplyFormat) -> None:
+        super().__init__(service, request, 1)
+        self._request, self._pipeline, self._replies = request, service.pipeline, replies
+        self._parsers: list[ReplyParser] = []
+        self._opened: set[int] = set()
+        self._calling: set[int] = set()
+
+    def prepare(self) -> list[Job]:
+        request, codec = self._request, self._pipeline.codec
+        if request.top_logprobs and not request.logprobs:
+            raise ApiError("top_logprobs needs logprobs: set that to true", "top_logprobs")
+        limits = {request.max_completion_tokens, request.max_tokens} - {None}
+        if len(limits) > 1:
+            raise ApiError("max_tokens and max_completion_tokens differ: give one of them", "max_tokens")
+        ids = conversation_ids(codec, request.messages, request)
+        plan = plan_reply(
+            self._replies,
+            codec,
+            ids,
+            request.tools,
+            request.tool_choice,
+            request.parallel_tool_calls,
+            request.continue_final_message,
+        )
+        structure = requested_structure(request)
+        if structure and plan.calls:
+            message = (
+                'an output with a required format could call no tool: drop the format, or set tool_choice to "none"'
+            )
+            raise ApiError(message, "tool_choice")
+        params = sampling_params(
+            request,
+            max_tokens=next(iter(limits), None),
+            logprobs=request.top_logprobs if request.logprobs else None,
+            prompt_logprobs=request.prompt_logprobs,
+            structured_outputs=structure or plan.structured_outputs,
+        )
+        job = self._pipeline.prepare(ids, params, plan.reply)
+        check_echo_size(len(ids), 1, request.prompt_logprobs)
+        self._parsers = [plan.parser() for _ in range(request.n)]
+        return [job]
+
+    def whole(self, results: Sequence[Result]) -> Object:
+        (result,) = results
+        choices = []
+        for output in result.outputs:
+            delta, rest = self._read(output)
+            for call in delta.get("tool_calls", ()):
+                del call["index"]
+            message = {"role": "assistant", "content": None if "tool_calls" in delta else "", "refusal": None} | delta
+            choices.append({"index": output.index, "message": message} | rest)
+        return {"choices": choices} | self._about_prompt(result)
+
+    def chunks(self, result: Result) -> Iterator[Object]:
+        for output in result.outputs:
+            if output.index not in self._opened:
+                opening = {"index": output.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+                yield {"choices": [opening | {"logprobs": None}]} | ({} if self._opened else self._about_prompt(result))
+                self._opened.add(output.index)
+            delta, rest = self._read(output)
+            if delta or output.finish_reason or self._request.logprobs or self._request.return_token_ids:
+                yield {"choices": [{"index": output.index, "delta": delta} | rest]}
+
+    def _read(self, output: Output) -> tuple[Object, Object]:
+        """What an output adds to its message, and the other fields of its choice."""
+        request, parser = self._request, self._parsers[output.index]
+        pieces = parser.feed(output.text) + (parser.finish() if output.finish_reason else [])
+        delta = _delta(pieces, request.include_reasoning)
+        logprobs = chat_logprobs(output.logprobs or (), request.return_tokens_as_token_ids)
+        rest = {"logprobs": logprobs if request.logprobs else None} | self.ending(output)
+        if "tool_calls" in delta:
+            self._calling.add(output.index)
+        if output.finish_reason == "stop" and output.stop_reason is None and output.index in self._calling:
+            rest["finish_reason"] = "tool_calls"
+        return delta, rest
+
+    def _about_prompt(self, result: Result) -> Object:
+        fields: Object = {}
+        if self._request.return_token_ids:
+            fields["prompt_token_ids"] = result.prompt_token_ids
+        if self._request.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = prompt_logprobs(result.prompt_logprobs or (), self._request.prompt_logprobs)
+        return fields
+
+
+def _delta(pieces: Iterable[Piece], include_reasoning: bool) -> Object:
+    content, thought = "", ""
+    calls: dict[int, Object] = {}
+    for piece in pieces:
+        match piece:
+            case Content(text):
+                content += text
+            case Thought(text) if include_reasoning:
+                thought += text
+            case CallStart(index, name, call_id):
+                function = {"name": name, "arguments": ""}
+                calls[index] = {"index": index, "id": call_id or _new_id(), "type": "function", "function": function}
+            case CallArguments(index, text):
+                calls.setdefault(index, {"index": index, "function": {"arguments": ""}})["function"]["arguments"] += (
+                    text
+                )
+    # Clients know reasoning by one or the other name.
+    delta = {"content": content, "reasoning": thought, "reasoning_content": thought, "tool_calls": [*calls.values()]}
+    return {key: value for key, value in delta.items() if value}
+
+
+def _new_id() -> str:
+    """Mistral's templates refuse any id but nine letters and digits when the call comes back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -1,0 +1,108 @@
+"""/v1/completions."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tokenseam.job import Job
+from tokenseam.params import SamplingParams
+from tokenseam.results import Output, Result, TokenLogprob
+from tokenseam.server.exchange import Exchange, check_echo_size
+from tokenseam.server.logprobs import completion_logprobs, prompt_logprobs
+from tokenseam.server.sampling import sampling_params
+from tokenseam.server.schema import CompletionRequest, Object
+from tokenseam.server.service import Service
+from tokenseam.text.codec import Codec
+from tokenseam.text.watch.rules import compile_rules
+from tokenseam.text.watch.watcher import TextWatcher
+
+
+class _Echo(NamedTuple):
+    text: str
+    offsets: list[int]
+
+
+class CompletionExchange(Exchange):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, request: CompletionRequest) -> None:
+        prompt: Any = request.prompt
+        is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        self._prompts: list[str | list[int]] = prompt if is_batch else [prompt]
+        super().__init__(service, request, len(self._prompts))
+        self._request, self._pipeline = request, service.pipeline
+        self._echoes: list[_Echo] = []
+        self._prompt_entries: dict[int, list[TokenLogprob | None]] = {}
+        self._opened: set[int] = set()
+
+    def prepare(self) -> list[Job]:
+        request, codec = self._request, self._pipeline.codec
+        tops = (request.prompt_logprobs, request.logprobs if request.echo else None)
+        prompt_top = max((top for top in tops if top is not None), default=None)
+        params = sampling_params(
+            request, max_tokens=request.max_tokens, logprobs=request.logprobs, prompt_logprobs=prompt_top
+        )
+        jobs = []
+        for index, prompt in enumerate(self._prompts):
+            ids = codec.encode(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
+            jobs.append(self._pipeline.prepare(ids, params, prompt_index=index))
+        if request.echo or request.return_token_ids or prompt_top is not None:
+            check_echo_size(sum(len(job.request.prompt) for job in jobs), request.n, prompt_top)
+        if request.echo:
+            self._echoes = [_echo(codec, prompt, job) for prompt, job in zip(self._prompts, jobs, strict=True)]
+        return jobs
+
+    def whole(self, results: Sequence[Result]) -> Object:
+        return {"choices": [choice for result in results for choice in self._choices(result)]}
+
+    def chunks(self, result: Result) -> Iterable[Object]:
+        return [{"choices": [choice]} for choice in self._choices(result)]
+
+    def _choices(self, result: Result) -> Iterator[Object]:
+        if result.prompt_logprobs:
+            # They come once, and an output that holds its first text back opens later than the others.
+            self._prompt_entries[result.prompt_index] = result.prompt_logprobs
+        for output in result.outputs:
+            yield self._choice(result, output)
+
+    def _choice(self, result: Result, output: Output) -> Object:
+        request = self._request
+        index = result.prompt_index * request.n + output.index
+        is_first = index not in self._opened
+        self._opened.add(index)
+        prompt_entries = self._prompt_entries.get(result.prompt_index, [])
+
+        text, ids, offsets = output.text, output.token_ids, output.text_offsets
+        entries: Sequence[TokenLogprob | None] = output.logprobs or []
+        if request.echo:
+            echo = self._echoes[result.prompt_index]
+            offsets = [len(echo.text) + offset for offset in offsets]
+            if is_first:
+                text, ids, offsets = echo.text + text, result.prompt_token_ids + ids, echo.offsets + offsets
+                entries = [*prompt_entries, *entries]
+        logprobs = None
+        if request.logprobs is not None:
+            table, as_ids = self._pipeline.codec.table, request.return_tokens_as_token_ids
+            logprobs = completion_logprobs(table, ids, entries, offsets, request.logprobs, as_ids)
+
+        choice = {"index": index, "text": text, "logprobs": logprobs} | self.ending(output)
+        if is_first and request.return_token_ids:
+            choice["prompt_token_ids"] = result.prompt_token_ids
+        if is_first and request.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(prompt_entries, request.prompt_logprobs)
+        return choice
+
+
+def _echo(codec: Codec, prompt: str | list[int], job: Job) -> _Echo:
+    """The prompt read as an output would be, so that its offsets follow the same rules. An added BOS spells nothing."""
+    ids = job.request.prompt
+    added = int(
+        isinstance(prompt, str) and ids[0] == codec.bos_token_id and not prompt.startswith(codec.decode(ids[:1]))
+    )
+    # Where an output follows, a character that the prompt leaves unfinished is the output's to write.
+    limit = len(ids) - added + bool(job.request.max_tokens)
+    watcher = TextWatcher(compile_rules(codec, SamplingParams(skip_special_tokens=False), ()), (), limit)
+    for token in ids[added:]:
+        watcher.push(token)
+    text, _, offsets = watcher.take()
+    return _Echo(text, [0] * added + offsets + [len(text)] * (len(ids) - added - len(offsets)))

@@ -1,0 +1,160 @@
+"""One generation request from admission to its last byte, streamed or whole, for as long as its client stays."""
+
+import asyncio
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenseam.job import Job, join_results
+from tokenseam.results import Output, Result
+from tokenseam.server.errors import ApiError, as_api_error
+from tokenseam.server.limits import MAX_ECHOED_VALUES
+from tokenseam.server.schema import GenerationRequest, Object
+from tokenseam.server.service import Service
+from tokenseam.server.worker import Ticket, log
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Exchange(Response, ABC):
+    """Completions and chats each say how to make their jobs and how to word their results."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, request: GenerationRequest, prompt_count: int) -> None:
+        super().__init__()
+        self._service, self._options, self._prompt_count = service, request, prompt_count
+        self._arrived_at = time.monotonic()
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.chunk_object if request.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": service.model_name(request.model),
+        }
+        self._begun: set[int] = set()
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+
+    @abstractmethod
+    def prepare(self) -> list[Job]:
+        """Encode and check the request. Runs off the event loop."""
+
+    @abstractmethod
+    def whole(self, results: Sequence[Result]) -> Object:
+        """The choices, and whatever else is particular to this kind of reply."""
+
+    @abstractmethod
+    def chunks(self, result: Result) -> Iterable[Object]:
+        """The same for one piece of a stream."""
+
+    def ending(self, output: Output) -> Object:
+        """The fields that both kinds of choice end with."""
+        fields: Object = {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+        return fields | {"token_ids": output.token_ids} if self._options.return_token_ids else fields
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._service.admitted(self._prompt_count * self._options.width):
+            answering = asyncio.create_task(self._answer(scope, receive, send))
+            # The body has been read, so the next message says that the client has left.
+            leaving = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                leaving.cancel()
+                abandoned = answering.cancel()
+        if abandoned:
+            self._service.metrics.disconnects += 1
+        else:
+            answering.result()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        jobs = await asyncio.to_thread(self.prepare)
+        with self._service.worker.running(jobs, self._options.stream) as ticket:
+            if self._options.stream:
+                await self._stream(ticket, send)
+            else:
+                body = await asyncio.to_thread(self._whole_body, await ticket.next_results() or [])
+                await Response(body, media_type="application/json")(scope, receive, send)
+        metrics = self._service.metrics
+        metrics.latency.observe(time.monotonic() - self._arrived_at)
+        if ticket.first_result_at:
+            metrics.time_to_first_token.observe(ticket.first_result_at - self._arrived_at)
+
+    def _whole_body(self, pieces: list[Result]) -> str:
+        by_prompt: list[list[Result]] = [[] for _ in range(self._prompt_count)]
+        for piece in pieces:
+            by_prompt[piece.prompt_index].append(piece)
+            self._count(piece)
+        return _json(self._head | self.whole([join_results(each) for each in by_prompt]) | {"usage": self._usage()})
+
+    async def _stream(self, ticket: Ticket, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        ending = ""
+        try:
+            while results := await ticket.next_results():
+                # Only a prompt's first piece can be large, since it may repeat the prompt.
+                is_large = any(result.prompt_index not in self._begun for result in results)
+                events = await asyncio.to_thread(self._events, results) if is_large else self._events(results)
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+            if self._options.stream_options.include_usage:
+                ending = _event(self._head | {"choices": [], "usage": self._usage()})
+        except Exception as error:
+            # The status has been sent. OpenAI's clients raise on an event that holds an error.
+            failure = as_api_error(error)
+            if failure.status_code >= 500:
+                log.exception("A stream failed.")
+            ending = _event(failure.body())
+        await send({"type": "http.response.body", "body": f"{ending}data: [DONE]\n\n".encode()})
+
+    def _events(self, results: list[Result]) -> bytes:
+        options, events = self._options.stream_options, []
+        for result in results:
+            self._count(result)
+            usage = self._usage() if options.continuous_usage_stats else None
+            tail = {"usage": usage} if usage or options.include_usage else {}
+            events += [_event(self._head | chunk | tail) for chunk in self.chunks(result)]
+        return "".join(events).encode()
+
+    def _count(self, result: Result) -> None:
+        if result.prompt_index not in self._begun:
+            self._begun.add(result.prompt_index)
+            self._prompt_tokens += len(result.prompt_token_ids)
+            self._cached_tokens += result.num_cached_tokens
+        self._completion_tokens += sum(len(output.token_ids) for output in result.outputs)
+
+    def _usage(self) -> Object:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+
+def check_echo_size(prompt_tokens: int, copies: int, top: int | None) -> None:
+    values = prompt_tokens * copies * (1 + (top or 0))
+    if values > MAX_ECHOED_VALUES:
+        raise ApiError(
+            f"the reply would repeat {values:,} prompt tokens and alternatives, and may hold {MAX_ECHOED_VALUES:,}: "
+            "split the request, or lower n or logprobs"
+        )
+
+
+def _event(value: Any) -> str:
+    return f"data: {_json(value)}\n\n"
+
+
+def _json(value: Any) -> str:
+    # ASCII, because some clients also break a stream's lines at U+2028 and U+0085.
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)

@@ -1,0 +1,35 @@
+"""What every request passes first: the API key is checked, and the response's status is counted."""
+
+from collections.abc import Collection, Sequence
+from secrets import compare_digest
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenseam.server.errors import ApiError
+from tokenseam.server.metrics import Metrics
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str], open_paths: Collection[str], metrics: Metrics) -> None:
+        self._app, self._open_paths, self._metrics = app, open_paths, metrics
+        self._keys = [key.encode() for key in api_keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._metrics.responses[message["status"]] += 1
+            await send(message)
+
+        app = self._app if scope["type"] == "lifespan" or self._admits(scope) else _refusal()
+        await app(scope, receive, counting)
+
+    def _admits(self, scope: Scope) -> bool:
+        if not self._keys or scope["path"] in self._open_paths:
+            return True
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and any(compare_digest(given.strip(), key) for key in self._keys)
+
+
+def _refusal() -> ASGIApp:
+    message = "the API key is missing or wrong: send the header Authorization: Bearer KEY"
+    return ApiError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}).response()

@@ -1,0 +1,50 @@
+"""The socket, and uvicorn on it."""
+
+import signal
+import socket
+
+import uvicorn
+
+from tokenseam.errors import TokenseamError
+from tokenseam.pipeline import Pipeline
+from tokenseam.server.app import create_app
+from tokenseam.server.service import Settings
+
+# Longer than clients and proxies keep an idle connection, so that none sends a request into one that is closing.
+_KEEP_ALIVE_SECONDS = 120
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Take the address without yet listening, so that a taken port is reported before a model is loaded."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # asyncio turns Nagle's algorithm off only where the protocol is named.
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise TokenseamError(f"cannot listen on {host} port {port} ({error}): pick another --host or --port") from error
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def create_server(pipeline: Pipeline, settings: Settings) -> uvicorn.Server:
+    config = uvicorn.Config(
+        create_app(pipeline, settings),
+        lifespan="on",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def drain_on_signals(server: uvicorn.Server) -> None:
+    """uvicorn drains and then raises the signal again. With its own handler still in place, the exit is a clean one."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)

@@ -1,0 +1,52 @@
+"""What all routes share: the model, its names, the engine's thread and the count of open work."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tokenseam.pipeline import Pipeline
+from tokenseam.server.errors import ApiError
+from tokenseam.server.limits import MAX_OPEN_SEQUENCES, MAX_SEQUENCES
+from tokenseam.server.metrics import Metrics
+from tokenseam.server.worker import Worker
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model_names: Sequence[str] = ()
+    """What requests may call the model. By default, the name that it was loaded by."""
+    api_keys: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    max_open_sequences: int = MAX_OPEN_SEQUENCES
+
+
+class Service:
+    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
+        self.pipeline = pipeline
+        self.names = list(settings.model_names) or [pipeline.name]
+        self.worker = Worker(pipeline.engine)
+        self.metrics = Metrics()
+        self._max_open = settings.max_open_sequences
+
+    def model_name(self, asked: str | None) -> str:
+        if asked and asked not in self.names:
+            message = f"the model {asked!r} is not served here: ask for {self.names[0]!r}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return asked or self.names[0]
+
+    @contextmanager
+    def admitted(self, sequences: int = 1) -> Iterator[None]:
+        """Hold a place in the queue, or refuse before any work is done."""
+        if sequences > MAX_SEQUENCES:
+            raise ApiError(
+                f"the prompts times their outputs make {sequences} sequences, and a request may have "
+                f"{MAX_SEQUENCES}: split it"
+            )
+        if self.metrics.open_sequences + sequences > self._max_open:
+            message = f"the queue of {self._max_open} sequences is full: send the request again later"
+            raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+        self.metrics.open_sequences += sequences
+        try:
+            yield
+        finally:
+            self.metrics.open_sequences -= sequences

@@ -1,0 +1,149 @@
+"""The one thread that touches the engine. The event loop hands it jobs and gets their results back, step by step."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from queue import SimpleQueue
+
+from tokenseam.engine.engine import Engine
+from tokenseam.engine.requests import Request
+from tokenseam.job import Job
+from tokenseam.results import Result
+
+# uvicorn's, which keeps a traceback's lines.
+log = logging.getLogger("uvicorn.error")
+
+News = list[Result] | Exception | None
+"""Results, a failure, or the end."""
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One HTTP request's jobs. Its queue has no bound, so a client that reads slowly never holds up the engine."""
+
+    jobs: Sequence[Job]
+    streams: bool
+    queue: asyncio.Queue[News] = field(default_factory=asyncio.Queue)
+    first_result_at: float | None = None
+    unsent: list[Result] = field(default_factory=list)
+    finished_jobs: int = 0
+
+    async def next_results(self) -> list[Result] | None:
+        news = await self.queue.get()
+        if isinstance(news, Exception):
+            raise news
+        return news
+
+
+class Worker:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._open: dict[Request, tuple[Job, Ticket]] = {}
+        self._outbox: list[tuple[Ticket, News]] = []
+        self._thread = threading.Thread(target=self._run, name="tokenseam engine", daemon=True)
+        self._publish()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    @contextmanager
+    def running(self, jobs: Sequence[Job], streams: bool) -> Iterator[Ticket]:
+        """Leaving the block cancels what is left of the jobs before the engine's next step."""
+        if not self.alive:
+            raise RuntimeError("the engine's thread has ended")
+        ticket = Ticket(jobs, streams)
+        self._orders.put(lambda: self._add(ticket))
+        try:
+            yield ticket
+        finally:
+            self._orders.put(lambda: self._cancel(ticket))
+
+    def _run(self) -> None:
+        while True:
+            try:
+                if not self._turn():
+                    return
+            except Exception as error:
+                log.exception("The engine failed, so its open requests and its prefix cache are dropped.")
+                # Whatever the cause, it is not these clients' fault.
+                failure = RuntimeError(f"the engine failed: {error!r}")
+                self._outbox += [(ticket, failure) for ticket in {ticket for _, ticket in self._open.values()}]
+                self._open.clear()
+                self._engine.reset()
+            finally:
+                self._publish()
+
+    def _turn(self) -> bool:
+        """Carry out the orders that have come, or wait for one if there is no work. Then run a step."""
+        for _ in range(max(self._orders.qsize(), not self._engine.busy)):
+            order = self._orders.get()
+            if order is None:
+                return False
+            order()
+        if self._engine.busy:
+            self._collect(self._engine.step())
+        return True
+
+    def _add(self, ticket: Ticket) -> None:
+        self._open |= {job.request: (job, ticket) for job in ticket.jobs}
+        for job in ticket.jobs:
+            self._engine.add(job.request)
+        self._collect([job.request for job in ticket.jobs if job.request.done])
+
+    def _cancel(self, ticket: Ticket) -> None:
+        for job in ticket.jobs:
+            if self._open.pop(job.request, None):
+                self._engine.cancel(job.request)
+
+    def _collect(self, requests: Iterable[Request]) -> None:
+        moved: dict[Ticket, None] = {}
+        for request in requests:
+            if request not in self._open:
+                continue
+            job, ticket = self._open[request]
+            try:
+                result = job.take()
+            except Exception as error:
+                self._cancel(ticket)
+                self._outbox.append((ticket, error))
+                continue
+            if result:
+                ticket.unsent.append(result)
+                ticket.first_result_at = ticket.first_result_at or time.monotonic()
+            if job.done:
+                del self._open[request]
+                ticket.finished_jobs += 1
+            moved[ticket] = None
+        for ticket in moved:
+            is_over = ticket.finished_jobs == len(ticket.jobs)
+            if ticket.unsent and (ticket.streams or is_over):
+                self._outbox.append((ticket, ticket.unsent))
+                ticket.unsent = []
+            if is_over:
+                self._outbox.append((ticket, None))
+
+    def _publish(self) -> None:
+        """Copy the figures for other threads to read, and wake the event loop once for all of a step's news."""
+        self.stats, self.load = replace(self._engine.stats), self._engine.load()
+        if self._outbox:
+            self._loop.call_soon_threadsafe(_deliver, self._outbox)
+            self._outbox = []
+
+
+def _deliver(outbox: list[tuple[Ticket, News]]) -> None:
+    for ticket, news in outbox:
+        ticket.queue.put_nowait(news)
