@@ -8,6 +8,10 @@ class TokenseamError(Exception):
     """A wrong call or an input that cannot be used."""
 
 
+class UnsupportedError(TokenseamError):
+    """A sound model that one backend cannot run. The message names the feature, and its catcher adds the way out."""
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import a module that only an optional extra installs."""
     try:

@@ -1,93 +1,128 @@
 """The shape of a model, from its config.json. A feature that the runtime lacks is refused, never ignored."""
 
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any
+from numbers import Integral
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tokenseam.checkpoint.families import FAMILIES, Config, Family
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.errors import TokenseamError
+from tokenseam.checkpoint.rope import Rope, read_rope
+from tokenseam.checkpoint.settings import number, size
+from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.params import check_number
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "erf", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
+# Settings that change a model's arithmetic in a way that is not implemented, each with the value that turns it off.
+_MUST_BE_OFF = {
+    "quantization_config": None,
+    "use_bidirectional_attention": False,
+    "add_cross_attention": False,
+    "scale_attn_by_inverse_layer_idx": False,
+    "scale_attn_weights": True,
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    sliding_window: int
+    """0 where the layer sees everything."""
+    rope: Rope | None
 
 
 @dataclass(frozen=True)
 class Architecture:
+    family: Family
     vocab_size: int
+    trained_window: int
     window: int
-    layers: int
+    """The longest sequence that this shape may run."""
+    layers: tuple[Layer, ...]
     hidden_size: int
     mlp_size: int
     heads: int
     kv_heads: int
     head_size: int
     norm_epsilon: float
-    rope_frequencies: NDArray[np.float32]
-    attention_bias: bool
-    mlp_bias: bool
+    activation: str
+    """silu, or GELU by erf or by tanh."""
+    attention_scale: float
+    attention_cap: float
+    logit_cap: float
     tied_head: bool
+    normalized_head: bool
 
 
-def read_architecture(checkpoint: Checkpoint) -> Architecture:
+def read_architecture(checkpoint: Checkpoint, max_model_len: int | None = None) -> Architecture:
     checkpoint.path("config.json")
     config = checkpoint.config("config.json")
     try:
-        return _llama(config)
+        return _architecture(config, max_model_len)
     except TokenseamError as error:
-        raise TokenseamError(f"config.json of {checkpoint.name}: {error}") from error
+        raise type(error)(f"config.json of {checkpoint.name}: {error}") from error
 
 
-def _llama(config: dict[str, Any]) -> Architecture:
-    if config.get("model_type") != "llama":
-        raise TokenseamError(f"the architecture {config.get('model_type')!r} is not supported: give a 'llama' model")
-    neutral = {"hidden_act": "silu", "quantization_config": None, "sliding_window": None, "partial_rotary_factor": 1}
-    for name, value in neutral.items():
-        if config.get(name) not in (None, value):
-            raise TokenseamError(f"its {name} is not supported: give a plain, unquantized Llama model")
-    hidden_size, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-    head_size = _size(config, "head_dim", hidden_size // heads)
+def _architecture(stated: Config, max_model_len: int | None) -> Architecture:
+    family = FAMILIES.get(str(stated.get("model_type")))
+    if family is None:
+        raise UnsupportedError(f"its architecture {stated.get('model_type')!r} is none of {', '.join(FAMILIES)}")
+    config = _complete(stated, family)
+    window = trained_window = size(config, "max_position_embeddings")
+    if max_model_len is not None:
+        check_number("max_model_len", max_model_len, Integral, 2, trained_window)
+        window = max_model_len
+    hidden_size, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
+    head_size = size(config, "head_dim", hidden_size // heads)
     return Architecture(
-        vocab_size=_size(config, "vocab_size"),
-        window=_size(config, "max_position_embeddings"),
-        layers=_size(config, "num_hidden_layers"),
+        family=family,
+        vocab_size=size(config, "vocab_size"),
+        trained_window=trained_window,
+        window=window,
+        layers=tuple(
+            Layer(
+                size(config, "sliding_window") if kind == "sliding_attention" else 0,
+                None if "positions" in family.parts else read_rope(config, kind, head_size, window),
+            )
+            for kind in _layer_types(config, family)
+        ),
         hidden_size=hidden_size,
-        mlp_size=_size(config, "intermediate_size"),
+        mlp_size=size(config, "intermediate_size", 4 * hidden_size),
         heads=heads,
-        kv_heads=_size(config, "num_key_value_heads", heads),
+        kv_heads=size(config, "num_key_value_heads", heads),
         head_size=head_size,
-        norm_epsilon=_number(config, "rms_norm_eps", 1e-6),
-        rope_frequencies=_rope_frequencies(config, head_size),
-        attention_bias=bool(config.get("attention_bias")),
-        mlp_bias=bool(config.get("mlp_bias")),
+        norm_epsilon=number(config, "rms_norm_eps", 1e-6),
+        activation=_ACTIVATIONS[config["hidden_act"]],
+        attention_scale=number(config, "query_pre_attn_scalar", head_size, low=1) ** -0.5,
+        attention_cap=number(config, "attn_logit_softcapping", 0),
+        logit_cap=number(config, "final_logit_softcapping", 0),
         tied_head=bool(config.get("tie_word_embeddings")),
+        normalized_head=family.normalized_head(config),
     )
 
 
-def _rope_frequencies(config: dict[str, Any], head_size: int) -> NDArray[np.float32]:
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise TokenseamError("its RoPE settings must be an object: restore the file")
-    theta = _number(rope, "rope_theta", config.get("rope_theta", 10_000))
-    frequencies = theta ** (-np.arange(0, head_size, 2) / head_size)
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind == "linear":
-        frequencies /= _number(rope, "factor")
-    elif kind == "llama3":
-        # Waves that turn often within the original window stay, slow ones stretch, and those between are blended.
-        turns = frequencies * _size(rope, "original_max_position_embeddings") / (2 * np.pi)
-        band = [_number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")]
-        frequencies *= np.interp(turns, band, [1 / _number(rope, "factor"), 1])
-    elif kind != "default":
-        raise TokenseamError(f"RoPE scaling of type {kind!r} is not supported: only linear and llama3 are")
-    return np.asarray(frequencies, np.float32)
+def _complete(stated: Config, family: Family) -> Config:
+    """The text model's config under Llama's names, with nothing left to defaults."""
+    if isinstance(stated.get("text_config"), dict):
+        stated = stated | stated["text_config"]
+    ours = {name: value for name, value in stated.items() if name not in family.config_names}
+    ours |= {name: stated[theirs] for name, theirs in family.config_names.items() if theirs in stated}
+    config = {"hidden_act": "silu"} | family.defaults | ours
+    for name, off in _MUST_BE_OFF.items():
+        if config.get(name) not in (None, off):
+            raise UnsupportedError(f"its {name} is not supported")
+    if str(config["hidden_act"]) not in _ACTIVATIONS:
+        raise UnsupportedError(f"its activation {config['hidden_act']!r} is not supported")
+    if family.uses_alibi(config):
+        raise UnsupportedError("it uses ALiBi, which is not supported")
+    return config
 
 
-def _size(config: dict[str, Any], name: str, default: int | None = None) -> int:
-    return int(_number(config, name, default, Integral, 1))
-
-
-def _number(config: dict[str, Any], name: str, default: Any = None, kind: type = Real, low: float = 0) -> float:
-    value = default if config.get(name) is None else config[name]
-    check_number(name, value, kind, low)
-    return float(value)
+def _layer_types(config: Config, family: Family) -> list[str]:
+    count = int(number(config, "num_hidden_layers", None, Integral, 1))
+    kinds = config.get("layer_types") or [
+        "sliding_attention" if config.get("sliding_window") and family.slides(config, layer) else "full_attention"
+        for layer in range(count)
+    ]
+    if not isinstance(kinds, list) or len(kinds) != count:
+        raise TokenseamError(f"layer_types must list {count} layers: restore the file")
+    if other := [kind for kind in kinds if kind not in ("sliding_attention", "full_attention")]:
+        raise UnsupportedError(f"its layers of type {other[0]!r} are not supported")
+    return kinds

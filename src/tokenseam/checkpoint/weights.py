@@ -29,26 +29,24 @@ class _Stored:
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._model = checkpoint.name
+        self.model = checkpoint.name
         self._stored: dict[str, _Stored] = {}
         for shard in _shards(checkpoint):
             self._stored |= _map(checkpoint.path(shard))
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        self.names = self._stored.keys()
 
     def tensor(self, name: str, *shape: int) -> NDArray[Any]:
         """The named tensor, which must have the shape that the config implies. uint16 stands for bfloat16."""
         if name not in self._stored:
-            raise TokenseamError(f"the weights of {self._model} lack {name}: export or download the model again")
+            raise TokenseamError(f"the weights of {self.model} lack {name}: export or download the model again")
         stored = self._stored[name]
         if stored.shape != shape:
             raise TokenseamError(
-                f"{name} in {self._model} has shape {list(stored.shape)}, but config.json implies {list(shape)}: "
+                f"{name} in {self.model} has shape {list(stored.shape)}, but config.json implies {list(shape)}: "
                 "use the config that was saved with these weights"
             )
         if stored.dtype not in _STORAGE:
-            raise TokenseamError(f"{name} in {self._model} is stored as {stored.dtype}: use 16- or 32-bit weights")
+            raise TokenseamError(f"{name} in {self.model} is stored as {stored.dtype}: use 16- or 32-bit weights")
         return np.ndarray(shape, _STORAGE[stored.dtype], stored.file, stored.offset)
 
     def page_out(self) -> None:

@@ -1,4 +1,4 @@
-"""The Llama graph over a packed batch: ids in, and the logits of the wanted rows out.
+"""A decoder's graph over a packed batch: embeddings in, and the logits of the wanted rows out.
 
 Norms and rotations are spelled the way that OpenVINO's passes recognise, so that each becomes one kernel.
 """
@@ -11,80 +11,111 @@ import openvino.opset15 as op
 from numpy.typing import NDArray
 
 from tokenseam.checkpoint.architecture import Architecture
-from tokenseam.checkpoint.weights import Weights, as_float32
-from tokenseam.runtimes.openvino.paged_attention import PagedAttention, parameter
-
-Node = Any
+from tokenseam.checkpoint.parts import Parts
+from tokenseam.checkpoint.rope import Rope
+from tokenseam.checkpoint.weights import as_float32
+from tokenseam.runtimes.openvino.capped_attention import CappedAttention
+from tokenseam.runtimes.openvino.nodes import Node, parameter, soft_cap
+from tokenseam.runtimes.openvino.paged_attention import PagedAttention
 
 
 class Graph:
     """`model` reads the weights in place, so this object must outlive whatever is compiled from it."""
 
-    def __init__(self, shape: Architecture, weights: Weights) -> None:
+    def __init__(self, shape: Architecture, parts: Parts, attention: PagedAttention | CappedAttention) -> None:
         self._shape = shape
-        self._weights = weights
+        self._parts = parts
+        self._attention = attention
         self._borrowed: list[NDArray[Any]] = []
-        self._attention = PagedAttention(shape)
-        ids, rows = parameter("ids", [-1]), parameter("rows", [-1])
-        self._cos, self._sin = (parameter(name, [-1, 1, 1, shape.head_size], ov.Type.f32) for name in ("cos", "sin"))
-
-        embedding = weights.tensor("model.embed_tokens.weight", shape.vocab_size, shape.hidden_size)
-        hidden = op.convert(op.gather(self._constant(embedding), ids, 0), ov.Type.f32)
-        for layer in range(shape.layers):
-            block = f"model.layers.{layer}"
-            attended = self._attend(self._norm(hidden, f"{block}.input_layernorm"), layer, f"{block}.self_attn")
-            if layer == shape.layers - 1:
+        # Looked up outside the graph, which would hold a float32 copy of each table.
+        self._embedding = parts.matrix("embedding")
+        self._positions = parts.matrix("positions") if "positions" in parts else None
+        self._waves = {
+            rope: [
+                parameter(f"{name}.{index}", [-1, 1, 1, 2 * len(rope.frequencies)], ov.Type.f32)
+                for name in ("cos", "sin")
+            ]
+            for index, rope in enumerate(dict.fromkeys(layer.rope for layer in shape.layers if layer.rope))
+        }
+        hidden = embedded = parameter("embedded", [-1, shape.hidden_size], ov.Type.f32)
+        rows = parameter("rows", [-1])
+        for layer in range(len(shape.layers)):
+            attended = self._attend(self._norm(hidden, "attention_norm", layer), layer)
+            if layer == len(shape.layers) - 1:
                 # The cache is now written, so the rest is needed only for the rows whose logits are wanted.
                 attended, hidden = op.gather(attended, rows, 0), op.gather(hidden, rows, 0)
-            mixed = self._linear(attended, {f"{block}.self_attn.o_proj": shape.hidden_size}, shape.attention_bias)
-            hidden = op.add(hidden, mixed)
-            hidden = op.add(hidden, self._mlp(self._norm(hidden, f"{block}.post_attention_layernorm"), f"{block}.mlp"))
-        head = "model.embed_tokens" if shape.tied_head else "lm_head"
-        logits = self._linear(self._norm(hidden, "model.norm"), {head: shape.vocab_size}, biased=False)
-        self.model = ov.Model([logits], [ids, rows, self._cos, self._sin, *self._attention.parameters])
+            hidden = op.add(hidden, self._norm(self._linear(attended, "mix", layer), "mix_norm", layer))
+            hidden = op.add(hidden, self._norm(self._mlp(hidden, layer), "down_norm", layer))
+        logits = soft_cap(self._linear(self._norm(hidden, "final_norm"), "head"), shape.logit_cap)
+        parts.check_all_read()
+        waves = [wave for pair in self._waves.values() for wave in pair]
+        self.model = ov.Model([logits, *attention.results], [embedded, rows, *waves, *attention.parameters])
 
-    def _attend(self, x: Node, layer: int, name: str) -> Node:
+    def inputs(self, ids: NDArray[np.int32], positions: NDArray[np.int32], rows: NDArray[np.int32]) -> dict[str, Any]:
+        embedded = as_float32(self._embedding[ids])
+        if self._shape.family.scaled_embedding:
+            embedded *= np.float32(self._shape.hidden_size**0.5)
+        if self._positions is not None:
+            embedded += as_float32(self._positions[positions])
+        inputs: dict[str, Any] = {"embedded": embedded, "rows": rows}
+        for index, rope in enumerate(self._waves):
+            for name, wave in zip(("cos", "sin"), rope.cos_sin(positions), strict=True):
+                inputs[f"{name}.{index}"] = wave.reshape(len(ids), 1, 1, -1)
+        return inputs
+
+    def _attend(self, x: Node, layer: int) -> Node:
         shape = self._shape
-        heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
-        sizes = {f"{name}.{part}_proj": count * shape.head_size for part, count in heads.items()}
-        fused = self._linear(x, sizes, shape.attention_bias)
-        query, key, value = op.variadic_split(fused, 1, list(sizes.values())).outputs()
-        return self._attention(layer, self._rotate(query, shape.heads), self._rotate(key, shape.kv_heads), value)
+        query_and_key = []
+        for part, count in (("query", shape.heads), ("key", shape.kv_heads)):
+            heads = op.reshape(self._linear(x, part, layer), [-1, count, 1, shape.head_size], False)
+            heads = self._rotate(self._norm(heads, f"{part}_norm", layer), shape.layers[layer].rope)
+            query_and_key.append(op.reshape(heads, [-1, count * shape.head_size], False))
+        query, key = query_and_key
+        return self._attention(layer, query, key, self._linear(x, "value", layer))
 
-    def _mlp(self, x: Node, name: str) -> Node:
-        shape = self._shape
-        gate, up = (self._linear(x, {f"{name}.{part}_proj": shape.mlp_size}, shape.mlp_bias) for part in ("gate", "up"))
-        return self._linear(op.multiply(op.swish(gate), up), {f"{name}.down_proj": shape.hidden_size}, shape.mlp_bias)
+    def _mlp(self, x: Node, layer: int) -> Node:
+        x = self._norm(x, "mlp_norm", layer)
+        gated, activation = "gate" in self._parts, self._shape.activation
+        inner = self._linear(x, "gate" if gated else "up", layer)
+        inner = op.swish(inner) if activation == "silu" else op.gelu(inner, activation)
+        return self._linear(op.multiply(inner, self._linear(x, "up", layer)) if gated else inner, "down", layer)
 
-    def _linear(self, x: Node, sizes: dict[str, int], biased: bool) -> Node:
-        """The named projections side by side, as one product."""
-        width = x.get_output_partial_shape(0)[1].get_length()
-        parts = [self._weights.tensor(f"{name}.weight", size, width) for name, size in sizes.items()]
-        if len({part.dtype for part in parts}) > 1:
-            parts = [as_float32(part) for part in parts]
-        matrix = op.convert(self._constant(parts[0] if len(parts) == 1 else np.concatenate(parts)), ov.Type.f32)
+    def _linear(self, x: Node, part: str, layer: int | None = None) -> Node:
+        matrix = op.convert(self._constant(self._parts.matrix(part, layer)), ov.Type.f32)
         # Without this mark the conversion is folded, and compiling holds every weight in float32.
         matrix.get_rt_info()["decompression_0"] = ""
-        product = op.matmul(x, matrix, False, True)
-        if not biased:
-            return product
-        biases = [as_float32(self._weights.tensor(f"{name}.bias", size)) for name, size in sizes.items()]
-        return op.add(product, np.concatenate(biases)[np.newaxis])
+        product, bias = op.matmul(x, matrix, False, True), self._parts.bias(part, layer)
+        return product if bias is None else op.add(product, bias[np.newaxis])
 
-    def _norm(self, x: Node, name: str) -> Node:
-        scale = as_float32(self._weights.tensor(f"{name}.weight", self._shape.hidden_size))
-        mean_square = op.reduce_mean(op.power(x, np.float32([[2]])), [-1], keep_dims=True)
-        root = op.sqrt(op.add(mean_square, np.float32([[self._shape.norm_epsilon]])))
-        return op.multiply(op.constant(scale[np.newaxis]), op.multiply(x, op.power(root, np.float32([[-1]]))))
+    def _norm(self, x: Node, part: str, layer: int | None = None) -> Node:
+        """Over the last axis, if the family has this norm."""
+        if part not in self._parts:
+            return x
+        *leading, width = x.get_output_partial_shape(0)
+        scale, shift = self._parts.norm(part, layer, width.get_length())
 
-    def _rotate(self, x: Node, heads: int) -> Node:
-        size = self._shape.head_size
-        x = op.reshape(x, [-1, heads, 1, size], False)
-        first = op.slice(x, [0], [size // 2], [1], [3])
-        second = op.slice(x, [size // 2], [np.iinfo(np.int64).max], [1], [3])
+        def spread(values: Any) -> Node:
+            return op.constant(np.asarray(values, np.float32).reshape([1] * len(leading) + [-1]))
+
+        epsilon = self._shape.norm_epsilon
+        if shift is not None:
+            centered = op.mvn(x, op.constant([-1]), True, epsilon, "inside_sqrt")
+            return op.add(op.multiply(centered, spread(scale)), spread(shift))
+        root = op.sqrt(op.add(op.reduce_mean(op.power(x, spread(2)), [-1], keep_dims=True), spread(epsilon)))
+        return op.multiply(spread(scale), op.multiply(x, op.power(root, spread(-1))))
+
+    def _rotate(self, x: Node, rope: Rope | None) -> Node:
+        if rope is None:
+            return x
+        half, end = len(rope.frequencies), np.iinfo(np.int64).max
+        rest = []
+        if 2 * half < self._shape.head_size:
+            x, *rest = op.variadic_split(x, 3, [2 * half, -1]).outputs()
+        first, second = op.slice(x, [0], [half], [1], [3]), op.slice(x, [half], [end], [1], [3])
         turned = op.concat([op.multiply(second, np.float32([[[[-1]]]])), first], -1)
-        rotated = op.add(op.multiply(x, self._cos), op.multiply(turned, self._sin))
-        return op.reshape(rotated, [-1, heads * size], False)
+        cos, sin = self._waves[rope]
+        rotated = op.add(op.multiply(x, cos), op.multiply(turned, sin))
+        return op.concat([rotated.output(0), *rest], 3) if rest else rotated
 
     def _constant(self, tensor: NDArray[Any]) -> Node:
         self._borrowed.append(tensor)

@@ -13,8 +13,7 @@ from openvino.op import _PagedAttentionExtension
 from tokenseam.checkpoint.architecture import Architecture
 from tokenseam.errors import TokenseamError
 from tokenseam.runtimes.interface import Chunk
-
-BLOCK_SIZE = 32
+from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE, Node, cache_names, parameter
 
 
 class PagedAttention:
@@ -26,8 +25,9 @@ class PagedAttention:
         self._layout = [parameter(name, [-1]) for name in names]
         self._max_context_len = parameter("max_context_len", [])
         self.parameters = [*self._layout, self._max_context_len]
+        self.results: list[Node] = []
 
-    def __call__(self, layer: int, query: Any, key: Any, value: Any) -> Any:
+    def __call__(self, layer: int, query: Node, key: Node, value: Node) -> Node:
         """Each argument, and the result, is [tokens, heads × head size]."""
         shape = self._architecture
         caches = [parameter(name, [-1] * 4, ov.Type.dynamic) for name in cache_names(layer)]
@@ -35,8 +35,8 @@ class PagedAttention:
         zero, no_ints, no_floats = np.int32(0), np.empty(0, np.int32), np.empty(0, np.float32)
         inputs = [
             *(query, key, value, *caches, *self._layout),
-            np.float32(shape.head_size**-0.5),
-            zero,  # sliding window
+            np.float32(shape.attention_scale),
+            np.int32(shape.layers[layer].sliding_window),
             no_floats,  # ALiBi slopes
             self._max_context_len,
             no_ints,  # score aggregation
@@ -62,26 +62,18 @@ class PagedAttention:
             attention.get_rt_info()[f"num_{part}_heads"] = shape.kv_heads
         return op.reshape(attention.output(0), [-1, shape.heads * shape.head_size], False)
 
+    def inputs(self, chunks: Sequence[Chunk], positions: NDArray[np.int32]) -> dict[str, Any]:
+        """Where each chunk's tokens lie in the batch and in the cache."""
+        ends = [chunk.cache.length + len(chunk.ids) for chunk in chunks]
+        blocks = [chunk.cache.blocks[: -(-end // BLOCK_SIZE)] for chunk, end in zip(chunks, ends, strict=True)]
+        values = {
+            "past_lens": [chunk.cache.length for chunk in chunks],
+            "subsequence_begins": [0, *accumulate(len(chunk.ids) for chunk in chunks)],
+            "block_indices": list(chain.from_iterable(blocks)),
+            "block_indices_begins": [0, *accumulate(map(len, blocks))],
+            "max_context_len": max(ends),
+        }
+        return {name: np.array(value, np.int32) for name, value in values.items()}
 
-def parameter(name: str, shape: list[int], element_type: Any = ov.Type.i32) -> Any:
-    node = op.parameter(ov.PartialShape(shape), element_type, name=name)
-    node.output(0).set_names({name})
-    return node
-
-
-def cache_names(layer: int) -> tuple[str, str]:
-    return f"key_cache.{layer}", f"value_cache.{layer}"
-
-
-def layout_inputs(chunks: Sequence[Chunk]) -> dict[str, NDArray[np.int32]]:
-    """Where each chunk's tokens lie in the batch and in the cache."""
-    ends = [chunk.cache.length + len(chunk.ids) for chunk in chunks]
-    blocks = [chunk.cache.blocks[: -(-end // BLOCK_SIZE)] for chunk, end in zip(chunks, ends, strict=True)]
-    values = {
-        "past_lens": [chunk.cache.length for chunk in chunks],
-        "subsequence_begins": [0, *accumulate(len(chunk.ids) for chunk in chunks)],
-        "block_indices": list(chain.from_iterable(blocks)),
-        "block_indices_begins": [0, *accumulate(map(len, blocks))],
-        "max_context_len": max(ends),
-    }
-    return {name: np.array(value, np.int32) for name, value in values.items()}
+    def store(self, chunks: Sequence[Chunk], request: Any, storage: NDArray[Any]) -> None:
+        """The operation has written the cache itself."""

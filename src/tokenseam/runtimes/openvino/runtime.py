@@ -9,16 +9,20 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from tokenseam.checkpoint.architecture import Architecture
+from tokenseam.checkpoint.parts import Parts
 from tokenseam.checkpoint.weights import Weights
 from tokenseam.errors import TokenseamError
 from tokenseam.runtimes.interface import Chunk, ChunkResult
 from tokenseam.runtimes.logprobs import reduce_targets
+from tokenseam.runtimes.openvino.capped_attention import CappedAttention
 from tokenseam.runtimes.openvino.graph import Graph
-from tokenseam.runtimes.openvino.paged_attention import BLOCK_SIZE, cache_names, layout_inputs
+from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE, cache_names
+from tokenseam.runtimes.openvino.paged_attention import PagedAttention
 from tokenseam.runtimes.paged import BlockPool
 
 # Each dtype's element type, and the capability that a processor needs to compute in it.
 _PRECISIONS = {"float32": (ov.Type.f32, "FP32"), "bfloat16": (ov.Type.bf16, "BF16"), "float16": (ov.Type.f16, "FP16")}
+_PAGE_OUT_EVERY_MS = 50
 
 
 def choose_dtype(dtype: str) -> str:
@@ -33,16 +37,17 @@ def choose_dtype(dtype: str) -> str:
 
 
 def bytes_per_token(shape: Architecture, dtype: str) -> int:
-    return 2 * shape.layers * shape.kv_heads * shape.head_size * int(_PRECISIONS[dtype][0].size)
+    return 2 * len(shape.layers) * shape.kv_heads * shape.head_size * int(_PRECISIONS[dtype][0].size)
 
 
 class OpenVinoRuntime(BlockPool):
     def __init__(self, shape: Architecture, weights: Weights, dtype: str, threads: int | None, capacity: int) -> None:
         super().__init__(-(-capacity // BLOCK_SIZE), BLOCK_SIZE)
         self.vocab_size = shape.vocab_size
-        attention_width = 2 * (shape.heads + shape.kv_heads) * shape.head_size
-        self.parameters = shape.hidden_size * (shape.layers * (attention_width + 3 * shape.mlp_size) + shape.vocab_size)
-        self._frequencies = np.tile(shape.rope_frequencies, 2)
+        layer_width = 2 * (shape.heads + shape.kv_heads) * shape.head_size + 3 * shape.mlp_size
+        self.parameters = shape.hidden_size * (len(shape.layers) * layer_width + shape.vocab_size)
+        self._weights = weights
+        self._sizes_run: set[tuple[int, int]] = set()
         element_type = _PRECISIONS[dtype][0]
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
@@ -52,16 +57,11 @@ class OpenVinoRuntime(BlockPool):
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
             "INFERENCE_NUM_THREADS": threads or 0,
         }
-        self._graph = Graph(shape, weights)
+        self._attention = CappedAttention(shape, element_type) if shape.attention_cap else PagedAttention(shape)
+        self._graph = Graph(shape, Parts(shape, weights), self._attention)
         compiled = ov.Core().compile_model(self._graph.model, "CPU", settings)
         self._request = compiled.create_infer_request()
         self._storage = self._attach_cache(compiled, shape)
-        # The first pass repacks the weights for the kernels. From then on the file's pages are a second copy.
-        cache = self.new_cache()
-        self.reserve(cache, 1)
-        self.forward([Chunk(cache, [0])])
-        self.release(cache)
-        weights.page_out()
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         rows: list[int] = []
@@ -76,16 +76,13 @@ class OpenVinoRuntime(BlockPool):
             spans.append((first_target, first_whole, len(rows)))
             start = end
 
-        positions = [range(chunk.cache.length, chunk.cache.length + len(chunk.ids)) for chunk in chunks]
-        # Angles stay in float32: at 16 bits, late positions would be rounded together.
-        angles = np.fromiter(chain.from_iterable(positions), np.float32).reshape(-1, 1, 1, 1) * self._frequencies
-        inputs = layout_inputs(chunks) | {
-            "ids": np.fromiter(chain.from_iterable(chunk.ids for chunk in chunks), np.int32),
-            "rows": np.array(rows or [0], np.int32),
-            "cos": np.cos(angles),
-            "sin": np.sin(angles),
-        }
-        logits = self._request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+        ranges = (range(chunk.cache.length, chunk.cache.length + len(chunk.ids)) for chunk in chunks)
+        positions = np.fromiter(chain.from_iterable(ranges), np.int32)
+        ids = np.fromiter(chain.from_iterable(chunk.ids for chunk in chunks), np.int32)
+        inputs = self._graph.inputs(ids, positions, np.array(rows or [0], np.int32))
+        self._infer(inputs | self._attention.inputs(chunks, positions), (len(ids).bit_length(), len(rows).bit_length()))
+        logits = self._request.get_output_tensor(0).data
+        self._attention.store(chunks, self._request, self._storage)
 
         for chunk in chunks:
             chunk.cache.length += len(chunk.ids)
@@ -97,9 +94,24 @@ class OpenVinoRuntime(BlockPool):
     def copy_block(self, source: int, target: int, tokens: int) -> None:
         self._storage[:, target, :, :tokens] = self._storage[:, source, :, :tokens]
 
+    def _infer(self, inputs: dict[str, Any], size: tuple[int, int]) -> None:
+        if size in self._sizes_run:
+            self._request.infer(inputs, share_inputs=True, share_outputs=True)
+            return
+        # A batch of a new size may repack the weights for other kernels. The file's pages are then a second copy,
+        # so they are given back while it runs.
+        self._sizes_run.add(size)
+        self._request.start_async(inputs, share_inputs=True)
+        try:
+            while not self._request.wait_for(_PAGE_OUT_EVERY_MS):
+                self._weights.page_out()
+        finally:
+            self._request.wait()
+        self._weights.page_out()
+
     def _attach_cache(self, compiled: Any, shape: Architecture) -> NDArray[Any]:
         """One array for all layers, so that a block is copied in one call. Its pages cost nothing until touched."""
-        names = [name for layer in range(shape.layers) for name in cache_names(layer)]
+        names = [name for layer in range(len(shape.layers)) for name in cache_names(layer)]
         element_type = compiled.input(names[0]).get_element_type()
         layer_shape = [self.block_count, shape.kv_heads, BLOCK_SIZE, shape.head_size]
         storage = np.zeros([len(names), *layer_shape], f"u{element_type.size}")

@@ -1,0 +1,72 @@
+"""The frequencies of rotary position embeddings, under each kind of scaling."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenseam.checkpoint.settings import number, size
+from tokenseam.errors import TokenseamError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    """One for each pair of a head's rotated values. The rest of the head is not rotated."""
+    gain: float = 1.0
+
+    def cos_sin(self, positions: NDArray[np.int32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        # Angles stay in float32: at 16 bits, late positions would be rounded together.
+        angles = positions.astype(np.float32)[:, np.newaxis] * np.array(self.frequencies * 2, np.float32)
+        return np.cos(angles) * np.float32(self.gain), np.sin(angles) * np.float32(self.gain)
+
+
+def read_rope(config: dict[str, Any], layer_type: str, head_size: int, window: int) -> Rope:
+    """`window` is the longest sequence that will run. Cached keys are already rotated, so it settles LongRoPE."""
+    rope = _settings(config, layer_type)
+    rotated = int(head_size * number(rope, "partial_rotary_factor", 1))
+    theta = number(rope, "rope_theta", 10_000, low=1.001)
+    frequencies = theta ** (-np.arange(0, rotated, 2) / rotated)
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    trained = size(rope, "original_max_position_embeddings", config["max_position_embeddings"])
+    factor = number(rope, "factor", config["max_position_embeddings"] / trained, low=0.001)
+    gain = 1.0
+    # Early Phi-3 configs call LongRoPE "su" or "yarn".
+    if kind in ("longrope", "su") or "long_factor" in rope:
+        name = "long_factor" if window > trained else "short_factor"
+        if not isinstance(rope.get(name), list) or len(rope[name]) != len(frequencies):
+            raise TokenseamError(f"{name} must be a list of {len(frequencies)} numbers: restore the file")
+        frequencies /= [number({name: each}, name, low=0.001) for each in rope[name]]
+        gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
+    elif kind == "linear":
+        frequencies /= factor
+    elif kind == "llama3":
+        # Waves that turn often within the trained window stay, slow ones stretch, and those between are blended.
+        band = [number(rope, "low_freq_factor"), number(rope, "high_freq_factor")]
+        frequencies *= np.interp(frequencies * trained / math.tau, band, [1 / factor, 1])
+    elif kind == "yarn" and not rope.get("mscale_all_dim") and rope.get("truncate", True):
+        # The same idea, with the blend running over the waves' indices.
+        turns = np.array([number(rope, "beta_fast", 32), number(rope, "beta_slow", 1)])
+        first, last = np.log(trained / (turns * math.tau)) / math.log(theta) * rotated / 2
+        band = [max(math.floor(first), 0), min(math.ceil(last), rotated - 1) + 1e-9]
+        frequencies *= np.interp(range(len(frequencies)), band, [1, 1 / factor])
+        gain = 1 + 0.1 * math.log(max(factor, 1))
+    # Dynamic scaling begins beyond the model's window, where nothing runs.
+    elif kind not in ("default", "dynamic"):
+        raise UnsupportedError(f"its RoPE scaling of type {kind!r} is not supported")
+    return Rope(tuple(frequencies.tolist()), number(rope, "attention_factor", gain))
+
+
+def _settings(config: dict[str, Any], layer_type: str) -> dict[str, Any]:
+    """transformers 4 kept these beside `rope_scaling`. Version 5 keeps them together, by layer type if they differ."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise TokenseamError("its RoPE settings must be an object: restore the file")
+    if isinstance(rope.get(layer_type), dict):
+        rope = rope[layer_type]
+    elif layer_type == "sliding_attention" and "rope_local_base_freq" in config:
+        rope = {"rope_theta": config["rope_local_base_freq"]}
+    outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    return {name: config.get(name) for name in outer} | rope
