@@ -7,6 +7,8 @@ from enum import Enum, auto
 NAME_PATTERN = r"[\w./:-]+"
 # The templates that write ids take no others back.
 ID_PATTERN = "[a-zA-Z0-9]{9}"
+# Beside a call's own keys, models sometimes write "type": "function".
+TYPE_KEY = "type"
 
 
 class Slot(Enum):

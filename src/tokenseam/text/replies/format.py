@@ -24,9 +24,15 @@ _TOOLS = [
     {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": _SCHEMA}} for name in _NAMES
 ]
 _THINKING = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
-_THINKING_SWITCHES = ({}, {"enable_thinking": False}, {"enable_thinking": True, "thinking": True})
+_THINKING_SWITCHES: tuple[dict[str, bool], ...] = (
+    {},
+    {"enable_thinking": False},
+    {"enable_thinking": True, "thinking": True},
+)
 # An opening tag at the end of a prompt, perhaps closed at once.
 _LAST_TAG = re.compile(r"(<([\w:]+)>)\s*(</\2>\s*)?$|(\[(\w+)\])\s*(\[/\5\]\s*)?$")
+# Models mix up the two names, whichever their template uses.
+_ARGUMENT_KEYS = dict.fromkeys(("arguments", "parameters"), Slot.ARGUMENTS)
 _SLOTS = re.compile(rf'({_NAMES[0]}|{_IDS[0]}|\{{\s*"probe_key":\s*"probe_value"\s*\}})')
 
 
@@ -95,7 +101,9 @@ def _work_out(codec: Codec) -> ReplyFormat:
     prompt = probe.text().partition(reasoning.opener)[0] if reasoning else probe.text()
     header = commonprefix([prompt, before_answer])  # noqa: RUF071 (these are not paths)
     reasoning = reasoning or _reasoning_in_history(probe, header)
-    calls = _call_form(probe, header, reasoning) if shows_tools else None
+    # Where the prompt goes on in a way that a finished turn does not, a turn does not show what the model writes.
+    turns_are_replies = prompt.removeprefix(header).strip() in ("", reasoning and reasoning.closer)
+    calls = _call_form(probe, header, reasoning) if shows_tools and turns_are_replies else None
     return ReplyFormat(header, reasoning, shows_tools, calls)
 
 
@@ -149,7 +157,7 @@ def _object_form(text: str) -> CallForm | None:
     start = text.find("{")
     with suppress(ValueError, KeyError):
         call, end = json.JSONDecoder().raw_decode(text, start if start >= 0 else len(text))
-        keys = {key: slots[json.dumps(value)] for key, value in call.items()}
+        keys = _ARGUMENT_KEYS | {key: slots[json.dumps(value)] for key, value in call.items()}
         return CallForm(text[:start], _parts(text[start:end]), None, text[end:], keys, {})
     return None
 

@@ -8,13 +8,10 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tokenseam.text.replies.call_form import ID_PATTERN, NAME_PATTERN, CallForm, Slot
+from tokenseam.text.replies.call_form import ID_PATTERN, NAME_PATTERN, TYPE_KEY, CallForm, Slot
 from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought, joined
 from tokenseam.text.replies.reader import Reader, Reading
 from tokenseam.text.reply import Reasoning
-
-# Models mix up the two names, whichever their template uses.
-_ARGUMENT_KEYS = {"arguments": Slot.ARGUMENTS, "parameters": Slot.ARGUMENTS}
 
 
 @dataclass(frozen=True)
@@ -89,10 +86,8 @@ class _CallReader:
         while (yield from reader.skip_space()):
             start = reader.position
             may_call = self._expected.parallel or not self._count
-            if may_call and (yield from reader.accept_loosely(self._form.opening)):
-                follows_call = yield from self._read_calls()
-            else:
-                follows_call = False
+            is_opened = may_call and (yield from reader.accept_loosely(self._form.opening))
+            follows_call = is_opened and (yield from self._read_calls())
             if follows_call:
                 continue
             if reader.position == start:
@@ -117,7 +112,8 @@ class _CallReader:
         return False
 
     def _read_marked_call(self) -> Reading[bool]:
-        reader, values = self._reader, {}
+        reader = self._reader
+        values: dict[str | Slot, str] = {}
         *head, last_text, _ = ("", *self._form.call)
         for text, slot in zip(head[::2], head[1::2], strict=True):
             if (yield from reader.accept_loosely(str(text))):
@@ -132,7 +128,7 @@ class _CallReader:
         return True
 
     def _read_object_call(self) -> Reading[bool]:
-        reader, keys = self._reader, _ARGUMENT_KEYS | dict(self._form.keys)
+        reader, keys = self._reader, self._form.keys
         values: dict[Slot | None, str] = {}
         has_started = False
         separator = "{"
@@ -140,7 +136,7 @@ class _CallReader:
             separator = ","
             key = (yield from reader.json_string()) or ""
             slot = keys.get(key)
-            if not (slot or key == "type") or slot in values or not (yield from reader.accept_loosely(":")):
+            if not (slot or key == TYPE_KEY) or slot in values or not (yield from reader.accept_loosely(":")):
                 return False
             if slot is Slot.ARGUMENTS and (yield from reader.skip_space()) == "{":
                 if has_started := Slot.NAME in values:

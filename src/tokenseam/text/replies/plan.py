@@ -1,4 +1,4 @@
-"""What one chat request needs for its reply: the watcher's view of it, a grammar if calls are forced, and parsers."""
+"""What one chat request needs for its reply: the watcher's view of it, a grammar for its calls, and parsers."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -48,9 +48,16 @@ def plan_reply(
     form = _require_form(format)
     # As in OpenAI's API, a named function is called exactly once.
     parallel = parallel_tool_calls is not False and form.between is not None and not isinstance(tool_choice, Mapping)
+    strict = {tool["function"]["name"] for tool in tools or () if tool["function"].get("strict")}
+    grammar = None
+    if forced or strict:
+        enforced = forced or {name: schema if name in strict else {} for name, schema in schemas.items()}
+        grammar = call_grammar(
+            form, enforced, parallel=parallel, optional=not forced, follows_reasoning=reply.reasoning is not None
+        )
     return ReplyPlan(
         replace(reply, shown_ids=frozenset(form.markers.values())),
-        StructuredOutputsParams(grammar=call_grammar(form, forced, parallel)) if forced else None,
+        StructuredOutputsParams(grammar=grammar) if grammar else None,
         ExpectedCalls(form, frozenset(schemas), parallel),
     )
 
