@@ -80,8 +80,14 @@ function spell(bytes) {
   try {
     return new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(Uint8Array.from(bytes));
   } catch {
-    return `‹${bytes.map(hex).join(" ")}›`;
+    return `‹${bytes.map(hex).join("·")}›`;
   }
+}
+
+/** The server writes a token that is not whole characters as `bytes:\xe6\x9d`. */
+function bytesOf(spelling) {
+  if (!/^bytes:(\\x[0-9a-f]{2})+$/.test(spelling)) return [...new TextEncoder().encode(spelling)];
+  return spelling.split("\\x").slice(1).map((digits) => parseInt(digits, 16));
 }
 
 function endsInsideCharacter(bytes) {
@@ -97,61 +103,81 @@ function percent(logprob) {
 
 // Lists of tokens
 
-/** Fills a panel with tokens, of which the mouse or the arrow keys select one to inspect. */
-function tokenList(panel) {
+/**
+ * Fills a panel with tokens, of which the mouse or the arrow keys select one to inspect. Tokens that share a character
+ * are drawn as one. `present` gives such a group its class and tooltip, and `describe` its part of the inspector.
+ */
+function tokenList(panel, present, describe) {
   const list = panel.querySelector(".tokens");
-  const describers = new Map();
+  const groups = new Map();
+  let pending = [];
   let selected = null;
 
-  function select(token) {
-    if (!describers.has(token)) return;
-    selected.tabIndex = -1;
-    selected.ariaSelected = "false";
-    selected = token;
-    token.tabIndex = 0;
-    token.ariaSelected = "true";
-    panel.querySelector(".inspector").replaceChildren(...describers.get(token)());
-  }
-
-  list.addEventListener("focusin", (event) => select(event.target));
+  list.addEventListener("focusin", ({ target }) => {
+    if (!groups.has(target)) return;
+    Object.assign(selected, { tabIndex: -1, ariaSelected: "false" });
+    selected = Object.assign(target, { tabIndex: 0, ariaSelected: "true" });
+    const group = groups.get(target);
+    const place = (index) => (group.length > 1 ? `Token ${index + 1} of ${group.length} in ${target.textContent}` : "");
+    panel.querySelector(".inspector").replaceChildren(...group.map((token, index) => describe(token, place(index))));
+  });
   list.addEventListener("keydown", (event) => {
-    const tokens = [...describers.keys()];
-    const here = tokens.indexOf(selected);
-    const next = { ArrowLeft: here - 1, ArrowRight: here + 1, Home: 0, End: tokens.length - 1 }[event.key];
+    const chips = [...groups.keys()];
+    const here = chips.indexOf(selected);
+    const next = { ArrowLeft: here - 1, ArrowRight: here + 1, Home: 0, End: chips.length - 1 }[event.key];
     if (next === undefined) return;
     event.preventDefault();
-    tokens[next]?.focus();
+    chips[next]?.focus();
   });
 
-  return (text, kind, note, describe) => {
-    const token = element("span", `token ${kind}`, visible(text));
-    Object.assign(token, { role: "option", title: note, tabIndex: selected ? -1 : 0 });
-    selected ??= token;
-    describers.set(token, describe);
-    list.append(token);
+  function flush() {
+    if (!pending.length) return;
+    const text = spell(pending.flatMap((token) => token.bytes));
+    const [kind, title] = present(pending);
+    const chip = element("span", `token ${kind}`, visible(text));
+    Object.assign(chip, { role: "option", title, tabIndex: selected ? -1 : 0 });
+    if (pending.length > 1) chip.dataset.tokens = pending.length;
+    list.append(chip);
     if (text.endsWith("\n")) list.append(element("span", "line-break"));
-    return token;
-  };
+    selected ??= chip;
+    groups.set(chip, pending);
+    pending = [];
+  }
+
+  function push(token) {
+    // No character runs on into a token that starts a new one.
+    if ((token.bytes[0] & 0xc0) !== 0x80) flush();
+    pending.push(token);
+    if (!endsInsideCharacter(pending.flatMap((each) => each.bytes))) flush();
+  }
+
+  return { push, flush };
 }
 
-function showPrompt(panel, { tokens, token_strs: spellings, control }) {
+function showPrompt(panel, { tokens: ids, token_strs: spellings, control }) {
   const controls = control.filter(Boolean).length;
-  panel.querySelector(".count").textContent = `${plural(tokens.length, "token")}, ${controls} of them control`;
+  panel.querySelector(".count").textContent = `${plural(ids.length, "token")}, ${controls} of them control`;
+  const note = (token) => `${token.isControl ? "control" : "text"} token, id ${token.id}`;
+  const present = (group) => [group[0].isControl ? "control" : "", group.map(note).join("\n")];
+  const describe = (token) => element("p", "", quoted(spell(token.bytes)), ` ${note(token)}`);
   // A long chat has many long prompts, so each is drawn only when it is opened.
   const draw = () => {
-    const add = tokenList(panel);
-    tokens.forEach((id, index) => {
-      const note = `${control[index] ? "control" : "text"} token, id ${id}`;
-      const describe = () => [element("p", "", quoted(spellings[index]), ` ${note}`)];
-      add(spellings[index], control[index] ? "control" : "", note, describe);
-    });
+    const list = tokenList(panel, present, describe);
+    ids.forEach((id, index) => list.push({ id, bytes: bytesOf(spellings[index]), isControl: control[index] }));
+    list.flush();
   };
-  panel.addEventListener("toggle", draw, { once: true });
+  if (panel.open) draw();
+  else panel.addEventListener("toggle", draw, { once: true });
 }
 
-function alternativesTable(entry, caption) {
-  const isChosen = (other) => other.logprob === entry.logprob && `${other.bytes}` === `${entry.bytes}`;
-  const rows = entry.top_logprobs.some(isChosen) ? entry.top_logprobs : [...entry.top_logprobs, entry];
+function probabilityBand(group) {
+  const logprob = group.reduce((sum, token) => sum + token.logprob, 0);
+  return [BANDS.find(([least]) => Math.exp(logprob) > least)[1], percent(logprob)];
+}
+
+function alternativesTable(token, place) {
+  const isChosen = (other) => other.logprob === token.logprob && `${other.bytes}` === `${token.bytes}`;
+  const rows = token.top_logprobs.some(isChosen) ? token.top_logprobs : [...token.top_logprobs, token];
   const row = (each) => {
     const bar = element("span", "bar");
     bar.style.width = `${100 * Math.exp(each.logprob)}%`;
@@ -160,37 +186,8 @@ function alternativesTable(entry, caption) {
     const cells = [name, element("td", "share", percent(each.logprob)), element("td", "track", bar)];
     return element("tr", isChosen(each) ? "chosen" : "", ...cells);
   };
-  return element("table", "", element("caption", "hint", caption), element("tbody", "", ...rows.map(row)));
-}
-
-/** Shows output tokens as they arrive. Tokens that share a character are drawn as one. */
-function outputTokens(panel) {
-  const add = tokenList(panel);
-  let pending = [];
-  let count = 0;
-
-  function flush() {
-    const entries = pending;
-    if (!entries.length) return;
-    pending = [];
-    const logprob = entries.reduce((sum, entry) => sum + entry.logprob, 0);
-    const [, band] = BANDS.find(([least]) => Math.exp(logprob) > least);
-    const text = spell(entries.flatMap((entry) => entry.bytes));
-    const isSpread = entries.length > 1;
-    const caption = (index) =>
-      isSpread ? `Token ${index + 1} of the ${entries.length} that spell ${text}` : "Before bans and sampling settings";
-    const describe = () => entries.map((entry, index) => alternativesTable(entry, caption(index)));
-    const token = add(text, band, percent(logprob) + (isSpread ? ` over ${entries.length} tokens` : ""), describe);
-    if (isSpread) token.dataset.tokens = entries.length;
-  }
-
-  function push(entry) {
-    pending.push(entry);
-    if (!endsInsideCharacter(pending.flatMap((each) => each.bytes))) flush();
-    panel.querySelector(".count").textContent = plural(++count, "token");
-  }
-
-  return { push, flush };
+  const caption = element("caption", "hint", place || "The model's own probabilities, before bans and sampling settings");
+  return element("table", "", caption, element("tbody", "", ...rows.map(row)));
 }
 
 // The conversation
@@ -227,14 +224,18 @@ async function streamReply(turn, messages, signal) {
   const prompt = await call("tokenize", { model, messages, return_token_strs: true }, signal);
   showPrompt(turn.querySelector(".prompt"), await prompt.json());
   const request = { model, messages, ...options(), stream: true, logprobs: true, top_logprobs: ALTERNATIVES };
-  const output = outputTokens(turn.querySelector(".output"));
+  const output = tokenList(turn.querySelector(".output"), probabilityBand, alternativesTable);
+  let count = 0;
   const show = (choice) => {
     if (choice.delta.reasoning) {
       turn.querySelector(".reasoning").hidden = false;
       turn.querySelector(".reasoning p").append(choice.delta.reasoning);
     }
     if (choice.delta.content) turn.querySelector(".answer").append(choice.delta.content);
-    choice.logprobs?.content?.forEach(output.push);
+    for (const token of choice.logprobs?.content ?? []) {
+      output.push(token);
+      turn.querySelector(".output .count").textContent = plural(++count, "token");
+    }
     if (choice.finish_reason) turn.querySelector(".ending").append(...whyItStopped(choice, request));
   };
   try {
