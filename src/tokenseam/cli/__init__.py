@@ -3,6 +3,7 @@
 A subcommand imports what is heavy inside its function, so that `--help` is quick.
 """
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -12,18 +13,19 @@ import typer
 from tokenseam.cli.chat import chat
 from tokenseam.cli.evaluate import evaluate
 from tokenseam.cli.generate import generate
-from tokenseam.cli.terminal import notify
-from tokenseam.errors import TokenseamError
+from tokenseam.cli.serve import serve
+from tokenseam.cli.terminal import check_arguments, notify
+from tokenseam.errors import TokenseamError, first_line
 
 app = typer.Typer(
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(generate)
 app.command()(chat)
 app.command("eval")(evaluate)
+app.command()(serve)
 
 
 def _print_version(wanted: bool) -> None:
@@ -52,8 +54,26 @@ def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("tokenseam")
     logger.handlers, logger.propagate = [_Notices()], False
     logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    sys.exit(_run(sys.argv[1:] if arguments is None else arguments))
+
+
+def _run(arguments: list[str]) -> int:
+    """The exit status. Typer itself ends quietly on Ctrl-C, with 130, and on a closed pipe, with 1."""
     try:
-        app(arguments, prog_name="tokenseam")
+        check_arguments(arguments)
+        return app(arguments or ["--help"], prog_name="tokenseam", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "tokenseam"
+        notify(f"error: {error.format_message().rstrip('.')}: see `{command} --help`")
+        return 2
     except TokenseamError as error:
         notify(f"error: {error}")
-        sys.exit(2)
+        return 2
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        notify(f"error: the run failed ({type(error).__name__}: {first_line(error)}): PYTHONDEVMODE=1 shows where")
+        return 1

@@ -1,5 +1,6 @@
 """A chat's history, kept short enough for the model's window."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -36,9 +37,9 @@ class Conversation:
         budget = self.window - (self.params.max_tokens or max(least, min(_REPLY_ROOM, self.window // 4)))
         if self.turns and self._length(question, 0) > budget:
             # Dropping anything empties the prefix cache, so free enough for the next few turns as well.
-            dropped = 1
-            while dropped < len(self.turns) and self._length(question, dropped) > budget * 3 // 4:
-                dropped += 1
+            dropped = bisect_left(
+                range(len(self.turns)), True, 1, key=lambda first: self._length(question, first) <= budget * 3 // 4
+            )
             del self.turns[:dropped]
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             notify(f"dropped the oldest {turns} to fit the window of {self.window} tokens")

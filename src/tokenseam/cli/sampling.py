@@ -1,5 +1,6 @@
 """The decoding options of `generate` and `chat`, and the `SamplingParams` that they stand for."""
 
+import re
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -113,7 +114,7 @@ class SamplingOptions:
 
 
 def _items(values: list[str]) -> list[str]:
-    return " ".join(values).replace(",", " ").split()
+    return re.findall(r"[^\s,\[\]]+", " ".join(values))
 
 
 def _ids(option: str, values: list[str] | None) -> list[int] | None:

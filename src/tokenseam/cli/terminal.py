@@ -12,18 +12,33 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def printable(text: str) -> str:
     """The text with each control character spelled out, as in \\x1b."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL.sub(_spelled, text)
+
+
+def _spelled(match: re.Match[str]) -> str:
+    # JSON escapes the C0 controls itself and leaves the others, so those are spelled its way: printed JSON stays exact.
+    code = ord(match[0])
+    return f"\\x{code:02x}" if code < 0x20 else f"\\u{code:04x}"
 
 
 def write(text: str) -> None:
-    """Write a result at once. A pipe or file gets exactly the text."""
-    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+    """Write a result at once. A pipe often ends at a terminal too, so it gets no more than its carriage returns."""
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else "\r".join(map(printable, text.split("\r"))))
     sys.stdout.flush()
 
 
 def notify(message: str) -> None:
     """Say one line on standard error."""
     print(f"tokenseam: {printable(' '.join(message.splitlines()))}", file=sys.stderr, flush=True)
+
+
+def check_arguments(arguments: list[str]) -> None:
+    """Python hands over bytes that it cannot decode as lone surrogates, which no tokenizer takes."""
+    for number, argument in enumerate(arguments, 1):
+        try:
+            argument.encode()
+        except UnicodeEncodeError as error:
+            raise TokenseamError(f"argument {number} is not UTF-8: convert it to UTF-8") from error
 
 
 def input_lines() -> Iterator[str]:

@@ -16,6 +16,8 @@ from tokenseam.evaluation.tasks import load_tasks
 from tokenseam.llm import LLM
 from tokenseam.params import check_number
 
+FORMAT_VERSION = 1
+
 
 def run_tasks(
     model: str,
@@ -45,4 +47,5 @@ def run_tasks(
     results["requests"] = {
         name: {"total": total, "cut": adapter.cut_requests[name]} for name, total in adapter.requests.items()
     }
-    return results | {"lm_eval_version": version("lm_eval"), "tokenseam_version": version("tokenseam")}
+    versions = {"lm_eval_version": version("lm_eval"), "tokenseam_version": version("tokenseam")}
+    return {"format_version": FORMAT_VERSION} | results | versions

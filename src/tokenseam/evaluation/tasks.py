@@ -34,7 +34,8 @@ def load_tasks(names: Sequence[str], num_fewshot: int | None = None, data: Path 
         raise TokenseamError(f"{data} is not a folder: give --data the folder that holds the data sets")
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
-    manager = TaskManager()
+    # Indexing lm-eval's own tasks takes seconds, and a task's file needs none of them.
+    manager = TaskManager(include_defaults=not all(Path(name).is_file() for name in names))
     found = dict.fromkeys(match for name in names for match in _find(manager, name))
     try:
         with _data_sets_from(data):

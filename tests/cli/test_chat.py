@@ -1,0 +1,37 @@
+import json
+
+from byte_model import ASSISTANT, BOS, END, SYSTEM, USER, write_byte_model
+
+FOUR_AS = ["--allowed-token-ids", ord("a"), "--max-tokens", 4, "--json"]
+
+
+def turns(outcome):
+    assert outcome.status == 0, outcome
+    return [json.loads(line) for line in outcome.out.splitlines()]
+
+
+def test_each_line_is_a_turn_that_reuses_the_cache(command, byte_model):
+    first, second = turns(command("chat", byte_model, *FOUR_AS, stdin=b"hi\r\n\r\nmore"))
+    assert first["prompt_token_ids"] == [BOS, USER, *b"hi", END, ASSISTANT]
+    assert second["prompt_token_ids"] == [*first["prompt_token_ids"], *b"aaaa", END, USER, *b"more", END, ASSISTANT]
+    # The reply's last token was sampled and never run.
+    assert second["num_cached_tokens"] == len(first["prompt_token_ids"]) + 3
+
+
+def test_old_turns_are_dropped_aloud_and_the_system_message_stays(command, byte_model):
+    lines = b"".join(b"turn %d\n" % number for number in range(6))
+    outcome = command("chat", byte_model, "--system", "s", "--max-model-len", 64, *FOUR_AS, stdin=lines)
+    prompts = [turn["prompt_token_ids"] for turn in turns(outcome)]
+    assert [prompt.count(USER) for prompt in prompts] == [1, 2, 3, 4, 3, 4]
+    assert all(prompt[:4] == [BOS, SYSTEM, *b"s", END] for prompt in prompts)
+    assert prompts[4][4:11] == [USER, *b"turn 2"]
+    assert outcome.err.count("dropped") == 1
+    assert "dropped the oldest 2 turns to fit the window of 64 tokens" in outcome.err
+
+
+def test_a_message_longer_than_the_window_is_refused(command, byte_model):
+    assert command("chat", byte_model, "--max-model-len", 32, stdin=b"a" * 40).refused("shorten the message")
+
+
+def test_a_model_with_no_template_is_refused_before_any_input(command, tmp_path):
+    assert command("chat", write_byte_model(tmp_path / "base", template=None)).refused("chat template")
