@@ -195,8 +195,8 @@ class TextWatcher:
         return partial_stop
 
     def _step_at(self, position: int) -> int:
-        """The index of the last step that ends at or before `position`, which is never in the final text."""
-        return bisect_right(self._steps, position, self._steps[-1].final_tokens, key=_END) - 1
+        """The index of the last step that ends at or before `position`."""
+        return bisect_right(self._steps, position, key=_END) - 1
 
     def _token_at(self, position: int) -> int:
         """The index of the token that began the output's character at `position`, or its first one."""
