@@ -1,5 +1,9 @@
-"""A small vocabulary, and ways to drive a watcher without an engine."""
+"""A small vocabulary, ways to drive a watcher without an engine, and fake models to drive it in every mode."""
 
+import numpy as np
+from fakes import fake_llm
+
+from tokenseam.job import join_results
 from tokenseam.params import SamplingParams
 from tokenseam.text.reply import Reply
 from tokenseam.text.table import TokenTable
@@ -22,6 +26,9 @@ class ToyCodec:
         specials = frozenset(range(len(SPECIALS)))
         self.table = TokenTable(tokens, specials, specials, dummy_space)
         self._ids = {data: token for token, data in enumerate(tokens)}
+
+    def require_stop_ids(self):
+        return self.stop_token_ids
 
     def ids(self, *pieces):
         return [self._ids[as_bytes(piece)] for piece in pieces]
@@ -69,3 +76,62 @@ def stream(watcher, ids):
         if verdict is Verdict.STOP:
             break
     return pieces
+
+
+MODES = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 1, "seed": 1},
+    "beams": {"num_beams": 3},
+    "groups": {"num_beams": 4, "num_beam_groups": 2, "diversity_penalty": 1},
+    "draft": {"temperature": 0},
+    "lookup": {"temperature": 0},
+}
+
+
+def llm_in(mode, codec, model):
+    """The draft is the model itself, so its guesses are accepted in long runs."""
+    return fake_llm(codec, model, model if mode == "draft" else None, mode == "lookup")
+
+
+def generate(llm, mode, prompt, reply=None, **options):
+    """The first output, and the pieces in which it was streamed."""
+    params = SamplingParams(**{"max_tokens": 40, **MODES[mode], **options})
+    pieces = list(llm._stream(llm._jobs([prompt], params, reply or Reply())))
+    llm._pipeline.engine.check_integrity()
+    return join_results(pieces).outputs[0], [piece.outputs[0] for piece in pieces]
+
+
+def scripted_model(codec, prompt, scripts):
+    """Writes the first of the `scripts` that it is allowed to, and then ends."""
+    size, end = len(codec.table.token_bytes), min(codec.stop_token_ids)
+    junk = np.linspace(-900, -800, size, dtype=np.float32)
+
+    def logits_of(ids):
+        written, logits = ids[len(prompt) :], junk.copy()
+        logits[end] = -700
+        for rank, script in reversed(list(enumerate(scripts))):
+            if script[: len(written)] == written:
+                logits[[*script, end][len(written)]] = -30 * rank
+        return logits
+
+    return logits_of
+
+
+class Performance:
+    """A scripted model's output. Scripts and prompt are text or ids."""
+
+    def __init__(self, mode, codec, *scripts, prompt="Say:", reply=None, **options):
+        prompt, *scripts = (
+            codec.encode_literal(each) if isinstance(each, str) else each for each in (prompt, *scripts)
+        )
+        if mode == "lookup":
+            prompt = [*prompt, *scripts[0], *prompt]
+        llm = llm_in(mode, codec, scripted_model(codec, prompt, scripts))
+        self.output, self.pieces = generate(llm, mode, prompt, reply, **options)
+        self.stats = llm.stats
+        self.ending = (self.output.text, self.output.finish_reason, self.output.stop_reason)
+
+
+def spelled(codec, *pieces):
+    """The id of each piece, in a real vocabulary."""
+    return [codec.table.token_bytes.index(as_bytes(piece)) for piece in pieces]

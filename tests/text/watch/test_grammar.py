@@ -1,0 +1,115 @@
+import pytest
+from watching import CALL, EOS, PAD, ToyCodec, allows, feed, stream, watch
+
+from tokenseam import StructuredOutputsParams, TokenseamError
+from tokenseam.text.reply import Reply
+from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_PARTS
+from tokenseam.watcher import Verdict
+
+CODEC = ToyCodec()
+
+
+def shaped(codec=CODEC, options=None, **shape):
+    return watch(codec, structured_outputs=StructuredOutputsParams(**shape), **options or {})
+
+
+def accepts(text, **shape):
+    watcher = shaped(**shape)
+    return all(allows(watcher, token) and watcher.push(token) for token in [*CODEC.encode_literal(text), EOS])
+
+
+@pytest.mark.parametrize(
+    ("shape", "good", "bad"),
+    [
+        ({"json_object": True}, '{\n    "a": [1, 2]\n}', "[1]"),
+        ({"json_object": True}, "{ }", "{" + " " * 50 + "}"),
+        ({"json": {}}, "1", "one"),
+        ({"json": '\ufeff{"type": "boolean"}\r\n'}, "true", "1"),
+        ({"regex": "^a/b\n?$"}, "a/b\n", "a/bc"),
+        ({"regex": r"a\\"}, "a\\", "a"),
+        ({"choice": ["a", "a.b"]}, "a", "axb"),
+        ({"choice": ["", '"\\\n🦜\x7f']}, '"\\\n🦜\x7f', '"'),
+        ({"choice": [f"w{number}" for number in range(5000)]}, "w4999", "w5000"),
+        ({"grammar": '\ufeff?start: "(" start ")" | "x"\r\n'}, "((x))", "((x)"),
+        ({"grammar": '\ufeff# list\r\nroot ::= item ("," item)*\r\nitem ::= [a-z]\r\n'}, "a,b", "a,"),
+    ],
+)
+def test_each_kind_of_shape(shape, good, bad):
+    assert accepts(good, **shape)
+    assert not accepts(bad, **shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [
+        ({"json": "{"}, "JSON Schema"),
+        ({"json": {"a": object()}}, "JSON Schema"),
+        ({"json": '{"items":' * 500 + "{}" + "}" * 500}, "recursion limit"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json": {"type": "integer", "minimum": 5, "maximum": 1}}, "minimum"),
+        ({"regex": "(?=a)b"}, "look-around"),
+        ({"regex": "a\\"}, "backslash"),
+        ({"choice": ["\ud83d"]}, "surrogate"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "start: start"}, "no text matches"),
+        ({"grammar": "root ::= ("}, "GBNF"),
+        ({"regex": "a" * (MAX_GRAMMAR_BYTES + 1)}, "larger than"),
+        ({"grammar": "\n" * (MAX_GRAMMAR_PARTS + 1)}, "lines and opening brackets"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_in_one_line(shape, cause):
+    with pytest.raises(TokenseamError, match=cause) as refusal:
+        shaped(**shape)
+    assert str(refusal.value).isprintable()
+
+
+def test_the_longest_chains_of_rules_and_references_compile():
+    count = MAX_GRAMMAR_PARTS - 10
+    rules = "start: r0\n" + "".join(f'r{each}: "b" | "a" r{each + 1}\n' for each in range(count)) + f'r{count}: "b"'
+    assert accepts("aab", grammar=rules)
+    count //= 2
+    chain = {str(each): {"type": "array", "items": {"$ref": f"#/$defs/{each + 1}"}} for each in range(count)}
+    assert accepts("[[]]", json={"$ref": "#/$defs/0", "$defs": chain | {str(count): {}}})
+
+
+@pytest.mark.parametrize("options", [{"min_tokens": 1}, {"ignore_eos": True}])
+def test_options_that_would_run_past_the_structure_are_refused(options):
+    with pytest.raises(TokenseamError, match=f"{next(iter(options))} cannot work"):
+        shaped(options=options, regex="a")
+
+
+@pytest.mark.parametrize("name", ["<call>", f"<[{CALL}]>"])
+def test_a_grammar_may_name_a_special_token(name):
+    watcher = shaped(options={"reply": Reply(shown_ids=frozenset([CALL]))}, grammar=f'start: {name} "a"')
+    assert watcher.mask().nonzero()[0].tolist() == [CALL]
+    assert "".join(stream(watcher, [CALL, *CODEC.ids("a"), EOS])) == "<call>a"
+
+
+def test_text_in_a_grammar_never_admits_a_special_token():
+    watcher = shaped(regex=".{1,9}")
+    assert not any(allows(watcher, token) for token in (EOS, PAD, CALL))
+    assert accepts("<call>", choice=["<call>"])
+
+
+@pytest.mark.parametrize(("pieces", "text"), [([" a"], "a"), (["a"], "a"), ([" ", " a"], " a"), ([" ", "a"], "a")])
+def test_the_grammar_sees_a_fresh_reply_without_its_dummy_space(pieces, text):
+    codec = ToyCodec([" a", " b"], dummy_space=True)
+    watcher = shaped(codec, {"reply": Reply(fresh=True)}, regex=" ?a| b")
+    assert not allows(watcher, *codec.ids(" b"))
+    assert "".join(stream(watcher, [*codec.ids(*pieces), EOS])) == text
+
+
+def test_copies_go_their_own_ways():
+    watcher = shaped(regex="x(ab|cd)")
+    feed(watcher, CODEC.ids("x"))
+    twin = watcher.copy()
+    assert feed(watcher, [*CODEC.ids(*"ab"), EOS]) is feed(twin, [*CODEC.ids(*"cd"), EOS]) is Verdict.STOP
+
+
+@pytest.mark.parametrize(("text", "reasons"), [("a", ("length", "structured_outputs")), ("ab", ("stop", None))])
+def test_a_dead_end_says_whether_the_structure_is_whole(text, reasons):
+    watcher = shaped(regex="ab")
+    feed(watcher, CODEC.ids(*text))
+    watcher.finish()
+    assert (watcher.finish_reason, watcher.stop_reason) == reasons

@@ -1,0 +1,60 @@
+import pytest
+
+from tokenseam import TokenseamError
+from tokenseam.text.watch.word_file import read_words
+
+
+def read(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_words(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "cat\nhot dog\ncafé"),
+        ("a.txt", "\ufeffcat\r\n\r\n  hot dog \r\ncafé\r\n"),
+        ("a.txt", "cat\rhot dog\rcafé\r"),
+        ("a.txt", "Banned words:\n# pets\n- cat\n- hot dog\n* café\n"),
+        ("a.txt", "cat, hot dog, café\n"),
+        ("a.txt", "cat,\nhot dog,\ncafé\n"),
+        ("a.tsv", "cat\thot dog\tcafé\n"),
+        ("a.CSV", 'sep=;\nBad words;\n;\nWord;\n"cat";\nhot dog;\ncafé;\n'),
+        ("a.csv", "id,Word,Why\n1,cat,pet\n2,,none\n3,hot dog\n4,café,\n"),
+        ("a.tsv", "id\tphrase\n\tcat\n2\thot dog\n3\tcafé\n"),
+        ("a.txt", "```text\ncat\nhot dog\ncafé\n```\n"),
+        ("a.json", '\ufeff["cat", " hot dog", "", "café"]'),
+    ],
+)
+def test_as_people_save_it(tmp_path, name, content):
+    assert read(tmp_path, name, content) == ["cat", "hot dog", "café"]
+
+
+def test_entries_that_only_look_like_layout(tmp_path):
+    content = 'word\n#tag\n"well, well"\n-ish\n'
+    assert read(tmp_path, "a.txt", content) == ["word", "#tag", "well, well", "-ish"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt", "\n# nothing\n", "holds no words"),
+        ("a.csv", "cat\ndog,rude\n", "line 2, could be one phrase"),
+        ("a.csv", "word\nwell, well\n", "line 2, could be one phrase"),
+        ("a.csv", "Our list\nword\ncat\n", "line 2, could be a heading"),
+        ("a.csv", '"hot\ndog"\n', "line 1"),
+        ("a.txt", "café".encode("cp1252"), "UTF-8"),
+        ("a.txt", "cat".encode("utf-16-le"), "UTF-8"),
+        ("a.txt", "cat\n" + "a" * 200_000, "line 2"),
+        ("a.json", '{"words": ["cat"]}', "list of strings"),
+    ],
+    ids=["empty", "columns", "wider", "title", "broken", "cp1252", "utf-16", "long", "object"],
+)
+def test_an_unclear_file_is_refused(tmp_path, name, content, cause):
+    with pytest.raises(TokenseamError, match=cause):
+        read(tmp_path, name, content)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(TokenseamError, match="cannot read"):
+        read_words(tmp_path / "none.txt")
