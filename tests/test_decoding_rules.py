@@ -110,9 +110,9 @@ class TestStopStrings:
         run = Performance(mode, gpt2, spelled(gpt2, " Why", '?"', " Because"), stop=['"'])
         assert run.ending == (" Why?", "stop", '"')
 
-    def test_a_question_mark_that_shares_its_token_with_the_newline_is_kept(self, mode, shared):
-        qwen = load(shared / "tokenizers/qwen2.5-7b-instruct")
-        run = Performance(mode, qwen, spelled(qwen, " Why", "?\n", "Because"), stop=["\n"])
+    def test_a_question_mark_that_shares_its_token_with_the_newline_is_kept(self, mode):
+        toy = ToyCodec([" Why", "?\n", "Because"])
+        run = Performance(mode, toy, toy.ids(" Why", "?\n", "Because"), stop=["\n"])
         assert run.ending == (" Why?", "stop", "\n")
 
     @pytest.mark.parametrize(("include", "text"), [(False, "one two "), (True, "one two stop")])
@@ -142,6 +142,11 @@ class TestBannedWords:
         assert [len(smol.encode_literal(each)) for each in ("twice", " twice")] == [2, 1]
         run = Performance(mode, smol, " I ran twice today", " I ran once today", bad_words=["twice"])
         assert run.ending == (" I ran once today", "stop", None)
+
+    def test_sequences_for_other_engines_have_no_bos_and_no_dummy_space(self, llama):
+        sequences = llama.bad_words_token_ids(["the"])
+        assert [278] in sequences and [1552] in sequences
+        assert not any(llama.table.special_ids.intersection(ids) for ids in sequences)
 
     @pytest.mark.parametrize("ids", [[278], [29871, 1552]])
     def test_the_with_and_without_its_space(self, mode, llama, ids):
