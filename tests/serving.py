@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -26,6 +27,13 @@ class Served:
     url: str
     http: httpx.Client
     process: subprocess.Popen | None = None
+
+    @cached_property
+    def openai(self):
+        from openai import DefaultHttpxClient, OpenAI
+
+        transport = DefaultHttpxClient(trust_env=False)
+        return OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=transport)
 
     def metrics(self):
         """Each sample by its name, without the common prefix."""
@@ -89,8 +97,8 @@ def serve_model(*arguments):
             print(Path(log.name).read_text(), end="", file=sys.stderr)
 
 
-def fake_pipeline(codec, logits_of, window=2048, **cache):
-    runtime = FakeRuntime(logits_of, len(codec.table.token_bytes), **cache)
+def fake_pipeline(codec, logits_of, window=2048, vocab_size=None):
+    runtime = FakeRuntime(logits_of, vocab_size or len(codec.table.token_bytes))
     return Pipeline("fake", codec, Engine(runtime), window, "fake", "float32")
 
 

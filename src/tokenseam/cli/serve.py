@@ -1,7 +1,7 @@
 """`tokenseam serve`: a model behind OpenAI's API."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from typer import Argument, Option
@@ -55,7 +55,7 @@ def serve(
     model = loading.model or named_model
     settings = Settings(model_names=served_model_name or [model], api_keys=api_key or (), allowed_origins=origins)
     with bind(host, port) as listener:
-        server = create_server(load_pipeline(**loading.keywords() | {"model": model}), settings)
+        server = create_server(load_pipeline(**replace(loading, model=model).keywords()), settings)
         drain_on_signals(server)
         listener.listen()
         access = "with an API key" if api_key else "with no API key"

@@ -27,7 +27,7 @@ class ChatExchange(Exchange):
         super().__init__(service, request, 1)
         self._request, self._pipeline, self._replies = request, service.pipeline, replies
         self._parsers: list[ReplyParser] = []
-        self._opened: set[int] = set()
+        self._has_opened = False
         self._calling: set[int] = set()
 
     def prepare(self) -> list[Job]:
@@ -77,11 +77,13 @@ class ChatExchange(Exchange):
         return {"choices": choices} | self._about_prompt(result)
 
     def chunks(self, result: Result) -> Iterator[Object]:
+        if not self._has_opened:
+            self._has_opened = True
+            # All at once and in order, which OpenAI's client needs: an output may hold its first text back.
+            opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+            for index in range(self._request.n):
+                yield {"choices": [{"index": index} | opening]} | ({} if index else self._about_prompt(result))
         for output in result.outputs:
-            if output.index not in self._opened:
-                opening = {"index": output.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-                yield {"choices": [opening | {"logprobs": None}]} | ({} if self._opened else self._about_prompt(result))
-                self._opened.add(output.index)
             delta, rest = self._read(output)
             if delta or output.finish_reason or self._request.logprobs or self._request.return_token_ids:
                 yield {"choices": [{"index": output.index, "delta": delta} | rest]}

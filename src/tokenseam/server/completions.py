@@ -8,7 +8,7 @@ from tokenseam.params import SamplingParams
 from tokenseam.results import Output, Result, TokenLogprob
 from tokenseam.server.exchange import Exchange, check_echo_size
 from tokenseam.server.logprobs import completion_logprobs, prompt_logprobs
-from tokenseam.server.sampling import sampling_params
+from tokenseam.server.sampling import requested_structure, sampling_params
 from tokenseam.server.schema import CompletionRequest, Object
 from tokenseam.server.service import Service
 from tokenseam.text.codec import Codec
@@ -40,7 +40,11 @@ class CompletionExchange(Exchange):
         tops = (request.prompt_logprobs, request.logprobs if request.echo else None)
         prompt_top = max((top for top in tops if top is not None), default=None)
         params = sampling_params(
-            request, max_tokens=request.max_tokens, logprobs=request.logprobs, prompt_logprobs=prompt_top
+            request,
+            max_tokens=request.max_tokens,
+            logprobs=request.logprobs,
+            prompt_logprobs=prompt_top,
+            structured_outputs=requested_structure(request),
         )
         jobs = []
         for index, prompt in enumerate(self._prompts):

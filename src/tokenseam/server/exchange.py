@@ -107,6 +107,8 @@ class Exchange(Response, ABC):
                 is_large = any(result.prompt_index not in self._begun for result in results)
                 events = await asyncio.to_thread(self._events, results) if is_large else self._events(results)
                 await send({"type": "http.response.body", "body": events, "more_body": True})
+                # With a backlog neither call waits, and other requests would get no turn.
+                await asyncio.sleep(0)
             if self._options.stream_options.include_usage:
                 ending = _event(self._head | {"choices": [], "usage": self._usage()})
         except Exception as error:

@@ -21,7 +21,12 @@ class Guard:
             await send(message)
 
         app = self._app if scope["type"] == "lifespan" or self._admits(scope) else _refusal()
-        await app(scope, receive, counting)
+        try:
+            await app(scope, receive, counting)
+        except Exception:
+            # The response to this is sent further out.
+            self._metrics.responses[500] += 1
+            raise
 
     def _admits(self, scope: Scope) -> bool:
         if not self._keys or scope["path"] in self._open_paths:

@@ -21,7 +21,7 @@ def sampling_params(request: GenerationRequest, **decided: Any) -> SamplingParam
             options |= {"temperature": 0.0, "length_penalty": None}
     elif request.width > request.n:
         raise ApiError("best_of above n works only as the width of use_beam_search: set that, or raise n", "best_of")
-    return SamplingParams(**options | {"structured_outputs": requested_structure(request)} | decided)
+    return SamplingParams(**options, **decided)
 
 
 def requested_structure(request: GenerationRequest) -> StructuredOutputsParams | None:

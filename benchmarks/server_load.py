@@ -1,0 +1,158 @@
+"""A bounded load run on loopback: many clients, of whom some leave midway and some send nonsense.
+
+The server runs in this process over a tiny random model, so that its blocks can be checked and its memory read. The
+clients run in another. The exit status is 1 if a reply is lost or wrong, a block leaks or memory keeps growing.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import random
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from byte_model import write_byte_model
+from fakes import run
+from serving import PATIENCE_SECONDS, serve_pipeline
+
+from tokenseam import SamplingParams
+from tokenseam.engine.engine import TOKEN_BUDGET
+from tokenseam.pipeline import load_pipeline
+
+# Memory is read after each part. The first fills the cache and the allocator's pools.
+PARTS = 5
+MAX_GROWTH = 0.05
+# Small enough that sequences are preempted.
+CACHE_GIB = 2 / 1024
+MALFORMED = [
+    b'{"prompt": ',
+    b"[" * 100_000,
+    b'{"prompt": "\\ud800"}',
+    b'{"prompt": [1000000]}',
+    b'{"prompt": "a", "temperature": -1}',
+    b'{"prompt": "a", "bad_words": [""]}',
+    b'{"prompt": "a", "structured_outputs": {"regex": "("}}',
+    b'{"prompt": "a", "unheard_of": 1}',
+    b'{"prompt": "%s"}' % (b"a" * 5000),
+]
+EXTRAS = [
+    {},
+    {"n": 3},
+    {"use_beam_search": True, "n": 2},
+    {"bad_words": ["a", "b c"], "bad_words_match_inside": True},
+    {"prompt_logprobs": 2},
+    {"top_p": 0.9, "repetition_penalty": 1.2},
+]
+
+
+def sound_request(rng, max_tokens):
+    text = rng.choice(["", "A preamble that many requests share. " * 3]) + rng.randbytes(rng.randint(1, 40)).hex()
+    body = {"max_tokens": max_tokens, "ignore_eos": True, "return_token_ids": True, "stream": rng.random() < 0.5}
+    body |= rng.choice(EXTRAS)
+    if rng.random() < 0.5:
+        return "/v1/completions", body | {"prompt": text}
+    return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": text}]}
+
+
+async def stay(http, rng):
+    path, body = sound_request(rng, rng.randint(1, 32))
+    response = await http.post(path, json=body)
+    if response.status_code != 200:
+        return f"wrong status {response.status_code}"
+    events = [event.removeprefix("data: ") for event in response.text.split("\n\n") if event]
+    if body["stream"] and events.pop() != "[DONE]":
+        return "stream without an end"
+    choices = [choice for event in events for choice in json.loads(event).get("choices", ())]
+    tokens = sum(len(choice.get("token_ids", ())) for choice in choices)
+    ended = sorted(choice["index"] for choice in choices if choice["finish_reason"])
+    outputs = body.get("n", 1)
+    return "answered" if (tokens, ended) == (outputs * body["max_tokens"], [*range(outputs)]) else "incomplete reply"
+
+
+async def leave(http, rng):
+    path, body = sound_request(rng, 1800)
+    try:
+        async with asyncio.timeout(rng.uniform(0.2, 0.6)):
+            response = await http.post(path, json=body)
+    except TimeoutError:
+        return "left"
+    return "answered" if response.status_code == 200 else f"wrong status {response.status_code}"
+
+
+async def garble(http, rng):
+    headers = {"content-type": "application/json"}
+    response = await http.post("/v1/completions", content=rng.choice(MALFORMED), headers=headers)
+    return "refused" if response.status_code == 400 else f"wrong status {response.status_code}"
+
+
+def run_clients(url, numbers, clients):
+    outcomes, todo = Counter(), iter(numbers)
+
+    async def client():
+        async with httpx.AsyncClient(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False, verify=False) as http:
+            for number in todo:
+                behave = {0: garble, 3: leave, 7: leave}.get(number % 10, stay)
+                try:
+                    outcomes[await behave(http, random.Random(number))] += 1
+                except httpx.TransportError as error:
+                    outcomes[f"lost ({type(error).__name__})"] += 1
+
+    async def all_clients():
+        await asyncio.gather(*(client() for _ in range(clients)))
+
+    asyncio.run(all_clients())
+    return outcomes
+
+
+def run_every_step_size(pipeline):
+    """OpenVINO keeps kernels for each size of step that it meets. That is bounded, but would pass for a slow leak."""
+    for size in range(1, TOKEN_BUDGET + 1):
+        run(pipeline.engine, pipeline.prepare([0] * size, SamplingParams(max_tokens=1, prompt_logprobs=0)).request)
+        pipeline.engine.reset()
+
+
+def resident_mib():
+    return psutil.Process().memory_info().rss / 2**20
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=64)
+    options = parser.parse_args()
+
+    outcomes, memory = Counter(), []
+    with tempfile.TemporaryDirectory() as folder:
+        pipeline = load_pipeline(write_byte_model(Path(folder)), cache_size=CACHE_GIB, threads=1)
+        cold = resident_mib()
+        run_every_step_size(pipeline)
+        print(f"memory before and after one step of each size, MiB: {cold:.0f}, {resident_mib():.0f}")
+        with serve_pipeline(pipeline) as served, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            for part in range(PARTS):
+                numbers = range(options.requests * part // PARTS, options.requests * (part + 1) // PARTS)
+                outcomes += pool.submit(run_clients, served.url, numbers, options.clients).result()
+                served.wait_until_idle()
+                memory.append(resident_mib())
+            metrics = served.metrics()
+
+    # Leaving `serve_pipeline` has raised if any block is neither free nor held by the prefix cache.
+    failures = sum(count for name, count in metrics.items() if name.startswith('responses_total{status="5'))
+    growth = memory[-1] / memory[0] - 1
+    print(f"{options.requests} requests from {options.clients} clients: {dict(outcomes.most_common())}")
+    print(f"5xx: {failures:.0f}; disconnects seen: {metrics['disconnects_total']:.0f}; leaked blocks: none")
+    print(f"steps: {metrics['steps_total']:.0f}; preemptions: {metrics['preemptions_total']:.0f}")
+    print(f"memory after each part, MiB: {', '.join(f'{each:.0f}' for each in memory)} ({growth:+.1%})")
+    return int(bool(failures or outcomes.keys() - {"answered", "left", "refused"} or growth > MAX_GROWTH))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
