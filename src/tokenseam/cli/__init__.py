@@ -15,6 +15,7 @@ from tokenseam.cli.evaluate import evaluate
 from tokenseam.cli.generate import generate
 from tokenseam.cli.serve import serve
 from tokenseam.cli.terminal import check_arguments, notify
+from tokenseam.cli.tokens import tokens
 from tokenseam.errors import TokenseamError, first_line
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(tokens)
 app.command("eval")(evaluate)
 app.command()(serve)
 

@@ -1,58 +1,64 @@
 """`Codec`: everything that turns one model's text into ids and back."""
 
-import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from typing import Any, TypeVar
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
-
-from tokenseam.checkpoint.files import Checkpoint, find_checkpoint, read_text
+from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
 from tokenseam.errors import TokenseamError, first_line
+from tokenseam.text.chat.messages import Chat, checked_text, read_chat
+from tokenseam.text.chat.mistral import encode_mistral_chat
+from tokenseam.text.chat.shield import Shield, control_ids
+from tokenseam.text.chat.sources import HOW_TO_SUPPLY, given_templates, own_templates
+from tokenseam.text.chat.template import ChatTemplate
+from tokenseam.text.chat.turns import Samples, end_of_turn, render_samples, turn_ids
+from tokenseam.text.control import control_markers, special_ids, written_ids
+from tokenseam.text.formats.vocabulary import PartsEncoder
+from tokenseam.text.model_files import Location, ModelFiles, read_model_files
+from tokenseam.text.pairs import cut_choices, fit_context
+from tokenseam.text.stop_ids import END_OF_TURN, NONE_FOUND, EosTokens, declared_stop_sources
 from tokenseam.text.table import TokenTable
+
+Objects = Sequence[Mapping[str, Any]]
+_Input = TypeVar("_Input")
 
 
 class Codec:
-    def __init__(self, checkpoint: Checkpoint, source: Checkpoint, template: str | None) -> None:
-        text = read_text(source.path("tokenizer.json"))
-        spec, config = json.loads(text), source.config("tokenizer_config.json")
-        self._tokenizer = Tokenizer.from_str(text)
-        byte_level = "ByteLevel" in json.dumps(spec["decoder"])
-        kept = [*range(33, 127), *range(161, 173), *range(174, 256)]
-        moved = [byte for byte in range(256) if byte not in kept]
-        alphabet = {chr(b): b for b in kept} | {chr(256 + n): b for n, b in enumerate(moved)}
-        ids = self._tokenizer.get_vocab()
-        added = {token["id"]: token for token in spec["added_tokens"]}
-        pieces = [b""] * (max(ids.values()) + 1)
-        for piece, token in ids.items():
-            if token in added:
-                pieces[token] = piece.encode()
-            elif byte_level:
-                pieces[token] = bytes(alphabet[char] for char in piece)
-            elif len(piece) == 6 and piece.startswith("<0x"):
-                pieces[token] = bytes.fromhex(piece[3:5])
-            else:
-                pieces[token] = piece.replace("▁", " ").encode()
-        self._names = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in config.items()
-            if key in ("bos_token", "eos_token") and value
-        }
-        self.bos_token_id: int | None = ids.get(self._names.get("bos_token", ""))
-        self.stop_sources: dict[int, list[str]] = {}
-        for file in ("generation_config.json", "config.json"):
-            value = checkpoint.config(file).get("eos_token_id")
-            for token in value if isinstance(value, list) else [] if value is None else [value]:
-                self.stop_sources.setdefault(token, []).append(file)
-        if "eos_token" in self._names:
-            self.stop_sources.setdefault(ids[self._names["eos_token"]], []).append("tokenizer_config.json")
+    """One model's vocabulary, special tokens and chat format. Any number of threads may share it."""
+
+    def __init__(
+        self,
+        files: ModelFiles,
+        chat_template: Location | None = None,
+        eos_token: EosTokens = None,
+        allow_control_text: bool = False,
+    ) -> None:
+        self.files = files
+        self._vocabulary = vocabulary = files.vocabulary
+        self._allow_control_text = allow_control_text
+        self._mistral = vocabulary.mistral_tokenizer if chat_template is None else None
+        self._why_no_template = f"{files.model.name} has no chat template: {HOW_TO_SUPPLY}"
+        self._template = template = None if self._mistral else self._find_template(chat_template)
+        sources = template.sources if template else {}
+        self.chat_template: str | None = sources.get("default") or next(iter(sources.values()), None)
+        self.chat_template_origin = "mistral-common" if self._mistral else template.origin if template else None
+
+        self.bos_token_id = _bos_id(files)
+        self.stop_sources = declared_stop_sources(files, eos_token)
+        samples = render_samples(template) if template else Samples()
+        special = special_ids(files)
+        written = written_ids(files, [*sources.values(), *samples.texts()]) if template else frozenset()
+        control = special | written | {*self.stop_sources, *files.role_ids}
+        self._control = control_markers(files, control)
+        if (last := end_of_turn(samples, self._control, self.bos_token_id)) is not None:
+            self.stop_sources.setdefault(last, []).append(END_OF_TURN)
         self.stop_token_ids = frozenset(self.stop_sources)
-        special = frozenset(token for token in added if added[token]["special"])
-        dummy = pieces[self.encode("a", False)[0]].startswith(b" ")
-        self.table = TokenTable(pieces, special, special | self.stop_token_ids, dummy)
-        self.chat_template: str | None = template or config.get("chat_template")
-        self.chat_template_origin: str | None = "tokenizer_config.json" if self.chat_template else None
+        self.table = TokenTable(vocabulary.token_bytes, special, control, vocabulary.dummy_space)
+        self._guarded_ids = frozenset(self._control.ids.values())
+        turns = turn_ids(samples, self._control) | {*self.stop_sources, *files.role_ids, *vocabulary.prefix_ids}
+        self._shield = Shield(self._control, turns)
 
     @classmethod
     def load(
@@ -65,76 +71,161 @@ class Codec:
         eos_token: str | int | Sequence[str | int] | None = None,
         allow_control_text: bool = False,
     ) -> "Codec":
-        from pathlib import Path
-
+        """Read a folder, a Hub id or a vocabulary file. No weights are read and none of the model's code runs."""
         checkpoint = model if isinstance(model, Checkpoint) else find_checkpoint(model, revision)
-        source = checkpoint if tokenizer is None else find_checkpoint(tokenizer)
-        return cls(checkpoint, source, read_text(Path(chat_template)) if chat_template else None)
+        return cls(read_model_files(checkpoint, tokenizer), chat_template, eos_token, allow_control_text)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        """A raw prompt's ids. Markers in it count, and one that begins with BOS gets no second."""
+        if add_special_tokens:
+            return [*self._encode_open(text), *self._vocabulary.suffix_ids]
+        return _run(self._vocabulary.encode, checked_text(text))
 
     def encode_literal(self, text: str) -> list[int]:
-        return self.encode("\0" + text, False)[len(self.encode("\0", False)) :]
+        """The ids of text in the middle of other text: no dummy space and no control id."""
+        return _run(self._literal_encoder, [checked_text(text)])
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """The text of a sequence from its start. Bytes that are not UTF-8 become U+FFFD."""
+        listed = list(ids) if isinstance(ids, Iterable) else [None]
+        if not all(isinstance(token, int | Integral) and token >= 0 for token in listed):
+            raise TokenseamError("only a list of ids can be decoded, each a whole number from 0")
         skipped = self.table.special_ids if skip_special_tokens else frozenset()
-        data = b"".join(self.table.bytes_of(token) for token in ids if token not in skipped)
+        data = b"".join(self.table.bytes_of(token) for token in listed if token not in skipped)
         return (data.removeprefix(b" ") if self.table.dummy_space else data).decode(errors="replace")
 
     def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The joint encoding, cut where the continuation's first token begins."""
         context_ids, (continuation_ids,) = self.encode_choices(context, [continuation])
         return context_ids, continuation_ids
 
     def encode_choices(self, context: str, continuations: Sequence[str]) -> tuple[list[int], list[list[int]]]:
-        joints = [self.encode(context + continuation) for continuation in continuations]
-        alone = self.encode(context.rstrip())
-        cut = 0
-        while cut < len(alone) and all(joint[cut : cut + 1] == [alone[cut]] for joint in joints):
-            cut += 1
-        start = self.bos_token_id if self.bos_token_id is not None else min(self.stop_token_ids)
-        return alone[:cut] or [start], [joint[cut:] for joint in joints]
+        """Like `encode_pair`, with one cut for all, so that the scores compare."""
+        texts = _texts(continuations, "continuations")
+        return cut_choices(self._encode_open, checked_text(context, "the context"), texts, self._start_id)
 
     def fit_choices(self, context_ids: Sequence[int], choices_ids: Sequence[Sequence[int]], window: int) -> list[int]:
-        room = window + 1 - max(map(len, choices_ids))
-        if room < 1:
-            raise TokenseamError(f"a continuation is longer than the window of {window} tokens: shorten it")
-        if len(context_ids) <= room:
-            return list(context_ids)
-        keep = int(context_ids[0] == self.bos_token_id)
-        return [*context_ids[:keep], *context_ids[len(context_ids) - room + keep :]]
+        """The end of the context that fits the window with the longest choice."""
+        return fit_context(context_ids, max(map(len, choices_ids), default=0), window, self.bos_token_id)
 
     def encode_chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        messages: Objects,
+        tools: Objects | None = None,
         add_generation_prompt: bool = True,
         *,
-        documents: Sequence[Mapping[str, Any]] | None = None,
+        documents: Objects | None = None,
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        if self.chat_template is None:
-            raise TokenseamError("this model has no chat template: give one with --chat-template")
-        try:
-            environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-            text = environment.from_string(self.chat_template).render(
-                messages=messages,
-                tools=tools,
-                documents=documents,
-                add_generation_prompt=add_generation_prompt and not continue_final_message,
-                **{**self._names, **(template_kwargs or {})},
-            )
-        except Exception as error:
-            raise TokenseamError(f"the chat template failed: {first_line(error)}") from error
-        if continue_final_message:
-            text = text[: text.rindex(messages[-1]["content"]) + len(messages[-1]["content"])]
-        return self.encode(text, False)
+        """A chat's ids. `now` among the template's kwargs fixes the date that the template sees."""
+        chat = read_chat(messages, tools, add_generation_prompt, documents, continue_final_message, template_kwargs)
+        if self._mistral:
+            return self._encode_mistral(self._mistral, chat)
+        template = self._require_template()
+        chat, text = template.render_whole(chat)
+        if self._allow_control_text:
+            parts = self._control.split(text)
+        else:
+            parts = self._shield.split(chat, text, template.render)
+        # With role ids, each content is encoded alone.
+        if not self.files.role_ids and parts == self._control.split(text):
+            ids = _run(self._vocabulary.encode, text)
+            # A normalizer can still make a marker, out of full-width brackets for one.
+            if self._allow_control_text or sum(token in self._guarded_ids for token in ids) <= len(control_ids(parts)):
+                return ids
+        return _run(self._chat_encoder, parts)
+
+    def render_chat(
+        self,
+        messages: Objects,
+        tools: Objects | None = None,
+        add_generation_prompt: bool = True,
+        **options: Any,
+    ) -> str:
+        """The template's text for what `encode_chat` takes. It is for reading: in it, content can pass for a marker."""
+        if self._mistral:
+            return self.decode(self.encode_chat(messages, tools, add_generation_prompt, **options))
+        return self._require_template().render_whole(read_chat(messages, tools, add_generation_prompt, **options))[1]
 
     def bad_words_token_ids(self, words: Iterable[str]) -> list[list[int]]:
-        return [self.encode_literal(space + word.strip()) for word in words for space in ("", " ")]
+        """Each word's usual ids, bare and after a space, for engines that ban runs of ids."""
+        stripped = [word.strip() for word in _texts(words, "bad words")]
+        if not all(stripped):
+            raise TokenseamError("a bad word is blank: remove it")
+        runs = (tuple(self.encode_literal(space + word)) for word in stripped for space in ("", " "))
+        return [list(run) for run in dict.fromkeys(runs)]
 
     def require_stop_ids(self) -> frozenset[int]:
         if not self.stop_token_ids:
-            raise TokenseamError("no config names an end-of-sequence token: give one with --eos-token or eos_token=")
+            raise TokenseamError(NONE_FOUND)
         return self.stop_token_ids
+
+    def _find_template(self, given: Location | None) -> ChatTemplate | None:
+        """A fault in the user's template is refused at once. One in the model's waits for a chat."""
+        if given is not None:
+            template = ChatTemplate(given_templates(self.files, given), self.files.named)
+            template.compiled("default")
+            return template
+        try:
+            templates = own_templates(self.files)
+        except TokenseamError as error:
+            self._why_no_template = str(error)
+            return None
+        return ChatTemplate(templates, self.files.named) if templates else None
+
+    def _require_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise TokenseamError(self._why_no_template)
+        return self._template
+
+    def _encode_mistral(self, open_tokenizer: Callable[[], Any], chat: Chat) -> list[int]:
+        if self._allow_control_text:
+            raise TokenseamError(
+                "mistral-common never lets text spell a control token: drop --allow-control-text, "
+                "or give a --chat-template"
+            )
+        return encode_mistral_chat(open_tokenizer, chat)
+
+    def _encode_open(self, text: str) -> list[int]:
+        ids, prefix = self.encode(text, False), list(self._vocabulary.prefix_ids)
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+    @cached_property
+    def _start_id(self) -> int | None:
+        """What stands in for an empty context."""
+        options = (self.bos_token_id, self.files.id_of(self.files.named.get("eos_token")), *self.stop_sources)
+        return next((token for token in options if token is not None), None)
+
+    @cached_property
+    def _literal_encoder(self) -> PartsEncoder:
+        return self._vocabulary.parts_encoder(self._guarded_ids, False)
+
+    @cached_property
+    def _chat_encoder(self) -> PartsEncoder:
+        return self._vocabulary.parts_encoder(self._guarded_ids, True)
+
+
+def _bos_id(files: ModelFiles) -> int | None:
+    """The tokenizer's word counts. A model's config may name as BOS what is only padding, as Qwen's does."""
+    if files.vocabulary.prefix_ids:
+        return files.vocabulary.prefix_ids[0]
+    if "bos_token" in files.named or "eos_token" in files.named:
+        return files.id_of(files.named.get("bos_token"))
+    declared = (config.get("bos_token_id") for config in (files.generation_config, files.model.config("config.json")))
+    return next(filter(files.is_id, declared), None)
+
+
+def _texts(values: Iterable[str], what: str) -> list[str]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TokenseamError(f"{what} must be a list of strings")
+    return [checked_text(value, f"each of the {what}") for value in values]
+
+
+def _run(encode: Callable[[_Input], list[int]], text: _Input) -> list[int]:
+    try:
+        return encode(text)
+    except TokenseamError:
+        raise
+    except Exception as error:  # `tokenizers` raises plain Exception.
+        raise TokenseamError(f"the vocabulary cannot encode this text ({first_line(error)}): change it") from error

@@ -1,0 +1,122 @@
+"""`tokenseam tokens`: the ids of a text, a pair or a chat, and the ids that stop a generation."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tokenseam.checkpoint.files import read_json
+from tokenseam.cli.options import AllowControlText, ChatTemplate, EosToken, Json, Model, Revision, System, Tokenizer
+from tokenseam.cli.terminal import input_lines, printable, write
+from tokenseam.errors import TokenseamError
+
+if TYPE_CHECKING:
+    from tokenseam.text.codec import Codec
+
+# From the keys of a chat request to the arguments of `encode_chat`.
+_REQUEST_KEYS = {
+    **{key: key for key in ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message")},
+    "chat_template_kwargs": "template_kwargs",
+}
+
+
+def tokens(
+    model: Model,
+    text: Annotated[
+        str | None, Argument(metavar="[TEXT]", help="The text, or - to read standard input.", show_default=False)
+    ] = None,
+    continuation: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Cut this from the text as scoring does. Repeatable.")
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Send the text as a user's message.")] = False,
+    system: System = None,
+    messages: Annotated[
+        Path | None, Option(metavar="FILE", help="A chat in JSON: a list of messages, or a whole chat request.")
+    ] = None,
+    revision: Revision = None,
+    tokenizer: Tokenizer = None,
+    chat_template: ChatTemplate = None,
+    eos_token: EosToken = None,
+    allow_control_text: AllowControlText = False,
+    as_json: Json = False,
+) -> None:
+    """Show the tokens of a text, a pair or a chat, and the stop ids with their sources. Needs no weights."""
+    if messages is not None and (text is not None or continuation or system is not None):
+        raise TokenseamError("--messages is the whole chat: drop the text, --system and --continuation")
+    if system is not None and not chat:
+        raise TokenseamError("--system is a chat message: add --chat")
+    if chat and continuation:
+        raise TokenseamError("--continuation follows plain text: drop it or --chat")
+    if text is None and messages is None and (chat or continuation):
+        raise TokenseamError("--chat and --continuation need a text: give it after the model")
+    text = "".join(input_lines()) if text == "-" else text
+    request = None if messages is None else _read_request(messages)
+    if chat and request is None:
+        first = [] if system is None else [{"role": "system", "content": system}]
+        request = {"messages": [*first, {"role": "user", "content": text}]}
+
+    from tokenseam.text.codec import Codec
+
+    options: dict[str, Any] = {"revision": revision, "tokenizer": tokenizer, "eos_token": eos_token}
+    codec = Codec.load(model, chat_template, allow_control_text=allow_control_text, **options)
+    ids: list[int] | None = None
+    choices: list[list[int]] = []
+    if request is not None:
+        ids = codec.encode_chat(**request)
+    elif text is not None:
+        ids, choices = codec.encode_choices(text, continuation) if continuation else (codec.encode(text), [])
+    write(json.dumps(_report(codec, ids, choices)) + "\n" if as_json else _listing(codec, ids, choices))
+
+
+def _read_request(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    request = value if isinstance(value, dict) else {"messages": value}
+    if "messages" not in request:
+        raise TokenseamError(f'{path} holds no chat: give a list of messages, or an object with "messages"')
+    return {argument: request[key] for key, argument in _REQUEST_KEYS.items() if key in request}
+
+
+def _report(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) -> dict[str, Any]:
+    def run(run_ids: list[int]) -> dict[str, Any]:
+        return {"token_ids": run_ids, "tokens": [_spelling(codec, token) for token in run_ids]}
+
+    return {
+        "version": 1,
+        "vocabulary": codec.files.vocabulary_file,
+        "chat_template": codec.chat_template_origin,
+        "bos_token_id": codec.bos_token_id,
+        "stop_tokens": [
+            {"id": token, "token": _spelling(codec, token), "sources": sources}
+            for token, sources in sorted(codec.stop_sources.items())
+        ],
+        **({} if ids is None else run(ids)),
+        **({"continuations": list(map(run, choices))} if choices else {}),
+    }
+
+
+def _listing(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) -> str:
+    def row(token: int, note: str) -> str:
+        try:
+            quoted = repr(codec.table.bytes_of(token).decode())
+        except UnicodeDecodeError:
+            quoted = repr(codec.table.bytes_of(token))
+        return f"{token:>8}  {quoted:<24}  {note}".rstrip()
+
+    files = codec.files
+    lines = [
+        f"vocabulary: {files.vocabulary_file} ({files.vocabulary_format}), {len(codec.table.token_bytes):,} tokens",
+        f"chat template: {codec.chat_template_origin or 'none; --chat-template supplies one'}",
+        "stop ids:" if codec.stop_sources else "stop ids: none; --eos-token supplies one",
+        *(row(token, ", ".join(sources)) for token, sources in sorted(codec.stop_sources.items())),
+    ]
+    runs = {} if ids is None else {"context" if choices else "prompt": ids}
+    runs |= {f"continuation {number}": choice for number, choice in enumerate(choices, 1)}
+    for title, run in runs.items():
+        lines += ["", f"{title}, {len(run)} {'token' if len(run) == 1 else 'tokens'}: {run}"]
+        lines += [row(token, "control" if token in codec.table.control_ids else "") for token in run]
+    return printable("\n".join(lines)) + "\n"
+
+
+def _spelling(codec: "Codec", token: int) -> str:
+    return codec.table.bytes_of(token).decode(errors="backslashreplace")

@@ -1,0 +1,97 @@
+"""Bounds on a template's time and output, kept by the rendering thread itself, since signals reach only the main one."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence
+from typing import Any
+
+from tokenseam.errors import TokenseamError
+
+MAX_SECONDS = 5.0
+"""Of processor time, for one rendering."""
+MAX_CHARACTERS = 1_000_000
+"""For the output and each value on the way to it, beyond `_GROWTH` times the input."""
+_GROWTH = 8
+_MAX_BITS = 4096
+
+_PADS = frozenset(["center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes"])
+_WIDE_FIELD = re.compile(r"%[-+ #0-9.]*(\*|[0-9]{4})|%\(|\{[^{}]*:[^{}]*(\{|[0-9]{4})")
+
+
+class LimitError(TokenseamError):
+    pass
+
+
+class Budget:
+    def __init__(self, inputs: object, seconds: float) -> None:
+        self._seconds, self._started = seconds, time.thread_time()
+        self._look_again = time.monotonic() + seconds
+        self._characters = float("inf")
+        self._characters = MAX_CHARACTERS + _GROWTH * self.size(inputs)
+
+    def tick(self) -> None:
+        # The wall clock is far cheaper to read, and processor time cannot run ahead of it.
+        if time.monotonic() > self._look_again:
+            left = self._seconds - (time.thread_time() - self._started)
+            if left <= 0:
+                raise LimitError(f"it ran for more than {self._seconds:g} seconds")
+            self._look_again = time.monotonic() + left
+
+    def allow(self, size: float) -> None:
+        self.tick()
+        if size > self._characters:
+            raise LimitError(f"it wrote more than {self._characters:,} characters")
+
+    def size(self, value: object) -> int:
+        """About the length of the value as text. A value that appears twice counts twice."""
+        total, waiting = 0, [value]
+        while waiting:
+            value = waiting.pop()
+            total += len(value) + 1 if isinstance(value, str | bytes | range) else 1
+            if isinstance(value, dict):
+                waiting += [*value, *value.values()]
+            elif isinstance(value, list | tuple | set | MappingView):
+                waiting += value  # type: ignore[arg-type]
+            elif isinstance(value, int) and value.bit_length() > _MAX_BITS:
+                raise LimitError(f"it computed a number of more than {_MAX_BITS} bits")
+            self.allow(total)
+        return total
+
+    def join(self, pieces: Iterable[str]) -> str:
+        kept, total = [], 0
+        for piece in pieces:
+            total += len(piece)
+            self.allow(total)
+            kept.append(piece)
+        return "".join(kept)
+
+    def each(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            self.tick()
+            yield item
+
+    def foresee(self, operation: str, operands: Sequence[Any], options: Mapping[str, Any]) -> None:
+        """Refuse an operation whose result would be too large before it is built, as nothing can interrupt it."""
+        subject, *arguments = *operands, *options.values()
+        numbers = [abs(each) for each in (subject, *arguments) if isinstance(each, int)]
+        if operation in _PADS:
+            self.allow(max(numbers, default=0))
+        elif operation == "*" and len(numbers) == 1:
+            self.allow(numbers[0] * (self.size([subject, *arguments]) - 3))
+        elif operation in ("**", "round") and numbers and numbers[-1] > _MAX_BITS:
+            raise LimitError(f"it computed a number of more than {_MAX_BITS} bits")
+        elif operation == "replace" and len(arguments) > 1:
+            self.allow(str(subject).count(str(arguments[0])) * self.size(arguments[1]))
+        elif operation == "join" and arguments:
+            self.allow(len(subject) * (len(arguments[0]) if isinstance(arguments[0], str | bytes | list) else 1))
+        elif operation in ("indent", "expandtabs"):
+            self.allow((len(re.findall(r"[^\S ]", str(subject))) + 1) * self._widest(arguments))
+        elif operation in ("tojson", "translate", "wordwrap", "urlize") and self._widest(arguments) > 16:
+            self.allow(self.size(subject) * self._widest(arguments))
+        elif operation in ("%", "format", "format_map", "strftime") and isinstance(subject, str | bytes):
+            if _WIDE_FIELD.search(re.sub(r"\(\w*\)", "", str(subject))):
+                raise LimitError("it formats a field of unbounded width")
+            self.allow(len(re.findall("[%{]", str(subject))) * self.size(arguments))
+
+    def _widest(self, arguments: Sequence[Any]) -> int:
+        return max((abs(each) if isinstance(each, int) else self.size(each) for each in arguments), default=0)

@@ -1,0 +1,185 @@
+"""Jinja's sandbox with the options, filters and globals that chat templates are written for, and with limits."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateSyntaxError, Undefined, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, is_internal_attribute
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from tokenseam.errors import TokenseamError, first_line
+from tokenseam.text.chat import limits
+from tokenseam.text.chat.limits import Budget, LimitError
+
+MAX_SOURCE = 200_000
+
+_budget: ContextVar[Budget] = ContextVar("budget")
+
+
+class _RefusalError(Exception):
+    """The template's own `raise_exception`."""
+
+
+def compile_template(source: str) -> Template:
+    if len(source) > MAX_SOURCE:
+        raise TokenseamError(f"is longer than {MAX_SOURCE:,} characters: give another with --chat-template")
+    # Jinja evaluates constant expressions while it compiles.
+    reset = _budget.set(Budget(None, limits.MAX_SECONDS))
+    try:
+        tree = _Metering().visit(_ENVIRONMENT.parse(source))
+        return _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))
+    except Exception as error:
+        line = f"line {error.lineno}: " if isinstance(error, TemplateSyntaxError) else ""
+        raise TokenseamError(
+            f"is not valid Jinja ({line}{first_line(error)}): correct it, or give another with --chat-template"
+        ) from error
+    finally:
+        _budget.reset(reset)
+
+
+def render_template(template: Template, variables: Mapping[str, Any], now: datetime, seconds: float) -> str:
+    """Like `compile_template`, it fails with the end of a sentence whose subject is the template."""
+
+    def strftime_now(format: str) -> str:
+        _budget.get().foresee("strftime", [format], {})
+        return now.strftime(format)
+
+    reset = _budget.set(Budget(None, seconds))
+    try:
+        _budget.set(Budget(variables, seconds))
+        return template.render({"strftime_now": strftime_now, **variables})
+    except _RefusalError as error:
+        raise TokenseamError(f"refuses this chat: {first_line(error)[:300]}") from error
+    except LimitError as error:
+        raise LimitError(f"was stopped, as {error}: give another with --chat-template") from error
+    except SecurityError as error:
+        raise TokenseamError(f"is unsafe ({first_line(error)}): give another with --chat-template") from error
+    except Exception as error:
+        raise TokenseamError(
+            f"fails on this chat ({first_line(error)[:300]}): change the chat, or give another with --chat-template"
+        ) from error
+    finally:
+        _budget.reset(reset)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Metering(NodeTransformer):
+    """Puts loops, `~` and literal containers, which the sandbox has no hook for, through the budget."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = _through("_each", node.iter)
+        elif isinstance(node, nodes.Concat):
+            return _through("_concat", nodes.List(node.nodes, lineno=node.lineno))
+        elif isinstance(node, nodes.List | nodes.Dict) or (isinstance(node, nodes.Tuple) and node.ctx == "load"):
+            return _through("_sized", node)
+        return node
+
+
+def _through(name: str, value: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+
+def _sized(value: Any) -> Any:
+    _budget.get().size(value)
+    return value
+
+
+def _listed(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(list(_budget.get().each(each)) if isinstance(each, Iterator) else each for each in values)
+
+
+def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    skipped = int(hasattr(function, "jinja_pass_arg"))
+
+    @functools.wraps(function)
+    def metered(*args: Any, **kwargs: Any) -> Any:
+        args = _listed(args) if name == "join" else args
+        _budget.get().foresee(name, args[skipped:], kwargs)
+        return _sized(function(*args, **kwargs))
+
+    return metered
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        # Namespaces change in place, so the budget cannot know how much one would print.
+        return "<Namespace>"
+
+
+class _Dict:
+    """`dict` without the methods through which the class would change an instance."""
+
+    __call__ = staticmethod(dict)
+    fromkeys = staticmethod(dict.fromkeys)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["+", "*", "**", "%"])
+
+    def concat(self, pieces: Any) -> str:  # type: ignore[override]
+        return _budget.get().join(pieces)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        _budget.get().foresee(operator, [left, right], {})
+        return _sized(super().call_binop(context, operator, left, right))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        # The sandbox hands out `str.format` wrapped.
+        method = getattr(function, "__wrapped__", function)
+        if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
+            args = _listed(args)
+            options = {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}
+            _budget.get().foresee(method.__name__, [subject, *args], options)
+        return _sized(super().call(context, function, *args, **kwargs))
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
+        if attribute.startswith("_") or is_internal_attribute(obj, attribute):
+            raise SecurityError(f"it reaches for Python's internals through {attribute!r}")
+        return super().unsafe_undefined(obj, attribute)
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise _RefusalError(message)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _environment() -> _Sandbox:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols])
+    filters: dict[str, Any] = sandbox.filters | {"tojson": _tojson}
+    sandbox.filters = {name: _metered(name, function) for name, function in filters.items()} | {
+        "_each": lambda items: _budget.get().each(items),
+        "_concat": lambda values: _budget.get().join(map(str, values)),
+        "_sized": _sized,
+    }
+    sandbox.globals |= {"raise_exception": _raise_exception, "namespace": _Namespace, "dict": _Dict()}
+    del sandbox.globals["lipsum"]
+    return sandbox
+
+
+_ENVIRONMENT = _environment()

@@ -1,0 +1,78 @@
+"""Tells the markers that a template writes from those that a chat's text spells.
+
+The chat is rendered a second time, with a tag after every character of its text that could begin or end a marker. A
+marker that holds a tagged character is text, even if it came about by joining two contents or by deleting from one.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from tokenseam.text.chat.messages import Chat, Message
+from tokenseam.text.chat.template import new_tag
+from tokenseam.text.markers import Markers, Part, any_of
+
+
+class Shield:
+    def __init__(self, control: Markers, turn_ids: frozenset[int]) -> None:
+        self._control = control
+        edges = {edge for spelling in control.ids for edge in (spelling.strip()[0], spelling.strip()[-1])}
+        # Tags on letters would change the words that templates compare, so a marker that is a word is matched whole.
+        words = [spelling.strip() for spelling in control.ids if spelling.strip()[0].isalnum()]
+        risky = any_of({*(edge for edge in edges if not edge.isalnum()), *words})
+        self._risky = re.compile(risky)
+        # The assistant's own words may hold such markers as <think>, but they cannot end its turn.
+        self._risky_for_assistant = re.compile(f"(?P<kept>{any_of(control.without(turn_ids).ids)})|{risky}")
+
+    def split(self, chat: Chat, text: str, render: Callable[[Chat], str]) -> list[Part]:
+        """The chat's `text` as stretches of plain text and the control ids that the template put between them."""
+        tag = new_tag()
+        tagged = replace(
+            chat,
+            messages=[self._tag_message(message, tag) for message in chat.messages],
+            tools=self._tag(chat.tools, tag),
+            documents=self._tag(chat.documents, tag),
+            variables={name: self._tag(value, tag) for name, value in chat.variables.items()},
+        )
+        whole = self._control.split(text)
+        if tagged == chat:
+            return whole
+        parts = self._split_tagged(render(tagged), tag)
+        # Tags may lead a template down another branch, so its real text stands wherever that forges nothing.
+        return whole if control_ids(parts) == control_ids(whole) else parts
+
+    def _split_tagged(self, rendered: str, tag: str) -> list[Part]:
+        pieces = rendered.split(tag)
+        text, after_tagged = "".join(pieces), set(accumulate(map(len, pieces[:-1])))
+        parts: list[Part] = []
+        done = position = 0
+        while found := self._control.pattern.search(text, position):
+            if after_tagged.isdisjoint(range(found.start() + 1, found.end() + 1)):
+                parts += [text[done : found.start()], self._control.ids[found[0]]]
+                done = position = found.end()
+            else:
+                position = found.start() + 1
+        return [part for part in (*parts, text[done:]) if part != ""]
+
+    def _tag_message(self, message: Message, tag: str) -> Message:
+        tagged: Message = self._tag(message, tag)
+        if message["role"] == "assistant" and message.get("content"):
+            tagged["content"] = self._risky_for_assistant.sub(
+                lambda found: found[0] if found["kept"] else found[0] + tag, message["content"]
+            )
+        return tagged
+
+    def _tag(self, value: Any, tag: str) -> Any:
+        if isinstance(value, str):
+            return self._risky.sub(rf"\g<0>{tag}", value)
+        if isinstance(value, list):
+            return [self._tag(item, tag) for item in value]
+        if isinstance(value, dict):
+            return {self._tag(key, tag): self._tag(item, tag) for key, item in value.items()}
+        return value
+
+
+def control_ids(parts: list[Part]) -> list[int]:
+    return [part for part in parts if isinstance(part, int)]

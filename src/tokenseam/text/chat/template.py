@@ -1,0 +1,140 @@
+"""A chat as text: the template's output, unless that would lose a message."""
+
+import json
+import logging
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from jinja2 import Template
+
+from tokenseam.errors import TokenseamError
+from tokenseam.text.chat import limits
+from tokenseam.text.chat.limits import LimitError
+from tokenseam.text.chat.messages import Chat, Message, checked_text, with_functions
+from tokenseam.text.chat.sandbox import compile_template, render_template
+from tokenseam.text.chat.sources import Templates
+
+_log = logging.getLogger(__name__)
+
+
+def new_tag() -> str:
+    """A string that no chat holds. Digits pass unchanged through trimming, changes of case, JSON and repr.
+
+    Its first digit is not repeated, so no digits beside it can shift a match.
+    """
+    return "9" + "".join(secrets.choice("012345678") for _ in range(19))
+
+
+class ChatTemplate:
+    def __init__(self, templates: Templates, named_tokens: Mapping[str, str]) -> None:
+        self.sources, self.origin = templates.by_name, templates.origin
+        self._named_tokens = named_tokens
+        self._compiled: dict[str, Template] = {}
+        self._warned: set[str] = set()
+
+    def render(self, chat: Chat, seconds: float | None = None) -> str:
+        """Just what the template writes, up to the end of the last content if that is to be continued."""
+        name, messages, end = self._name_for(chat), chat.messages, new_tag()
+        if not re.search("""['"]developer['"]""", self.sources[name]):
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        if chat.continue_final_message:
+            messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + end}]
+        given = {"messages": messages, "tools": chat.tools, "documents": chat.documents}
+        variables = {
+            **self._named_tokens,
+            **chat.variables,
+            **given,
+            "add_generation_prompt": chat.add_generation_prompt,
+        }
+        template = self.compiled(name)
+        try:
+            text = render_template(template, variables, chat.now, seconds or limits.MAX_SECONDS)
+        except TokenseamError as error:
+            raise type(error)(f"the chat template ({self.origin}) {error}") from error
+        if chat.continue_final_message:
+            text, found, _ = text.rpartition(end)
+            if not found:
+                raise self._dropped("the last message, so it cannot be continued")
+        return checked_text(text.replace(end, ""), "the chat template's output")
+
+    def compiled(self, name: str) -> Template:
+        if name not in self._compiled:
+            try:
+                self._compiled[name] = compile_template(self.sources[name])
+            except TokenseamError as error:
+                raise TokenseamError(f"the chat template ({self.origin}) {error}") from error
+        return self._compiled[name]
+
+    def render_whole(self, chat: Chat) -> tuple[Chat, str]:
+        """The chat in the shape that this template takes without losing a message, and its text."""
+        self._warn_of_unread(chat)
+        errors = []
+        for shaped in _shapes(chat):
+            try:
+                text = self.render(shaped)
+                self._require_every_message(shaped)
+            except LimitError:
+                raise
+            except TokenseamError as error:
+                errors.append(error)
+            else:
+                return shaped, text
+        raise errors[0]
+
+    def _name_for(self, chat: Chat) -> str:
+        if chat.tools and "tool_use" in self.sources:
+            return "tool_use"
+        if "default" not in self.sources:
+            raise TokenseamError(
+                f"none of the chat templates in {self.origin} is the default: "
+                f"choose among {', '.join(self.sources)} with --chat-template"
+            )
+        return "default"
+
+    def _require_every_message(self, chat: Chat) -> None:
+        """Render again with a number on each message, since its own text may be empty, changed or common."""
+        tag = new_tag()
+        tagged = [_tagged(message, f"{tag}{number:07}") for number, message in enumerate(chat.messages, 1)]
+        shown = set(map(int, re.findall(tag + "([0-9]{7})", self.render(replace(chat, messages=tagged)))))
+        for number, message in enumerate(chat.messages, 1):
+            if number not in shown:
+                part = "the tool calls of " if "tool_calls" in message else ""
+                raise self._dropped(f"{part}message {number}, whose role is {message['role'][:40]!r}")
+
+    def _dropped(self, what: str) -> TokenseamError:
+        return TokenseamError(
+            f"the chat template ({self.origin}) would drop {what}: change the chat, or give another with --chat-template"
+        )
+
+    def _warn_of_unread(self, chat: Chat) -> None:
+        source = self.sources[self._name_for(chat)]
+        for name, given in (("tools", chat.tools), ("documents", chat.documents)):
+            if given and name not in self._warned and not re.search(rf"\b{name}\b", source):
+                self._warned.add(name)
+                _log.warning("the chat template (%s) has no place for %s, so the model sees none", self.origin, name)
+
+
+def _tagged(message: Message, tag: str) -> Message:
+    if "tool_calls" in message:
+        # Many formats have no place for words beside a call, so the call is what must show.
+        return with_functions(message, lambda function: function | {"name": function["name"] + tag})
+    return message | {"content": tag + message["content"] + tag}
+
+
+def _shapes(chat: Chat) -> Iterator[Chat]:
+    """Templates disagree on whether a call's arguments are an object or JSON, and on how its content is absent."""
+    yield chat
+    if not any("tool_calls" in message for message in chat.messages):
+        return
+    as_json = [
+        with_functions(each, lambda call: call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)})
+        for each in chat.messages
+    ]
+    for messages in (chat.messages, as_json):
+        for absent in ("", None):
+            filled = [
+                each | {"content": each.get("content") or absent} if "tool_calls" in each else each for each in messages
+            ]
+            yield replace(chat, messages=filled)

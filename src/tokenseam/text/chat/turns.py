@@ -1,0 +1,78 @@
+"""What a template writes around turns, found by rendering sample chats."""
+
+from dataclasses import dataclass, field
+
+from tokenseam.errors import TokenseamError
+from tokenseam.text.chat.limits import LimitError
+from tokenseam.text.chat.messages import read_chat
+from tokenseam.text.chat.template import ChatTemplate, new_tag
+from tokenseam.text.markers import Markers
+
+# A model whose template hangs must still load soon.
+_SAMPLE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The template's own text before, between and after the contents. A list is empty if the template refused."""
+
+    answered: list[str] = field(default_factory=list)
+    """User, assistant."""
+    answered_and_prompted: list[str] = field(default_factory=list)
+    followed_up: list[str] = field(default_factory=list)
+    """User, assistant, user."""
+    instructed: list[str] = field(default_factory=list)
+    """System, user."""
+    tool_answered: list[str] = field(default_factory=list)
+    """User, assistant, tool."""
+
+    def texts(self) -> list[str]:
+        return [text for sample in vars(self).values() for text in sample]
+
+
+def render_samples(template: ChatTemplate) -> Samples:
+    tag = new_tag()
+
+    def around(roles: str, prompted: bool) -> list[str]:
+        chat = read_chat([{"role": role, "content": tag} for role in roles.split()], None, prompted)
+        try:
+            texts = template.render(chat, _SAMPLE_SECONDS).split(tag)
+        except LimitError:
+            raise
+        except TokenseamError:
+            return []
+        return texts if len(texts) == len(chat.messages) + 1 else []
+
+    try:
+        return Samples(
+            around("user assistant", False),
+            around("user assistant", True),
+            around("user assistant user", True),
+            around("system user", True),
+            around("user assistant tool", True),
+        )
+    except LimitError:
+        return Samples()
+
+
+def end_of_turn(samples: Samples, control: Markers, bos_id: int | None) -> int | None:
+    """The first control id after a final assistant content, unless it opens another turn."""
+    for sample in filter(None, (samples.answered, samples.answered_and_prompted)):
+        before, between, after = map(control.find, sample)
+        if not after:
+            continue
+        token = after[0]
+        lead = [part for part in control.split(sample[0]) if part != bos_id and str(part).strip()]
+        # An id that also stands before a content is an opener, unless it closes the turns of both speakers.
+        closes_both = bool(samples.followed_up) and all(
+            control.find(text)[:1] == [token] for text in samples.followed_up[1:3]
+        )
+        opens = lead[:1] == [token] or (token in before + between and not closes_both)
+        return None if opens else token
+    return None
+
+
+def turn_ids(samples: Samples, control: Markers) -> frozenset[int]:
+    """The control ids that end the assistant's turn or open someone else's."""
+    texts = samples.followed_up[2:3] + samples.instructed[:1] + samples.tool_answered[2:3]
+    return frozenset(token for text in texts for token in control.find(text))

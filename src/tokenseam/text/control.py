@@ -1,0 +1,29 @@
+"""Which ids are control ids: the special, stop and role ids, and the markers that the chat template writes."""
+
+import re
+from collections.abc import Iterable
+
+from tokenseam.text.markers import Markers
+from tokenseam.text.model_files import ModelFiles
+
+_LETTER, _PUNCTUATION = re.compile(r"[^\W\d_]"), re.compile(r"[^\w\s]|_")
+
+
+def special_ids(files: ModelFiles) -> frozenset[int]:
+    """Those that the vocabulary flags, and the markers that a config names as special."""
+    markers = files.vocabulary.markers
+    named = {*files.config.specials, *files.named.values()}
+    return files.vocabulary.special_ids | {markers[spelling] for spelling in named & markers.keys() if spelling.strip()}
+
+
+def written_ids(files: ModelFiles, texts: Iterable[str]) -> frozenset[int]:
+    """The markers in a template's source and output. A full stop, a digit or `ü` may be added too, and is text."""
+    markers = files.vocabulary.markers
+    shaped = Markers({each: markers[each] for each in markers if _LETTER.search(each) and _PUNCTUATION.search(each)})
+    return frozenset(token for text in texts for token in shaped.find(text))
+
+
+def control_markers(files: ModelFiles, control_ids: frozenset[int]) -> Markers:
+    """The control ids that text could spell. A stop id that is ordinary text, such as a newline, stays text."""
+    markers = {**files.vocabulary.markers, **{files.spelling_of(token): token for token in files.role_ids}}
+    return Markers({each: token for each, token in markers.items() if token in control_ids and each.strip()})

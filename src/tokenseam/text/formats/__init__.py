@@ -1,0 +1,1 @@
+"""Vocabulary files, each run by its own library."""

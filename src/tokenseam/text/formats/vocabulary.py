@@ -1,0 +1,77 @@
+"""What every vocabulary format provides, and the spellings of pieces that several share."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenseam.text.markers import Markers, Part
+
+PartsEncoder = Callable[[Sequence[Part]], list[int]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Vocabulary:
+    token_bytes: Sequence[bytes]
+    markers: Mapping[str, int]
+    """The tokens that are matched whole: special, added and user-defined ones."""
+    special_ids: frozenset[int]
+    encode: Callable[[str], list[int]]
+    """The library's ids for a text, in which markers count. Nothing is added."""
+    parts_encoder: Callable[[frozenset[int], bool], PartsEncoder]
+    """Given the ids that text must not yield, and whether the dummy space applies, an encoder for text and markers."""
+    dummy_space: bool = False
+    prefix_ids: Sequence[int] = ()
+    suffix_ids: Sequence[int] = ()
+    named: Mapping[str, str] = field(default_factory=dict)
+    """The `bos_token` and `eos_token` that the format itself defines, for where the configs name none."""
+    mistral_tokenizer: Callable[[], Any] | None = None
+    """For Mistral's own files, what opens them in mistral-common, which writes their chats."""
+
+
+def segmented_vocabulary(
+    token_bytes: Sequence[bytes], specials: Mapping[str, int], encode_text: Callable[[str], list[int]], **rest: Any
+) -> Vocabulary:
+    """The vocabulary of a library that encodes plain text only, and so never yields a marker."""
+    markers = Markers(specials)
+
+    def parts_encoder(forbidden: frozenset[int], dummy_space: bool) -> PartsEncoder:
+        allowed = markers.without(forbidden)
+        return lambda parts: encode_parts(allowed.split_parts(parts))
+
+    def encode_parts(parts: Iterable[Part]) -> list[int]:
+        return [token for part in parts for token in (encode_text(part) if isinstance(part, str) else [part])]
+
+    return Vocabulary(
+        token_bytes=token_bytes,
+        markers=specials,
+        encode=lambda text: encode_parts(markers.split(text)),
+        parts_encoder=parts_encoder,
+        **rest,
+    )
+
+
+def by_id(spelled: Mapping[int, bytes]) -> list[bytes]:
+    if not spelled or min(spelled) < 0 or max(spelled) > 2 * len(spelled) + 100_000:
+        raise ValueError("its ids are missing, negative or far beyond its size")
+    return [spelled.get(token, b"") for token in range(max(spelled) + 1)]
+
+
+_PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_MOVED_BYTES = dict(enumerate((byte for byte in range(256) if byte not in _PRINTABLE), 256))
+_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+def byte_level_bytes(piece: str) -> bytes:
+    """Undo GPT-2's alphabet, which writes each byte as one printable character."""
+    try:
+        return piece.translate(_MOVED_BYTES).encode("latin-1")
+    except UnicodeEncodeError:
+        return piece.encode()
+
+
+def spaced_bytes(piece: str, byte_fallback: bool) -> bytes:
+    """Undo SentencePiece's spelling: `▁` for a space, and `<0x0A>` for a byte."""
+    if byte_fallback and _BYTE_PIECE.fullmatch(piece):
+        return bytes.fromhex(piece[3:5])
+    return piece.replace("▁", " ").encode()

@@ -1,0 +1,96 @@
+"""Everything that a model's files say about its text, read once."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
+from tokenseam.checkpoint.gguf_metadata import gguf_files, own_gguf_file, read_gguf_metadata
+from tokenseam.checkpoint.rt_info import read_rt_info
+from tokenseam.errors import TokenseamError
+from tokenseam.text.formats.config import TokenizerConfig, read_tokenizer_config
+from tokenseam.text.formats.gguf_tokens import gguf_vocabulary
+from tokenseam.text.formats.registry import load_vocabulary, vocabulary_files
+from tokenseam.text.formats.vocabulary import Vocabulary
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFiles:
+    model: Checkpoint
+    source: Checkpoint
+    """Where the tokenizer's configs and templates lie: the model, unless the user names another tokenizer."""
+    config: TokenizerConfig
+    vocabulary: Vocabulary
+    vocabulary_file: str
+    vocabulary_format: str
+    gguf: Mapping[str, Any]
+    rt_info: Mapping[str, str]
+
+    @cached_property
+    def named(self) -> dict[str, str]:
+        return {**self.vocabulary.named, **self.config.named}
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.model.config("generation_config.json") or self.source.config("generation_config.json")
+
+    @cached_property
+    def role_ids(self) -> tuple[int, ...]:
+        """The ids that open the user's and the assistant's turn, where the model names them as Baichuan does."""
+        ids: list[Any] = [self.generation_config.get(f"{role}_token_id") for role in ("user", "assistant")]
+        return tuple(ids) if all(map(self.is_id, ids)) else ()
+
+    def is_id(self, value: object) -> bool:
+        return type(value) is int and 0 <= value < len(self.vocabulary.token_bytes)
+
+    def id_of(self, spelling: str | None) -> int | None:
+        """The one token that is spelled so, if there is one."""
+        if not spelling:
+            return None
+        if spelling in self.vocabulary.markers:
+            return self.vocabulary.markers[spelling]
+        data, table = spelling.encode(errors="surrogatepass"), self.vocabulary.token_bytes
+        # From the end, because SentencePiece's single bytes come before the pieces that text really gets.
+        return next((token for token in reversed(range(len(table))) if table[token] == data), None)
+
+    def spelling_of(self, token: int) -> str:
+        return self.vocabulary.token_bytes[token].decode(errors="replace")
+
+
+def read_model_files(model: Checkpoint, tokenizer: Location | None = None) -> ModelFiles:
+    """`tokenizer` is one of the model's files, another vocabulary file, a folder or a Hub id."""
+    source, holder, file = _choose_vocabulary(model, tokenizer)
+    config = read_tokenizer_config(source)
+    gguf_holder, gguf_file = (holder, file) if file.endswith(".gguf") else (model, own_gguf_file(model))
+    gguf = read_gguf_metadata(gguf_holder, gguf_file) if gguf_file else {}
+    if file.endswith(".gguf"):
+        name, vocabulary = "GGUF", gguf_vocabulary(file, gguf)
+    else:
+        chosen, vocabulary = load_vocabulary(holder, file, config)
+        name = chosen.name
+    return ModelFiles(model, source, config, vocabulary, file, name, gguf, read_rt_info(model) or read_rt_info(source))
+
+
+def _choose_vocabulary(model: Checkpoint, tokenizer: Location | None) -> tuple[Checkpoint, Checkpoint, str]:
+    """Where the configs lie, where the vocabulary lies, and its file."""
+    if tokenizer is not None and os.fspath(tokenizer) in model.files:
+        return model, model, os.fspath(tokenizer)
+    if tokenizer is not None and (path := Path(tokenizer).expanduser()).is_file():
+        folder = find_checkpoint(path.parent)
+        return folder if "tokenizer_config.json" in folder.files else model, folder, path.name
+    source = model if tokenizer is None else find_checkpoint(tokenizer)
+    if files := vocabulary_files(source):
+        return source, source, files[0]
+    if len(files := gguf_files(source)) == 1:
+        return source, source, files[0]
+    if files:
+        raise TokenseamError(f"{source.name} holds {len(files)} GGUF files: name one, such as {files[0]}")
+    raise TokenseamError(
+        f"{source.name} has no vocabulary (tokenizer.json, a SentencePiece, tiktoken or Tekken file, or vocab.json): "
+        "name a model that has it with --tokenizer"
+    )
