@@ -1,5 +1,7 @@
 """Diverse groups and rules in beam search. Plain beams are compared with references elsewhere."""
 
+from itertools import pairwise
+
 from fakes import FakeRuntime, IdWatcher, random_model, run
 
 from tokenseam.engine.beams import BeamOptions, BeamSearch
@@ -28,7 +30,7 @@ def test_the_first_group_is_a_plain_search():
 
 def test_no_ngram_repeats():
     def repeats(outputs):
-        return any(len(set(zip(ids, ids[1:], strict=False))) < LENGTH - 1 for ids in outputs)
+        return any(len(set(pairwise(ids))) < LENGTH - 1 for ids in outputs)
 
     loops = random_model(12, memory=1, spread=5)
     assert repeats(search(BeamOptions(4, results=4), loops))
