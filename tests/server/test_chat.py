@@ -66,7 +66,7 @@ def test_the_developer_role_and_content_parts(client):
 
 
 def test_an_image_is_refused(client):
-    with pytest.raises(BadRequestError, match="image_url"):
+    with pytest.raises(BadRequestError, match="the content of message 1 must be a string, or parts"):
         chat(client, [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
 
 

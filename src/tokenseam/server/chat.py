@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tokenseam.job import Job
 from tokenseam.results import Output, Result
-from tokenseam.server.conversation import conversation_ids
 from tokenseam.server.errors import ApiError
-from tokenseam.server.exchange import Exchange, check_echo_size
+from tokenseam.server.exchange import Exchange
+from tokenseam.server.limits import check_echo_size
 from tokenseam.server.logprobs import chat_logprobs, prompt_logprobs
+from tokenseam.server.prompts import conversation_ids
 from tokenseam.server.sampling import requested_structure, sampling_params
 from tokenseam.server.schema import ChatRequest, Object
 from tokenseam.server.service import Service
@@ -37,7 +38,7 @@ class ChatExchange(Exchange):
         limits = {request.max_completion_tokens, request.max_tokens} - {None}
         if len(limits) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ: give one of them", "max_tokens")
-        ids = conversation_ids(codec, request.messages, request)
+        ids = conversation_ids(self._pipeline, request.messages, request)
         plan = plan_reply(
             self._replies,
             codec,

@@ -13,8 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenseam.job import Job, join_results
 from tokenseam.results import Output, Result
-from tokenseam.server.errors import ApiError, as_api_error
-from tokenseam.server.limits import MAX_ECHOED_VALUES
+from tokenseam.server.errors import as_api_error
 from tokenseam.server.schema import GenerationRequest, Object
 from tokenseam.server.service import Service
 from tokenseam.server.worker import Ticket, log
@@ -64,28 +63,29 @@ class Exchange(Response, ABC):
         return fields | {"token_ids": output.token_ids} if self._options.return_token_ids else fields
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._service.admitted(self._prompt_count * self._options.width):
-            answering = asyncio.create_task(self._answer(scope, receive, send))
-            # The body has been read, so the next message says that the client has left.
-            leaving = asyncio.ensure_future(receive())
-            try:
-                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                leaving.cancel()
-                abandoned = answering.cancel()
-        if abandoned:
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        # The body has been read, so the next message says that the client has left.
+        leaving = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            answering.cancel()
+        await asyncio.wait([answering])
+        if answering.cancelled():
             self._service.metrics.disconnects += 1
         else:
             answering.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        jobs = await asyncio.to_thread(self.prepare)
-        with self._service.worker.running(jobs, self._options.stream) as ticket:
-            if self._options.stream:
-                await self._stream(ticket, send)
-            else:
-                body = await asyncio.to_thread(self._whole_body, await ticket.next_results() or [])
-                await Response(body, media_type="application/json")(scope, receive, send)
+        with self._service.admitted(self._prompt_count * self._options.width):
+            jobs = await asyncio.to_thread(self.prepare)
+            with self._service.worker.running(jobs, self._options.stream) as ticket:
+                if self._options.stream:
+                    await self._stream(ticket, send)
+                else:
+                    body = await asyncio.to_thread(self._whole_body, await ticket.next_results() or [])
+                    await Response(body, media_type="application/json")(scope, receive, send)
         metrics = self._service.metrics
         metrics.latency.observe(time.monotonic() - self._arrived_at)
         if ticket.first_result_at:
@@ -142,15 +142,6 @@ class Exchange(Response, ABC):
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
-
-
-def check_echo_size(prompt_tokens: int, copies: int, top: int | None) -> None:
-    values = prompt_tokens * copies * (1 + (top or 0))
-    if values > MAX_ECHOED_VALUES:
-        raise ApiError(
-            f"the reply would repeat {values:,} prompt tokens and alternatives, and may hold {MAX_ECHOED_VALUES:,}: "
-            "split the request, or lower n or logprobs"
-        )
 
 
 def _event(value: Any) -> str:

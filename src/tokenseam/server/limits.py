@@ -1,5 +1,7 @@
 """What one request, and all of them together, may ask of the server. docs/server.md states each of these."""
 
+from tokenseam.server.errors import ApiError
+
 MAX_BODY_BYTES = 4 << 20
 MAX_NESTING = 64
 MAX_MESSAGES = 4096
@@ -12,3 +14,24 @@ MAX_SEQUENCES = 1024
 MAX_OPEN_SEQUENCES = 4096
 # A cached prompt costs no time to run, so nothing else bounds how large a reply that repeats it can be.
 MAX_ECHOED_VALUES = 2_000_000
+# Encoding takes hundreds of bytes a character, so text that is far too long is refused before it is encoded.
+MAX_CHARACTERS_PER_TOKEN = 32
+ALWAYS_ENCODED_CHARACTERS = 500_000
+
+
+def check_text_size(characters: int, window: int) -> None:
+    most = max(ALWAYS_ENCODED_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * window)
+    if characters > most:
+        raise ApiError(
+            f"the prompt has {characters:,} characters, and may have {most:,} with a window of {window} tokens: "
+            "shorten it"
+        )
+
+
+def check_echo_size(prompt_tokens: int, copies: int, top: int | None) -> None:
+    values = prompt_tokens * copies * (1 + (top or 0))
+    if values > MAX_ECHOED_VALUES:
+        raise ApiError(
+            f"the reply would repeat {values:,} prompt tokens and alternatives, and may hold {MAX_ECHOED_VALUES:,}: "
+            "split the request, or lower n or logprobs"
+        )

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from types import FrameType
 
 import uvicorn
 
@@ -45,6 +46,12 @@ def create_server(pipeline: Pipeline, settings: Settings) -> uvicorn.Server:
 
 
 def drain_on_signals(server: uvicorn.Server) -> None:
-    """uvicorn drains and then raises the signal again. With its own handler still in place, the exit is a clean one."""
+    """In force before uvicorn runs. Its own handler would raise the signal again, and so spoil the exit status."""
+
+    def drain(sig: int, frame: FrameType | None) -> None:
+        server.should_exit = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    server.handle_exit = drain  # type: ignore[method-assign]
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)
+        signal.signal(number, drain)

@@ -1,9 +1,9 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
 
 from tokenseam.pipeline import Pipeline
-from tokenseam.server.conversation import conversation_ids
 from tokenseam.server.errors import ApiError
 from tokenseam.server.logprobs import spelling
+from tokenseam.server.prompts import conversation_ids, text_ids
 from tokenseam.server.schema import Conversation, DetokenizeRequest, Object, TokenizeRequest
 
 
@@ -12,12 +12,12 @@ def tokenize(pipeline: Pipeline, request: TokenizeRequest) -> Object:
     if request.messages is not None and request.prompt is None:
         if request.add_special_tokens:
             raise ApiError("a chat's template decides its special tokens: leave this out", "add_special_tokens")
-        ids = conversation_ids(codec, request.messages, request)
+        ids = conversation_ids(pipeline, request.messages, request)
     elif request.prompt is not None and request.messages is None:
         for name in Conversation.model_fields:
             if getattr(request, name):
                 raise ApiError(f"{name} works with messages, not with a prompt: leave it out", name)
-        ids = codec.encode(request.prompt, request.add_special_tokens is not False)
+        ids = text_ids(pipeline, request.prompt, request.add_special_tokens is not False)
     else:
         raise ApiError("give either prompt or messages")
     answer: Object = {"count": len(ids), "max_model_len": pipeline.window, "tokens": ids, "token_strs": None}
@@ -33,15 +33,13 @@ def detokenize(pipeline: Pipeline, request: DetokenizeRequest) -> Object:
 
 def tokenizer_info(pipeline: Pipeline) -> Object:
     codec = pipeline.codec
-
-    def spelled(token: int | None) -> str | None:
-        return None if token is None else codec.decode([token])
-
+    stop_ids = list(codec.stop_sources)
     return {
-        "tokenizer_class": type(codec).__name__,
-        "bos_token": spelled(codec.bos_token_id),
-        "eos_token": spelled(min(codec.stop_token_ids, default=None)),
-        "stop_token_ids": sorted(codec.stop_token_ids),
+        "tokenizer_class": codec.files.config.options.get("tokenizer_class"),
+        "bos_token": None if codec.bos_token_id is None else codec.decode([codec.bos_token_id]),
+        "eos_token": codec.files.named.get("eos_token") or codec.decode(stop_ids[:1]) or None,
+        "pad_token": codec.files.named.get("pad_token"),
+        "stop_token_ids": sorted(stop_ids),
         "model_max_length": pipeline.window,
         "chat_template": codec.chat_template,
     }

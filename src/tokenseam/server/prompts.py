@@ -1,0 +1,49 @@
+"""A request's text or messages as ids. /tokenize comes here too, so it shows what generation runs."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from tokenseam.pipeline import Pipeline
+from tokenseam.server.errors import ApiError
+from tokenseam.server.limits import check_text_size
+from tokenseam.server.schema import Conversation, Message
+
+
+def text_ids(pipeline: Pipeline, text: str, add_special_tokens: bool) -> list[int]:
+    check_text_size(len(text), pipeline.window)
+    return pipeline.codec.encode(text, add_special_tokens)
+
+
+def conversation_ids(pipeline: Pipeline, messages: Sequence[Message], request: Conversation) -> list[int]:
+    codec = pipeline.codec
+    check_text_size(sum(map(_characters, messages)), pipeline.window)
+    continues, variables = request.continue_final_message, dict(request.chat_template_kwargs)
+    if continues and request.add_generation_prompt:
+        raise ApiError(
+            "continue_final_message cannot work with add_generation_prompt: drop one", "add_generation_prompt"
+        )
+    if "chat_template" in variables:
+        message = "a request cannot bring its own template: start the server with --chat-template"
+        raise ApiError(message, "chat_template_kwargs")
+    if request.reasoning_effort:
+        if codec.chat_template and "reasoning_effort" not in codec.chat_template:
+            raise ApiError("this model's template does not read reasoning_effort: leave it out", "reasoning_effort")
+        variables["reasoning_effort"] = request.reasoning_effort
+    encode = partial(
+        codec.encode_chat,
+        [dict(message) for message in messages],
+        request.tools or None,
+        request.add_generation_prompt is not False,
+        continue_final_message=continues,
+        template_kwargs=variables or None,
+    )
+    ids = encode(documents=request.documents)
+    if request.documents and ids == encode():
+        raise ApiError("this model's template does not show documents: put them in a message", "documents")
+    return ids
+
+
+def _characters(message: Message) -> int:
+    if isinstance(message.content, list):
+        return sum(len(str(part.get("text", ""))) for part in message.content)
+    return len(message.content or "")
