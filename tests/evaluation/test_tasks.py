@@ -2,8 +2,8 @@ from pathlib import Path
 
 import lm_eval.tasks
 import pytest
-from lm_eval.tasks import TaskManager
 from byte_model import write_quiz
+from lm_eval.tasks import TaskManager
 
 from tokenseam import TokenseamError
 from tokenseam.evaluation.tasks import load_tasks
