@@ -108,6 +108,6 @@ def _params(generation_kwargs: Mapping[str, Any], seed: int) -> SamplingParams:
             "run a copy of the task's YAML without it"
         )
     names = _DECODING + _SAMPLING if given["do_sample"] else _DECODING
-    options = {"temperature": 0.0} | {name: given[name] for name in names if name in given}
+    options: dict[str, Any] = {"temperature": 0.0} | {name: given[name] for name in names if name in given}
     stop = [text for text in given["until"] if text]
     return SamplingParams(max_tokens=given["max_gen_toks"], stop=stop, seed=seed, **options)
