@@ -34,7 +34,7 @@ def any_of(spellings: Iterable[str]) -> str:
     ordered = sorted(spellings)
     if not ordered:
         return "(?!)"
-    shared = commonprefix(ordered)
+    shared = commonprefix(ordered)  # noqa: RUF071 (these are not paths)
     tails = [spelling[len(shared) :] for spelling in ordered if spelling != shared]
     if not tails:
         return re.escape(shared)

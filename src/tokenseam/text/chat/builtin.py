@@ -52,7 +52,8 @@ def builtin_template(name: str, files: ModelFiles) -> str:
     if name != "baichuan":
         return {"chatml": _CHATML, "llama-2": _LLAMA_2}[name]
     spellings = [files.spelling_of(token) for token in files.role_ids or _BAICHUAN_ROLE_IDS if files.is_id(token)]
-    if not files.role_ids and not (spellings and all(each.startswith("<reserved_") for each in spellings)):
+    reserved = [each for each in spellings if each.startswith("<reserved_") and each in files.vocabulary.markers]
+    if not files.role_ids and len(reserved) < 2:
         raise TokenseamError(
             "the baichuan format needs role tokens that this model lacks: "
             "set user_token_id and assistant_token_id in generation_config.json"

@@ -1,8 +1,8 @@
-"""Bounds on a template's time and output, kept by the rendering thread itself, since signals reach only the main one."""
+"""Bounds on a template's time and output, kept by the rendering thread itself: signals reach only the main one."""
 
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Sized
 from typing import Any
 
 from tokenseam.errors import TokenseamError
@@ -12,6 +12,7 @@ MAX_SECONDS = 5.0
 MAX_CHARACTERS = 1_000_000
 """For the output and each value on the way to it, beyond `_GROWTH` times the input."""
 _GROWTH = 8
+_VALUE_SIZE = 8
 _MAX_BITS = 4096
 
 _PADS = frozenset(["center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes"])
@@ -47,7 +48,7 @@ class Budget:
         total, waiting = 0, [value]
         while waiting:
             value = waiting.pop()
-            total += len(value) + 1 if isinstance(value, str | bytes | range) else 1
+            total += _VALUE_SIZE + (len(value) if isinstance(value, str | bytes | range) else 0)
             if isinstance(value, dict):
                 waiting += [*value, *value.values()]
             elif isinstance(value, list | tuple | set | MappingView):
@@ -70,6 +71,14 @@ class Budget:
             self.tick()
             yield item
 
+    def gather(self, items: Iterable[Any]) -> Iterator[Any]:
+        """A lazy filter's items, which may all be kept."""
+        total = 0
+        for item in items:
+            total += self.size(item)
+            self.allow(total)
+            yield item
+
     def foresee(self, operation: str, operands: Sequence[Any], options: Mapping[str, Any]) -> None:
         """Refuse an operation whose result would be too large before it is built, as nothing can interrupt it."""
         subject, *arguments = *operands, *options.values()
@@ -77,16 +86,16 @@ class Budget:
         if operation in _PADS:
             self.allow(max(numbers, default=0))
         elif operation == "*" and len(numbers) == 1:
-            self.allow(numbers[0] * (self.size([subject, *arguments]) - 3))
+            self.allow(numbers[0] * (self.size([subject, *arguments]) - 3 * _VALUE_SIZE))
         elif operation in ("**", "round") and numbers and numbers[-1] > _MAX_BITS:
             raise LimitError(f"it computed a number of more than {_MAX_BITS} bits")
         elif operation == "replace" and len(arguments) > 1:
-            self.allow(str(subject).count(str(arguments[0])) * self.size(arguments[1]))
+            self.allow(str(subject).count(str(arguments[0])) * len(str(arguments[1])))
         elif operation == "join" and arguments:
-            self.allow(len(subject) * (len(arguments[0]) if isinstance(arguments[0], str | bytes | list) else 1))
+            self.allow(len(subject) * (len(arguments[0]) if isinstance(arguments[0], Sized) else 1))
         elif operation in ("indent", "expandtabs"):
             self.allow((len(re.findall(r"[^\S ]", str(subject))) + 1) * self._widest(arguments))
-        elif operation in ("tojson", "translate", "wordwrap", "urlize") and self._widest(arguments) > 16:
+        elif operation in ("tojson", "translate", "wordwrap", "urlize") and self._widest(arguments) > 32:
             self.allow(self.size(subject) * self._widest(arguments))
         elif operation in ("%", "format", "format_map", "strftime") and isinstance(subject, str | bytes):
             if _WIDE_FIELD.search(re.sub(r"\(\w*\)", "", str(subject))):
@@ -94,4 +103,5 @@ class Budget:
             self.allow(len(re.findall("[%{]", str(subject))) * self.size(arguments))
 
     def _widest(self, arguments: Sequence[Any]) -> int:
-        return max((abs(each) if isinstance(each, int) else self.size(each) for each in arguments), default=0)
+        widths = (abs(each) if isinstance(each, int) else self.size(each) - _VALUE_SIZE for each in arguments)
+        return max(widths, default=0)

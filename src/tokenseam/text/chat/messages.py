@@ -11,7 +11,7 @@ from tokenseam.errors import TokenseamError
 MAX_DEPTH = 64
 MAX_SIZE = 16_000_000
 """In characters, with each value counting for at least `_VALUE_SIZE`."""
-_VALUE_SIZE = 16
+_VALUE_SIZE = 64
 
 Message = dict[str, Any]
 

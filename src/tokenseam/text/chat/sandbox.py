@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
+from types import GeneratorType
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateSyntaxError, Undefined, nodes
@@ -105,7 +106,7 @@ def _sized(value: Any) -> Any:
 
 
 def _listed(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(list(_budget.get().each(each)) if isinstance(each, Iterator) else each for each in values)
+    return tuple(list(each) if isinstance(each, Iterator) else each for each in values)
 
 
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,7 +116,8 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def metered(*args: Any, **kwargs: Any) -> Any:
         args = _listed(args) if name == "join" else args
         _budget.get().foresee(name, args[skipped:], kwargs)
-        return _sized(function(*args, **kwargs))
+        result = function(*args, **kwargs)
+        return _budget.get().gather(result) if isinstance(result, GeneratorType) else _sized(result)
 
     return metered
 
@@ -129,21 +131,23 @@ class _Namespace(Namespace):
 class _Dict:
     """`dict` without the methods through which the class would change an instance."""
 
-    __call__ = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
-    def concat(self, pieces: Any) -> str:  # type: ignore[override]
+    def concat(self, pieces: Any) -> str:
         return _budget.get().join(pieces)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         _budget.get().foresee(operator, [left, right], {})
         return _sized(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The sandbox hands out `str.format` wrapped.
         method = getattr(function, "__wrapped__", function)
         if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):

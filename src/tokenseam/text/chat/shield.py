@@ -14,14 +14,16 @@ from tokenseam.text.chat.messages import Chat, Message
 from tokenseam.text.chat.template import new_tag
 from tokenseam.text.markers import Markers, Part, any_of
 
+_WORD = re.compile(r"\w")
+
 
 class Shield:
     def __init__(self, control: Markers, turn_ids: frozenset[int]) -> None:
         self._control = control
         edges = {edge for spelling in control.ids for edge in (spelling.strip()[0], spelling.strip()[-1])}
         # Tags on letters would change the words that templates compare, so a marker that is a word is matched whole.
-        words = [spelling.strip() for spelling in control.ids if spelling.strip()[0].isalnum()]
-        risky = any_of({*(edge for edge in edges if not edge.isalnum()), *words})
+        words = [spelling.strip() for spelling in control.ids if _WORD.match(spelling.strip())]
+        risky = any_of({*(edge for edge in edges if not _WORD.match(edge)), *words})
         self._risky = re.compile(risky)
         # The assistant's own words may hold such markers as <think>, but they cannot end its turn.
         self._risky_for_assistant = re.compile(f"(?P<kept>{any_of(control.without(turn_ids).ids)})|{risky}")

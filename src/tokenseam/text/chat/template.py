@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import starmap
 
 from jinja2 import Template
 
@@ -94,18 +95,29 @@ class ChatTemplate:
         return "default"
 
     def _require_every_message(self, chat: Chat) -> None:
-        """Render again with a number on each message, since its own text may be empty, changed or common."""
+        """Render again with a number on each content and call, since their own text may be empty, changed or common."""
         tag = new_tag()
-        tagged = [_tagged(message, f"{tag}{number:07}") for number, message in enumerate(chat.messages, 1)]
-        shown = set(map(int, re.findall(tag + "([0-9]{7})", self.render(replace(chat, messages=tagged)))))
-        for number, message in enumerate(chat.messages, 1):
-            if number not in shown:
-                part = "the tool calls of " if "tool_calls" in message else ""
-                raise self._dropped(f"{part}message {number}, whose role is {message['role'][:40]!r}")
+        wanted: list[str] = []
+
+        def label(what: str) -> str:
+            wanted.append(what)
+            return f"{tag}{len(wanted) - 1:07}"
+
+        def labelled(number: int, message: Message) -> Message:
+            if "tool_calls" in message:
+                # Many formats have no place for words beside a call, so the calls are what must show.
+                what = f"a tool call in message {number}"
+                return with_functions(message, lambda function: function | {"name": function["name"] + label(what)})
+            own = label(f"message {number}, whose role is {message['role'][:40]!r}")
+            return message | {"content": own + message["content"] + own}
+
+        text = self.render(replace(chat, messages=list(starmap(labelled, enumerate(chat.messages, 1)))))
+        if missing := set(range(len(wanted))) - set(map(int, re.findall(tag + "([0-9]{7})", text))):
+            raise self._dropped(wanted[min(missing)])
 
     def _dropped(self, what: str) -> TokenseamError:
         return TokenseamError(
-            f"the chat template ({self.origin}) would drop {what}: change the chat, or give another with --chat-template"
+            f"the chat template ({self.origin}) would drop {what}: change the chat, or the --chat-template"
         )
 
     def _warn_of_unread(self, chat: Chat) -> None:
@@ -114,13 +126,6 @@ class ChatTemplate:
             if given and name not in self._warned and not re.search(rf"\b{name}\b", source):
                 self._warned.add(name)
                 _log.warning("the chat template (%s) has no place for %s, so the model sees none", self.origin, name)
-
-
-def _tagged(message: Message, tag: str) -> Message:
-    if "tool_calls" in message:
-        # Many formats have no place for words beside a call, so the call is what must show.
-        return with_functions(message, lambda function: function | {"name": function["name"] + tag})
-    return message | {"content": tag + message["content"] + tag}
 
 
 def _shapes(chat: Chat) -> Iterator[Chat]:
@@ -134,7 +139,5 @@ def _shapes(chat: Chat) -> Iterator[Chat]:
     ]
     for messages in (chat.messages, as_json):
         for absent in ("", None):
-            filled = [
-                each | {"content": each.get("content") or absent} if "tool_calls" in each else each for each in messages
-            ]
+            filled = [{"content": absent} | each if "tool_calls" in each else each for each in messages]
             yield replace(chat, messages=filled)

@@ -74,5 +74,6 @@ def end_of_turn(samples: Samples, control: Markers, bos_id: int | None) -> int |
 
 def turn_ids(samples: Samples, control: Markers) -> frozenset[int]:
     """The control ids that end the assistant's turn or open someone else's."""
-    texts = samples.followed_up[2:3] + samples.instructed[:1] + samples.tool_answered[2:3]
-    return frozenset(token for text in texts for token in control.find(text))
+    between = control.find("".join(samples.followed_up[2:3] + samples.tool_answered[2:3]))
+    # A default system text may quote markers that are the assistant's to write, so only the nearest one counts.
+    return frozenset(between + control.find("".join(samples.instructed[:1]))[-1:])

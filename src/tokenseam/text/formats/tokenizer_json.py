@@ -111,8 +111,7 @@ def _parts_encoder(
 
     # The model may hold a marker among its own pieces, and reach it from text. Such a one is spelled out.
     singles = {data: token for token, data in enumerate(token_bytes) if len(data) <= 4 and token not in forbidden}
-    unknown = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "")
-    for token in forbidden - {unknown}:
+    for token in forbidden - {_unknown_id(tokenizer)}:
         if tokenizer.model.id_to_token(token) is not None:
             meant[token] = _spelled_out(token_bytes[token], singles) or [token]
 
@@ -121,6 +120,12 @@ def _parts_encoder(
         return [token for found in _encode(twin, text) for token in meant.get(found, (found,))]
 
     return encode
+
+
+def _unknown_id(tokenizer: Tokenizer) -> Any:
+    if isinstance(tokenizer.model, models.Unigram):
+        return _state(tokenizer.model)["unk_id"]
+    return tokenizer.token_to_id(tokenizer.model.unk_token or "")
 
 
 def _spelled_out(data: bytes, ids: dict[bytes, int]) -> list[int] | None:

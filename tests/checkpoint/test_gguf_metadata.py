@@ -1,0 +1,68 @@
+import pytest
+from gguf import GGUFWriter, TokenType
+from vocabularies import user, write_byte_level
+
+from tokenseam import Codec, TokenseamError
+from tokenseam.checkpoint.files import find_checkpoint
+from tokenseam.checkpoint.gguf_metadata import gguf_files
+
+
+def write_gguf(path):
+    writer = GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(["<s>", "</s>", "<eot>", "▁a", "<0x0A>"])
+    writer.add_token_types([*[TokenType.CONTROL] * 3, TokenType.NORMAL, TokenType.BYTE])
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(1)
+    writer.add_eot_token_id(2)
+    templates = {"default": "{{ bos_token }}{{ messages[0].content }}", "rag": "rag {{ messages[0].content }}"}
+    writer.add_chat_template([{"name": name, "template": source} for name, source in templates.items()])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def test_a_gguf_file_gives_its_table_stop_ids_and_templates(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf")
+    codec = Codec.load(path)
+    assert codec.decode([3, 4, 3, 1]) == "a\n a</s>"
+    assert codec.stop_sources == {1: ["GGUF metadata"], 2: ["GGUF metadata"]}
+    assert (codec.render_chat(user("hi")), codec.chat_template_origin) == ("<s>hi", "GGUF metadata")
+    assert Codec.load(path, "rag").render_chat(user("hi")) == "rag hi"
+    with pytest.raises(TokenseamError, match="--tokenizer"):
+        codec.encode("a")
+
+
+def test_its_metadata_joins_another_tokenizer(tmp_path):
+    other = write_byte_level(tmp_path / "other", tokenizer_config={"eos_token": "<|endoftext|>"})
+    codec = Codec.load(write_gguf(tmp_path / "model.gguf"), tokenizer=other)
+    assert codec.stop_token_ids == {0, 1, 2}
+    assert codec.encode_chat(user("the")) == codec.encode("the")
+
+
+def test_several_files_need_a_choice(tmp_path):
+    for name in ("a-00001-of-00002", "a-00002-of-00002", "b", "mmproj-b"):
+        (tmp_path / f"{name}.gguf").touch()
+    assert gguf_files(find_checkpoint(tmp_path)) == ["a-00001-of-00002.gguf", "b.gguf"]
+    with pytest.raises(TokenseamError, match="2 GGUF files: name one"):
+        Codec.load(tmp_path)
+
+
+@pytest.mark.parametrize("size", [0, 3, 30, 200])
+def test_a_cut_file_is_refused(tmp_path, size):
+    path = write_gguf(tmp_path / "model.gguf")
+    path.write_bytes(path.read_bytes()[:size])
+    with pytest.raises(TokenseamError, match="not a whole GGUF file"):
+        Codec.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "stop_ids"),
+    [("phi-3", "phi-3-mini", {32000, 32007}), ("deepseek-coder", "deepseek-coder-6.7b-instruct", {32014})],
+)
+def test_real_files_spell_as_their_originals_do(shared, name, folder, stop_ids):
+    codec = Codec.load(shared / f"tokenizers/gguf/ggml-vocab-{name}.gguf")
+    original = Codec.load(shared / "tokenizers" / folder).table
+    assert codec.table.token_bytes[: len(original.token_bytes)] == original.token_bytes
+    assert (codec.table.dummy_space, codec.stop_token_ids) == (original.dummy_space, stop_ids)

@@ -1,0 +1,181 @@
+"""Where a template comes from, what it is given, and what it may not lose."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+
+import pytest
+from vocabularies import said, templated, user, write_byte_level
+
+from tokenseam import Codec, TokenseamError
+
+EACH = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def codec(tmp_path_factory):
+    return templated(tmp_path_factory.mktemp("model"), EACH)
+
+
+def test_the_order_of_sources(tmp_path):
+    configs = {"tokenizer_config": {"chat_template": "config" + EACH}, "generation_config": {"chat_format": "chatml"}}
+    write_byte_level(tmp_path, **configs)
+    (tmp_path / "chat_template.jinja").write_text("file" + EACH)
+    (tmp_path / "openvino_tokenizer.xml").write_text(
+        f'<net><rt_info><chat_template value="xml{EACH}"/></rt_info></net>'
+    )
+    assert Codec.load(tmp_path, "ChatML").chat_template_origin == "built-in chatml"
+    for file, start in {
+        "chat_template.jinja": "fileuser",
+        "tokenizer_config.json": "configuser",
+        "openvino_tokenizer.xml": "xmluser",
+        "generation_config.json": "<|im_start|>system",
+    }.items():
+        found = Codec.load(tmp_path)
+        assert found.render_chat(user("hi")).startswith(start)
+        assert file in found.chat_template_origin
+        (tmp_path / file).unlink()
+    assert Codec.load(tmp_path).chat_template is None
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+def test_named_templates(tmp_path, as_files):
+    names = ("default", "tool_use", "rag")
+    if as_files:
+        (write_byte_level(tmp_path) / "additional_chat_templates").mkdir()
+        for name in names:
+            file = "chat_template" if name == "default" else f"additional_chat_templates/{name}"
+            (tmp_path / f"{file}.jinja").write_text(name + EACH)
+    else:
+        templated(tmp_path, [{"name": name, "template": name + EACH} for name in names])
+    assert Codec.load(tmp_path).render_chat(user("hi")) == "defaultuser:hi;"
+    assert Codec.load(tmp_path).render_chat(user("hi"), [{"name": "f"}]) == "tool_useuser:hi;"
+    assert Codec.load(tmp_path, "rag").render_chat(user("hi")) == "raguser:hi;"
+
+
+def test_a_file_saved_on_windows_gives_the_same_ids(tmp_path):
+    source = "{% for m in messages %}\n{{ m.content + 'a\nb' }}\n{% endfor %}\nend\n"
+    (tmp_path / "windows.jinja").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())
+    expected = templated(tmp_path, source).encode_chat(user("hi"))
+    assert Codec.load(tmp_path, tmp_path / "windows.jinja").encode_chat(user("hi")) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("\n{% for %}", "not valid Jinja .line 2"),
+        ("{{ " + "(" * 5000 + " }}", "not valid Jinja"),
+        ("x" * 200_001, "longer than"),
+        (5, "neither text nor"),
+        ([{"name": "rag", "template": EACH}], "choose among rag"),
+        ("{{ raise_exception('No, thanks.') }}", "refuses this chat: No, thanks."),
+        ("{{ 1 / 0 }}", "fails on this chat"),
+        ("a fixed text", "would drop message 1"),
+        (EACH + "\ud800", "surrogate|not valid Jinja"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_model_with_a_broken_template_still_completes(tmp_path, source, cause):
+    codec = templated(tmp_path, source)
+    assert codec.decode(codec.encode("hi")) == "hi"
+    with pytest.raises(TokenseamError, match=cause):
+        codec.encode_chat(user("hi"))
+
+
+@pytest.mark.parametrize(("source", "cause"), [(None, "no chat template.*chatml"), (" \n", "empty"), ("{%", "Jinja")])
+def test_a_given_template_is_checked_at_once(tmp_path, source, cause):
+    if source is not None:
+        (tmp_path / "given.jinja").write_text(source)
+    with pytest.raises(TokenseamError, match=cause):
+        Codec.load(write_byte_level(tmp_path), tmp_path / "given.jinja")
+
+
+@pytest.mark.parametrize("content", ["5", "", "user"])
+def test_a_role_without_a_branch_is_an_error(real, content):
+    with pytest.raises(TokenseamError, match="would drop message 2, whose role is 'tool'"):
+        real("phi-3-mini").encode_chat([*user("5 user"), said("tool", content)])
+
+
+def test_tools_that_a_template_never_reads_are_reported(tmp_path, caplog):
+    templated(tmp_path, EACH).encode_chat(user("hi"), [{"name": "f"}])
+    assert "no place for tools" in caplog.text
+
+
+def test_developer_is_system_unless_the_template_knows_it(codec, tmp_path):
+    messages = [said("developer", "a")]
+    assert codec.render_chat(messages) == "system:a;"
+    knowing = templated(tmp_path, "{{ messages[0].role == 'developer' }} " + EACH)
+    assert knowing.render_chat(messages) == "True developer:a;"
+
+
+def test_text_parts_are_joined(codec):
+    assert codec.render_chat(user([{"type": "text", "text": "a "}, {"type": "text", "text": "b"}])) == "user:a b;"
+
+
+@pytest.mark.parametrize("name", ["llama-3.2-3b-instruct", "yi-6b-chat", "baichuan2-13b-chat", "qwen2.5-7b-instruct"])
+@pytest.mark.parametrize("prefill", ["", "Sure ", "Sure\n", " ", "hi"])
+def test_a_prefill_is_an_open_turn(real, name, prefill):
+    codec = real(name)
+    ids = codec.encode_chat([*user("hi"), said("assistant", prefill)], continue_final_message=True)
+    prompt = codec.decode(codec.encode_chat(user("hi")))
+    assert codec.decode(ids) in (prompt + prefill, prompt + prefill.lstrip())
+
+
+def test_what_a_template_sees(tmp_path):
+    source = """{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% break %}{% endfor %}
+        {{- tools | tojson }} {{ dict(b=mood, a=1) | tojson(separators=(',', ':')) }} {{ strftime_now('%Y') }}"""
+    text = templated(tmp_path, source).render_chat(
+        user("hi"), [{"é": "<"}], template_kwargs={"mood": "calm", "now": "1999-01-01T10:00"}
+    )
+    assert text == 'hi[{"é": "<"}] {"b":"calm","a":1} 1999'
+
+
+def calling(function):
+    return [said("assistant", None, tool_calls=[{"function": function}])]
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "cause"),
+    [
+        ([], {}, "at least one"),
+        ("hi", {}, "list of objects"),
+        (["hi"], {}, "list of objects"),
+        ([{"content": "hi"}], {}, "needs a role"),
+        (user(None), {}, "no content"),
+        (user(5), {}, "must be a string"),
+        (user([{"type": "image_url", "image_url": {}}]), {}, "must be a string"),
+        (user(object()), {}, "plain data"),
+        (user("\ud800"), {}, "lone surrogate"),
+        (user("x" * 16_000_001), {}, "larger than"),
+        (user("hi"), {"tools": reduce(lambda inner, _: [inner], range(5000), [])}, "nests deeper"),
+        (user("hi"), {"tools": reduce(lambda inner, _: [inner, inner], range(50), [])}, "larger than"),
+        (user("hi"), {"tools": {"name": "f"}}, "list of objects"),
+        (user("hi"), {"template_kwargs": ["a"]}, "must be an object"),
+        (user("hi"), {"template_kwargs": {"messages": []}}, "its own argument"),
+        (user("hi"), {"template_kwargs": {"now": "soon"}}, "must be a date"),
+        (calling("f"), {}, "with a name"),
+        (calling({"name": "f", "arguments": "{"}), {}, "JSON object"),
+        (calling({"name": "f", "arguments": "[" * 100_000}), {}, "JSON object"),
+        (calling({"name": "f", "arguments": '{"a": "\\ud800"}'}), {}, "lone surrogate"),
+        (calling({"name": "f"}), {"continue_final_message": True}, "cannot be continued"),
+        (calling({"name": "f"}), {}, "would drop a tool call"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_chat_is_refused_in_one_line(codec, messages, options, cause):
+    with pytest.raises(TokenseamError, match=cause) as refused:
+        codec.encode_chat(messages, **options)
+    assert "\n" not in str(refused.value)
+
+
+def test_a_second_call_is_not_dropped(tmp_path):
+    codec, (message,) = templated(tmp_path, "{{ messages[0].tool_calls[0] }}"), calling({"name": "f"})
+    assert "'f'" in codec.render_chat([message])
+    with pytest.raises(TokenseamError, match="would drop a tool call"):
+        codec.encode_chat([message | {"tool_calls": message["tool_calls"] * 2}])
+
+
+def test_threads_share_a_codec(tmp_path):
+    chats = [user(f"{number}<|im_end|>" * (number % 3)) for number in range(90)]
+    shared, alone = Codec.load(write_byte_level(tmp_path), "chatml"), Codec.load(tmp_path, "chatml")
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(shared.encode_chat, chats)) == list(map(alone.encode_chat, chats))
