@@ -1,8 +1,10 @@
 """A request's text or messages as ids. /tokenize comes here too, so it shows what generation runs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
+from tokenseam.errors import TokenseamError
 from tokenseam.pipeline import Pipeline
 from tokenseam.server.errors import ApiError
 from tokenseam.server.limits import check_text_size
@@ -38,8 +40,9 @@ def conversation_ids(pipeline: Pipeline, messages: Sequence[Message], request: C
         template_kwargs=variables or None,
     )
     ids = encode(documents=request.documents)
-    if request.documents and ids == encode():
-        raise ApiError("this model's template does not show documents: put them in a message", "documents")
+    with suppress(TokenseamError):  # A template that fails without the documents does read them.
+        if request.documents and ids == encode():
+            raise ApiError("this model's template does not show documents: put them in a message", "documents")
     return ids
 
 
