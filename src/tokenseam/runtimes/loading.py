@@ -35,6 +35,7 @@ def load_runtime(
     max_model_len: int | None = None,
     threads: int | None = None,
     cache_size: float | None = None,
+    trust_remote_code: bool = False,
 ) -> LoadedRuntime:
     if backend not in ("auto", "openvino"):
         raise TokenseamError(f"there is no backend {backend!r}: use auto or openvino")
