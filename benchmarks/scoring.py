@@ -13,6 +13,7 @@ from harness import alternate, report, timed
 
 from tokenseam import LLM
 from tokenseam.evaluation.adapter import Adapter
+from tokenseam.runtimes.torch.model import choose_device
 
 
 class Row(NamedTuple):
@@ -56,12 +57,16 @@ def main():
     parser = peers.options(__doc__, ROWS)
     parser.add_argument("--documents", type=int, help="in each round; the default is 40 of ARC and 20 of MMLU")
     parser.add_argument("--batch-sizes", type=int, nargs="+", help="to try for lm-eval")
+    parser.add_argument("--backend", default="auto", help="tokenseam's; with torch, the peer gets the same device")
     peers.add_data_option(parser)
     args = parser.parse_args()
 
-    llm = LLM(args.model, threads=args.threads)
-    peers.describe(args.model, llm.dtype, args.threads)
+    llm = LLM(args.model, args.backend, threads=args.threads)
+    device = choose_device() if llm.backend == "torch" else "cpu"
+    peers.describe(args.model, llm.dtype, args.threads, f"tokenseam on {llm.backend} ({device})")
     model = peers.fastest_transformers_model(args.model, args.threads, (2, 32))
+    if str(device) != "cpu":
+        model = peers.transformers_model(args.model, args.threads, llm.dtype).to(device)
     for name in args.rows:
         measure(ROWS[name], llm, model, args)
 

@@ -1,6 +1,9 @@
 """A model that cannot run gets one line that says why."""
 
 import json
+import logging
+import subprocess
+import sys
 
 import numpy as np
 import openvino as ov
@@ -10,6 +13,7 @@ from tiny_model import write_tiny_llama
 
 from tokenseam import TokenseamError
 from tokenseam.checkpoint.files import find_checkpoint
+from tokenseam.runtimes import loading
 from tokenseam.runtimes.loading import load_runtime
 
 
@@ -40,8 +44,7 @@ def refusal(folder, **options):
     ],
 )
 def test_a_config_that_does_not_fit(folder, changes, message):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    edit_config(folder, **changes)
     assert message in refusal(folder)
 
 
@@ -71,6 +74,8 @@ def test_integer_weights(folder):
     [
         ({"backend": "abacus"}, "no backend 'abacus'"),
         ({"dtype": "float8"}, "'float8'"),
+        ({"dtype": "float8", "backend": "torch"}, "'float8'"),
+        ({"dtype": "int8", "backend": "auto"}, "'int8' is not supported"),
         ({"threads": 0}, "threads must be"),
         ({"max_model_len": 4096}, "from 2 to 2048"),
         ({"max_model_len": 2048, "cache_size": 1e-5}, "raise the cache size or lower max_model_len"),
@@ -83,6 +88,82 @@ def test_a_wrong_option(folder, options, message):
 def test_a_small_cache_shortens_the_window_and_says_so(folder, caplog):
     assert load_runtime(find_checkpoint(folder), dtype="float32", cache_size=2**-14).window == 128
     assert "holds 128 tokens" in caplog.text
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("has_cuda", "changes", "backend", "why"),
+    [
+        (False, {}, "openvino", "it is the fastest on a CPU"),
+        (False, {"hidden_act": "relu2"}, "torch", "activation 'relu2' is not supported"),
+        (True, {}, "torch", "it has a GPU"),
+        # transformers rejects this, and the default runtime has no use for it.
+        (True, {"initializer_range": "wide"}, "openvino", "torch cannot run the model"),
+    ],
+)
+def test_auto_says_which_backend_and_why(folder, caplog, monkeypatch, has_cuda, changes, backend, why):
+    monkeypatch.setattr(loading, "_torch_has_cuda", lambda: has_cuda)
+    caplog.set_level(logging.INFO, "tokenseam")
+    edit_config(folder, **changes)
+    assert load_runtime(find_checkpoint(folder), dtype="float32", cache_size=0.01).backend == backend
+    (message,) = caplog.messages
+    assert f"runs on {backend} in float32, because " in message
+    assert why in message
+
+
+def test_auto_gives_both_reasons_where_no_backend_runs_the_model(folder):
+    edit_config(folder, model_type="abacus")
+    message = refusal(folder, backend="auto")
+    assert "'abacus' is none of llama" in message
+    assert "no causal model of type 'abacus'" in message
+
+
+def test_a_named_backend_is_not_swapped_for_another(folder):
+    edit_config(folder, hidden_act="relu2")
+    assert refusal(folder).endswith("try --backend torch")
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_the_torch_extra_is_named_where_it_is_missing(folder, monkeypatch, backend):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    edit_config(folder, hidden_act="relu2")
+    message = refusal(folder, backend=backend)
+    assert "pip install '.[torch]'" in message
+    assert ("'relu2'" in message) == (backend == "auto")
+
+
+def test_the_default_runtime_does_not_import_torch(folder):
+    script = (
+        "import shutil, sys; from tokenseam.checkpoint.files import find_checkpoint; "
+        "from tokenseam.runtimes.loading import load_runtime; shutil.which = lambda name: None; "
+        "print(load_runtime(find_checkpoint(sys.argv[1])).backend, 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "openvino False\n"
+
+
+@pytest.mark.parametrize("backend", ["auto", "openvino", "torch"])
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["model-Q4_K_M.gguf"], "is a GGUF model"),
+        (["config.json", "openvino_model.xml", "openvino_model.bin"], "is an OpenVINO IR"),
+        (["adapter_config.json", "adapter_model.safetensors"], "is a LoRA adapter"),
+        (["adapter_config.json", "adapter_model.safetensors", "model.safetensors"], "is a LoRA adapter"),
+    ],
+)
+def test_a_format_that_no_backend_runs(tmp_path, backend, files, message):
+    for file in files:
+        (tmp_path / file).write_text("{}")
+    assert message in refusal(tmp_path, backend=backend)
+
+
+def test_an_export_beside_the_weights_is_no_obstacle(folder):
+    (folder / "model.gguf").touch()
+    assert load_runtime(find_checkpoint(folder), "openvino").window == 2048
 
 
 def test_paged_attention_has_the_signature_that_the_graph_uses(folder):

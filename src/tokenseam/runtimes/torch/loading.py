@@ -1,0 +1,44 @@
+"""Loads a checkpoint on torch."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.errors import UnsupportedError
+from tokenseam.runtimes.interface import Runtime
+from tokenseam.runtimes.torch.model import Model, choose_device, choose_dtype, quiet, read_config, read_window
+from tokenseam.runtimes.torch.trial import choose_method
+
+log = logging.getLogger(__name__)
+
+
+def load(
+    checkpoint: Checkpoint,
+    dtype: str,
+    max_model_len: int | None,
+    threads: int | None,
+    trust_remote_code: bool,
+    size_cache: Callable[[int, int], int],
+) -> tuple[Runtime, str, int]:
+    """The runtime, its dtype and its window. `size_cache` gives the tokens for (window, bytes a token)."""
+    device = choose_device()
+    dtype = choose_dtype(dtype, device)
+    if threads:
+        torch.set_num_threads(threads)
+    with quiet():
+        config = read_config(checkpoint, trust_remote_code)
+        window = read_window(config, max_model_len)
+        model = Model(checkpoint, config, dtype, device, trust_remote_code)
+        method = choose_method(model, dtype)
+        capacity = size_cache(window, method.bytes_per_token)
+        window = min(window, capacity)
+        model.settle_rope(window)
+        try:
+            runtime = method.build(capacity)
+        except torch.OutOfMemoryError as error:
+            raise UnsupportedError(f"the {device.type} device has no room for a cache of {capacity} tokens") from error
+    if method.obstacle:
+        log.info("%s runs one sequence at a time: %s.", checkpoint.name, method.obstacle)
+    return runtime, dtype, window

@@ -1,0 +1,204 @@
+"""Has transformers build a checkpoint's model, on the best device and with no code that was not asked for."""
+
+import inspect
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers.quantizers.auto import AutoHfQuantizer
+
+from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.settings import size
+from tokenseam.errors import TokenseamError, UnsupportedError, first_line
+from tokenseam.params import check_number
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# For a model whose config sets no limit, as with Mamba and BLOOM.
+DEFAULT_WINDOW = 2048
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_WINDOW_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length", "model_max_length")
+
+log = logging.getLogger(__name__)
+
+
+def choose_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def choose_dtype(dtype: str, device: torch.device) -> str:
+    if dtype == "auto":
+        return "bfloat16" if _computes_in_bfloat16(device) else "float32"
+    name = "float16" if dtype == "half" else dtype
+    if name not in DTYPES:
+        raise TokenseamError(f"there is no dtype {dtype!r}: use auto, {' or '.join(DTYPES)}")
+    return name
+
+
+def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    folder = checkpoint.path("config.json").parent
+    stated = checkpoint.config("config.json")
+    kind = str(stated.get("model_type"))
+    has_code = "AutoModelForCausalLM" in (stated.get("auto_map") or ())
+    known = kind in transformers.CONFIG_MAPPING
+    if trust_remote_code and has_code:
+        for file in checkpoint.files:
+            if file.endswith(".py"):
+                checkpoint.path(file)
+    elif not known or transformers.CONFIG_MAPPING[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if has_code:
+            raise UnsupportedError(f"{checkpoint.name} brings its own code, which runs only with --trust-remote-code")
+        raise UnsupportedError(f"transformers {transformers.__version__} has no causal model of type {kind!r}")
+    with _explained(checkpoint):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        quantization = stated.get("quantization_config") or {}
+        # transformers would skip a method that it does not know.
+        skipped = quantization and not AutoHfQuantizer.supports_quant_method(quantization)  # type: ignore[no-untyped-call]
+    if skipped:
+        raise UnsupportedError(f"transformers cannot read weights quantized by {quantization['quant_method']!r}")
+    if config.is_encoder_decoder:
+        raise UnsupportedError(f"{checkpoint.name} is an encoder with a decoder, not a causal model")
+    return config
+
+
+def read_window(config: Any, max_model_len: int | None) -> int:
+    text = config.get_text_config()
+    # Some configs write -1 for no limit.
+    stated = {name: value for name in _WINDOW_NAMES if (value := getattr(text, name, None)) not in (None, -1)}
+    trained = size(stated, next(iter(stated))) if stated else None
+    if max_model_len is not None:
+        check_number("max_model_len", max_model_len, Integral, 2, trained or 2**24)
+    elif trained is None:
+        log.info("The model's config sets no window, so it is %d tokens. max_model_len changes it.", DEFAULT_WINDOW)
+    return max_model_len or trained or DEFAULT_WINDOW
+
+
+class Model:
+    def __init__(
+        self, checkpoint: Checkpoint, config: Any, dtype: str, device: torch.device, trust_remote_code: bool
+    ) -> None:
+        folder = _fetch_weights(checkpoint)
+        with _explained(checkpoint):
+            module, report = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                config=config,
+                dtype=DTYPES[dtype],
+                device_map=device,
+                # Every model has this one, and it leaves nothing out. A config could name a kernel on the Hub.
+                attn_implementation="eager",
+                trust_remote_code=trust_remote_code,
+                weights_only=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        _check_weights(checkpoint.name, report)
+        self.name = checkpoint.name
+        self.module: Any = module.eval()
+        self.device = device
+        self.parameters: int = module.num_parameters()
+        self.arguments = inspect.signature(module.forward).parameters.keys()
+
+    def run(self, ids: list[int], rows: list[int], **inputs: Any) -> tuple[Tensor, Any]:
+        """The logits of the given rows, in float32 and on the device, and the model's whole output."""
+        # Not every model copes with no rows at all.
+        kept = torch.tensor(rows or [0], device=self.device)
+        selects = "logits_to_keep" in self.arguments
+        if selects:
+            inputs["logits_to_keep"] = kept
+        output = self.module(input_ids=torch.tensor([ids], device=self.device), return_dict=True, **inputs)
+        logits = output.logits[0] if selects else output.logits[0, kept]
+        return logits[: len(rows)].float(), output
+
+    def settle_rope(self, window: int) -> None:
+        """LongRoPE picks its factors from a batch's last position. Cached keys need one choice, so the window picks."""
+        for module in self.module.modules():
+            if "longrope" in str(getattr(module, "rope_type", "")):
+                _add_position(module, window - 1)
+
+
+def _add_position(rope: Any, position: int) -> None:
+    forward = rope.forward
+
+    def padded(states: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        positions = torch.nn.functional.pad(position_ids, (0, 1), value=position)
+        return tuple(table[..., :-1, :] for table in forward(states, positions, *args, **kwargs))
+
+    rope.forward = padded
+
+
+def _computes_in_bfloat16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _fetch_weights(checkpoint: Checkpoint) -> Path:
+    """The folder, once it holds the one set of weights that transformers prefers."""
+    for name in _WEIGHTS:
+        if name in checkpoint.files:
+            return checkpoint.path(name).parent
+        if (index := f"{name}.index.json") in checkpoint.files:
+            weight_map = checkpoint.config(index).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise TokenseamError(f"{index} of {checkpoint.name} has no weight_map: restore the file")
+            for shard in sorted(set(map(str, weight_map.values()))):
+                checkpoint.path(shard)
+            return checkpoint.path(index).parent
+    raise TokenseamError(f"{checkpoint.name} has no {' or '.join(_WEIGHTS)}: name a model with its weights")
+
+
+def _check_weights(model: str, report: dict[str, Any]) -> None:
+    """transformers fills in what is missing or misshapen with random values."""
+    if report["mismatched_keys"]:
+        name, stored, implied = min(report["mismatched_keys"])
+        raise TokenseamError(
+            f"{name} in {model} has shape {list(stored)}, but config.json implies {list(implied)}: "
+            "use the config that was saved with these weights"
+        )
+    if missing := report["missing_keys"]:
+        raise TokenseamError(f"the weights of {model} lack {min(missing)}: export or download the model again")
+    if unused := report["unexpected_keys"]:
+        log.warning("The config of %s has no use for %d of its tensors, such as %s.", model, len(unused), min(unused))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back transformers' progress bars, reports and advice. What matters in them is checked and said here."""
+    settings: Any = transformers.logging
+    verbosity, bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    settings.set_verbosity_error()
+    settings.disable_progress_bar()
+    try:
+        yield
+    finally:
+        settings.set_verbosity(verbosity)
+        if bars:
+            settings.enable_progress_bar()
+
+
+@contextmanager
+def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, UnpicklingError) as error:
+        raise TokenseamError(
+            f"the weights of {checkpoint.name} are damaged, or hold more than tensors ({reason(error)}): "
+            "download them again, or use a copy in safetensors"
+        ) from error
+    except Exception as error:  # A model's code may raise anything.
+        raise UnsupportedError(f"transformers cannot load {checkpoint.name} ({reason(error)})") from error
+
+
+def reason(error: Exception) -> str:
+    # A config's validation names the field, and leaves what is wrong with it to its cause.
+    cause = error.__cause__ if first_line(error).endswith(":") and error.__cause__ else error
+    return f"{type(cause).__name__}: {first_line(cause).partition('. ')[0]}"
