@@ -21,7 +21,6 @@ from tokenseam.server.errors import ApiError, ErrorBody, answer_error
 from tokenseam.server.guard import Guard
 from tokenseam.server.schema import ChatRequest, CompletionRequest, DetokenizeRequest, Object, TokenizeRequest
 from tokenseam.server.service import Service, Settings
-from tokenseam.text.replies.format import reply_format
 
 
 def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
@@ -57,7 +56,6 @@ def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
 
 def _add_openai_routes(router: APIRouter, service: Service) -> None:
     pipeline, started = service.pipeline, int(time.time())
-    replies = reply_format(pipeline.codec)
 
     def card(name: str) -> Object:
         return {
@@ -82,7 +80,7 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
 
     @router.post("/v1/chat/completions")
     async def create_chat_completion(request: ChatRequest) -> Response:
-        return ChatExchange(service, request, replies)
+        return ChatExchange(service, request)
 
 
 def _add_token_routes(router: APIRouter, service: Service) -> None:

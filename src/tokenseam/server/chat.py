@@ -14,7 +14,6 @@ from tokenseam.server.prompts import conversation_ids
 from tokenseam.server.sampling import requested_structure, sampling_params
 from tokenseam.server.schema import ChatRequest, Object
 from tokenseam.server.service import Service
-from tokenseam.text.replies.format import ReplyFormat
 from tokenseam.text.replies.parser import ReplyParser
 from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought
 from tokenseam.text.replies.plan import plan_reply
@@ -24,9 +23,9 @@ class ChatExchange(Exchange):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, request: ChatRequest, replies: ReplyFormat) -> None:
+    def __init__(self, service: Service, request: ChatRequest) -> None:
         super().__init__(service, request, 1)
-        self._request, self._pipeline, self._replies = request, service.pipeline, replies
+        self._request, self._pipeline = request, service.pipeline
         self._parsers: list[ReplyParser] = []
         self._has_opened = False
         self._calling: set[int] = set()
@@ -40,7 +39,6 @@ class ChatExchange(Exchange):
             raise ApiError("max_tokens and max_completion_tokens differ: give one of them", "max_tokens")
         ids = conversation_ids(self._pipeline, request.messages, request)
         plan = plan_reply(
-            self._replies,
             codec,
             ids,
             request.tools,

@@ -45,13 +45,15 @@ class ReplyFormat:
     calls: CallForm | None = None
 
 
-_FORMATS: WeakKeyDictionary[Codec, ReplyFormat] = WeakKeyDictionary()
+_FORMATS: WeakKeyDictionary[Codec, dict[bool, ReplyFormat]] = WeakKeyDictionary()
 
 
-def reply_format(codec: Codec) -> ReplyFormat:
-    if codec not in _FORMATS:
-        _FORMATS[codec] = _work_out(codec)
-    return _FORMATS[codec]
+def reply_format(codec: Codec, with_tools: bool) -> ReplyFormat:
+    """For a chat with or without tools, which a model may serve from different templates."""
+    known = _FORMATS.setdefault(codec, {})
+    if with_tools not in known:
+        known[with_tools] = _work_out(codec, with_tools)
+    return known[with_tools]
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,8 @@ def _assistant(content: str, calls: int = 0) -> dict[str, Any]:
     return {"role": "assistant", "content": content} | ({"tool_calls": tool_calls} if calls else {})
 
 
-def _work_out(codec: Codec) -> ReplyFormat:
-    shows_tools = "probe_key" in codec.decode(_Probe(codec, _TOOLS).ids())
+def _work_out(codec: Codec, with_tools: bool) -> ReplyFormat:
+    shows_tools = with_tools and "probe_key" in codec.decode(_Probe(codec, _TOOLS).ids())
     probe = _Probe(codec, _TOOLS if shows_tools else None)
     before_answer = probe.text(_assistant(_ANSWER)).partition(_ANSWER)[0]
     reasoning = _reasoning_in_prompt(probe, before_answer)
@@ -143,7 +145,8 @@ def _call_form(probe: _Probe, header: str, reasoning: Reasoning | None) -> CallF
     controls = probe.codec.table.control_ids.intersection(probe.ids(_assistant("", 1)) + probe.ids(_assistant("", 2)))
     spellings = {probe.codec.decode([token]): token for token in sorted(controls)}
     form = replace(form, markers={text: token for text, token in spellings.items() if text in one or text in two})
-    return form if _parses(probe.reply(header, _assistant("", 1) | _THINKING), form, reasoning) else None
+    after_thinking = probe.reply(header, _assistant("", 1) | _THINKING)
+    return form if _parses(after_thinking or one, form, reasoning) else None
 
 
 def _parts(call: str) -> tuple[str | Slot, ...]:
@@ -168,7 +171,8 @@ def _marked_form(text: str) -> CallForm | None:
     if parts[1::2] not in ((Slot.NAME, Slot.ARGUMENTS), (Slot.NAME, Slot.ID, Slot.ARGUMENTS)):
         return None
     opening, closing = str(parts[0]), str(parts[-1])
-    return CallForm(opening, parts[1:-1], None, closing, {}, {}) if opening.strip() else None
+    # A brace would be a JSON object with more in it than we can account for.
+    return CallForm(opening, parts[1:-1], None, closing, {}, {}) if opening.strip() and "{" not in opening else None
 
 
 def _parses(reply: str, form: CallForm, reasoning: Reasoning | None) -> bool:

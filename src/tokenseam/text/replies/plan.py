@@ -8,9 +8,9 @@ from typing import Any
 from tokenseam.errors import TokenseamError
 from tokenseam.params import StructuredOutputsParams
 from tokenseam.text.codec import Codec
-from tokenseam.text.replies.call_form import NAME_PATTERN, CallForm
+from tokenseam.text.replies.call_form import NAME_PATTERN
 from tokenseam.text.replies.call_grammar import call_grammar
-from tokenseam.text.replies.format import ReplyFormat
+from tokenseam.text.replies.format import ReplyFormat, reply_format
 from tokenseam.text.replies.parser import ExpectedCalls, ReplyParser
 from tokenseam.text.reply import Reasoning, Reply
 
@@ -31,7 +31,6 @@ class ReplyPlan:
 
 
 def plan_reply(
-    format: ReplyFormat,
     codec: Codec,
     prompt_ids: Sequence[int],
     tools: Sequence[Mapping[str, Any]] | None = None,
@@ -42,10 +41,20 @@ def plan_reply(
     """`tools` and `tool_choice` are as in OpenAI's API. `continues` says that the prompt ends inside the reply."""
     schemas = _schemas(tools or ())
     forced = _forced(tool_choice, schemas)
+    format = reply_format(codec, with_tools=bool(schemas))
     reply = Reply(fresh=not continues, reasoning=_reasoning(format, codec, prompt_ids, continues))
+    if schemas and not format.shows_tools:
+        raise TokenseamError(
+            "this model's chat template ignores tools, so the model would never see them: "
+            "leave tools out, or give a template that writes them with --chat-template"
+        )
     if not schemas or tool_choice == "none":
         return ReplyPlan(reply)
-    form = _require_form(format)
+    if (form := format.calls) is None:
+        raise TokenseamError(
+            "this model's chat template writes tool calls in a form that tokenseam cannot parse: "
+            'set tool_choice to "none" and read any calls from the content'
+        )
     # As in OpenAI's API, a named function is called exactly once.
     parallel = parallel_tool_calls is not False and form.between is not None and not isinstance(tool_choice, Mapping)
     strict = {tool["function"]["name"] for tool in tools or () if tool["function"].get("strict")}
@@ -60,20 +69,6 @@ def plan_reply(
         StructuredOutputsParams(grammar=grammar) if grammar else None,
         ExpectedCalls(form, frozenset(schemas), parallel),
     )
-
-
-def _require_form(format: ReplyFormat) -> CallForm:
-    if not format.shows_tools:
-        raise TokenseamError(
-            "this model's chat template ignores tools, so the model would never see them: "
-            "leave tools out, or give a template that writes them with --chat-template"
-        )
-    if format.calls is None:
-        raise TokenseamError(
-            "this model's chat template writes tool calls in a form that tokenseam cannot parse: "
-            'set tool_choice to "none" and read any calls from the content'
-        )
-    return format.calls
 
 
 def _schemas(tools: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
