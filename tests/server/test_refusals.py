@@ -16,6 +16,7 @@ VALID = {
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [97]},
 }
+TOO_MUCH_TEXT = "characters, and may have 500,000"
 JSON = {"content-type": "application/json"}
 
 
@@ -72,7 +73,13 @@ def test_bad_generation_options(random_server, path, fields, cause):
         (COMPLETIONS, {"prompt": [1] * 2000, "n": 128, "echo": True, "logprobs": 20}, "would repeat 5,376,000"),
         (COMPLETIONS, {"prompt": ["a"] * 1025}, "up to 1024"),
         (COMPLETIONS, {"prompt": "a" * 500_001}, "500,001 characters"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"text": "a" * 300_000}] * 2}]}, "600,000 characters"),
+        (COMPLETIONS, {"prompt": ["a"] * 1000, "allowed_token_ids": [1] * 4000}, "send fewer prompts"),
+        (COMPLETIONS, {"prompt": ["a"] * 1000, "structured_outputs": {"regex": "a" * 8000}}, "send fewer prompts"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"text": "a" * 300_000}] * 2}]}, TOO_MUCH_TEXT),
+        (CHAT, {"messages": [{"role": "assistant", "reasoning_content": "a" * 500_000}]}, TOO_MUCH_TEXT),
+        (CHAT, {"tools": [{"function": {"name": "f", "description": "a" * 500_000}}]}, TOO_MUCH_TEXT),
+        (CHAT, {"documents": [{"text": "a" * 500_000}]}, TOO_MUCH_TEXT),
+        (CHAT, {"chat_template_kwargs": {"notes": [[]] * 200_000}}, TOO_MUCH_TEXT),
         (CHAT, {"documents": [{"text": "a"}]}, "documents"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
         (COMPLETIONS, {"suffix": "end"}, "'suffix' is not supported"),

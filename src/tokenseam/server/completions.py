@@ -7,7 +7,7 @@ from tokenseam.job import Job
 from tokenseam.params import SamplingParams
 from tokenseam.results import Output, Result, TokenLogprob
 from tokenseam.server.exchange import Exchange
-from tokenseam.server.limits import check_echo_size
+from tokenseam.server.limits import check_batch_options, check_echo_size
 from tokenseam.server.logprobs import completion_logprobs, prompt_logprobs
 from tokenseam.server.prompts import text_ids
 from tokenseam.server.sampling import requested_structure, sampling_params
@@ -16,6 +16,8 @@ from tokenseam.server.service import Service
 from tokenseam.text.codec import Codec
 from tokenseam.text.watch.rules import compile_rules
 from tokenseam.text.watch.watcher import TextWatcher
+
+_PER_PROMPT_OPTIONS = {"allowed_token_ids", "logit_bias", "response_format", "structured_outputs"}
 
 
 class _Echo(NamedTuple):
@@ -39,6 +41,7 @@ class CompletionExchange(Exchange):
 
     def prepare(self) -> list[Job]:
         request, codec = self._request, self._pipeline.codec
+        check_batch_options(len(self._prompts), len(request.model_dump_json(include=_PER_PROMPT_OPTIONS)))
         tops = (request.prompt_logprobs, request.logprobs if request.echo else None)
         prompt_top = max((top for top in tops if top is not None), default=None)
         params = sampling_params(

@@ -17,6 +17,8 @@ MAX_ECHOED_VALUES = 2_000_000
 # Encoding takes hundreds of bytes a character, so text that is far too long is refused before it is encoded.
 MAX_CHARACTERS_PER_TOKEN = 32
 ALWAYS_ENCODED_CHARACTERS = 500_000
+# Lists of ids and formats are checked again for each prompt of a batch.
+MAX_BATCH_OPTION_CHARACTERS = 8_000_000
 
 
 def check_text_size(characters: int, window: int) -> None:
@@ -25,6 +27,14 @@ def check_text_size(characters: int, window: int) -> None:
         raise ApiError(
             f"the prompt has {characters:,} characters, and may have {most:,} with a window of {window} tokens: "
             "shorten it"
+        )
+
+
+def check_batch_options(prompts: int, characters: int) -> None:
+    if prompts * characters > MAX_BATCH_OPTION_CHARACTERS:
+        raise ApiError(
+            f"{prompts:,} prompts times {characters:,} characters of allowed_token_ids, logit_bias and format are more "
+            f"than {MAX_BATCH_OPTION_CHARACTERS:,}: send fewer prompts at once"
         )
 
 

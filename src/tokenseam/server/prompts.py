@@ -1,5 +1,6 @@
 """A request's text or messages as ids. /tokenize comes here too, so it shows what generation runs."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,7 +19,10 @@ def text_ids(pipeline: Pipeline, text: str, add_special_tokens: bool) -> list[in
 
 def conversation_ids(pipeline: Pipeline, messages: Sequence[Message], request: Conversation) -> list[int]:
     codec = pipeline.codec
-    check_text_size(sum(map(_characters, messages)), pipeline.window)
+    chat = [message.model_dump(exclude_none=True) for message in messages]
+    # A template may write any of this, not only the messages' content.
+    given = [chat, request.tools, request.documents, request.chat_template_kwargs, request.reasoning_effort]
+    check_text_size(len(json.dumps(given, ensure_ascii=False)), pipeline.window)
     continues, variables = request.continue_final_message, dict(request.chat_template_kwargs)
     if continues and request.add_generation_prompt:
         raise ApiError(
@@ -33,7 +37,7 @@ def conversation_ids(pipeline: Pipeline, messages: Sequence[Message], request: C
         variables["reasoning_effort"] = request.reasoning_effort
     encode = partial(
         codec.encode_chat,
-        [dict(message) for message in messages],
+        chat,
         request.tools or None,
         request.add_generation_prompt is not False,
         continue_final_message=continues,
@@ -44,9 +48,3 @@ def conversation_ids(pipeline: Pipeline, messages: Sequence[Message], request: C
         if request.documents and ids == encode():
             raise ApiError("this model's template does not show documents: put them in a message", "documents")
     return ids
-
-
-def _characters(message: Message) -> int:
-    if isinstance(message.content, list):
-        return sum(len(str(part.get("text", ""))) for part in message.content)
-    return len(message.content or "")
