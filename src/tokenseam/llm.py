@@ -16,6 +16,7 @@ from tokenseam.params import SamplingParams
 from tokenseam.pipeline import CONTINUATION, Location, Pipeline, load_pipeline
 from tokenseam.results import Result, Score
 from tokenseam.text.codec import Codec
+from tokenseam.text.replies.plan import plan_reply
 from tokenseam.text.reply import Reply
 
 Text = str | Sequence[int]
@@ -45,6 +46,9 @@ class LLM:
         max_num_seqs: int = MAX_TRACKS,
         draft_model: Location | None = None,
         prompt_lookup: bool = False,
+        trust_remote_code: bool = False,
+        backend_model: str | None = None,
+        backend_timeout: float | None = None,
     ) -> None:
         pipeline = load_pipeline(
             model,
@@ -61,6 +65,9 @@ class LLM:
             max_num_seqs=max_num_seqs,
             draft_model=draft_model,
             prompt_lookup=prompt_lookup,
+            trust_remote_code=trust_remote_code,
+            backend_model=backend_model,
+            backend_timeout=backend_timeout,
         )
         self._attach(pipeline)
 
@@ -180,13 +187,15 @@ class LLM:
             )
             for each in (messages if several else [messages])
         ]
-        return self._jobs(prompts, params, Reply(fresh=not continues))
+        replies = [plan_reply(self.codec, prompt, continues=continues).reply for prompt in prompts]
+        return self._jobs(prompts, params, replies)
 
-    def _jobs(self, prompts: Sequence[Sequence[int]], params: Params, reply: Reply) -> list[Job]:
+    def _jobs(self, prompts: Sequence[Sequence[int]], params: Params, reply: Reply | list[Reply]) -> list[Job]:
         each: Any = params if _is_list(params) else [SamplingParams() if params is None else params] * len(prompts)
         if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
             raise TokenseamError(f"params must be one SamplingParams, or one for each of the {len(prompts)} prompts")
-        return [self._pipeline.prepare(prompt, each[index], reply, index) for index, prompt in enumerate(prompts)]
+        replies = reply if isinstance(reply, list) else [reply] * len(prompts)
+        return list(map(self._pipeline.prepare, prompts, each, replies, range(len(prompts))))
 
     def _whole(self, jobs: list[Job]) -> list[Result]:
         pieces: list[list[Result]] = [[] for _ in jobs]

@@ -3,15 +3,20 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import zip_longest
 from numbers import Integral
 from typing import Any
 
-from tokenseam.checkpoint.files import find_checkpoint
+from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
+from tokenseam.checkpoint.settings import size as read_size
 from tokenseam.defaults import read_defaults, resolve, resolve_sampling
 from tokenseam.engine.beams import BeamOptions, BeamSearch
 from tokenseam.engine.engine import MAX_TRACKS, Engine, Speculator
 from tokenseam.engine.generation import Completion, Generation, Prompted
+from tokenseam.engine.remote.connecting import Expected, connect
+from tokenseam.engine.remote.engine import RemoteEngine
+from tokenseam.engine.remote.generation import RemoteGeneration, refuse_inexact
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.errors import TokenseamError
 from tokenseam.job import Job
@@ -24,6 +29,7 @@ from tokenseam.text.watch.rules import compile_rules
 from tokenseam.text.watch.watcher import TextWatcher
 
 Location = str | os.PathLike[str]
+AnyEngine = Engine | RemoteEngine
 CONTINUATION = Reply()
 
 
@@ -31,11 +37,15 @@ CONTINUATION = Reply()
 class Pipeline:
     name: str
     codec: Codec
-    engine: Engine
+    engine: AnyEngine
     window: int
     backend: str
     dtype: str
     defaults: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def vocab_size(self) -> int:
+        return (self.engine if isinstance(self.engine, RemoteEngine) else self.engine.runtime).vocab_size
 
     def prepare(
         self, prompt_ids: Sequence[int], params: SamplingParams, reply: Reply = CONTINUATION, prompt_index: int = 0
@@ -45,26 +55,31 @@ class Pipeline:
         prompt = self.checked_ids("the prompt", prompt_ids)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.checked_ids(name, getattr(params, name) or ())
-        if params.num_beams > 1 and self.engine.speculator:
+        if params.num_beams > 1 and isinstance(self.engine, Engine) and self.engine.speculator:
             raise TokenseamError("num_beams cannot work with draft_model or prompt_lookup: drop one of them")
         eos_ids = self.codec.require_stop_ids() if max_tokens and not params.ignore_eos else self.codec.stop_token_ids
-        watcher = TextWatcher(compile_rules(self.codec, params, eos_ids), prompt, max_tokens, reply)
-        sampling = resolve_sampling(params, self.defaults, self.engine.runtime.vocab_size)
+        rules = compile_rules(self.codec, params, eos_ids)
+        watcher = TextWatcher(rules, prompt, max_tokens, reply)
+        completions = [Completion(index, watcher.copy()) for index in range(params.n)]
+        sampling = resolve_sampling(params, self.defaults, self.vocab_size)
         limits = (max_tokens, params.logprobs, params.prompt_logprobs)
         request: Prompted[TextWatcher]
-        if params.num_beams > 1 and max_tokens:
+        if isinstance(self.engine, RemoteEngine):
+            refuse_inexact(params, sampling)
+            request = RemoteGeneration(prompt, sampling, completions, *limits)
+            request.stop_ids = [token for token in rules.stop_ids if token < self.vocab_size]
+        elif params.num_beams > 1 and max_tokens:
             length_penalty = resolve(params, self.defaults, "length_penalty")
             beams = BeamOptions(
                 params.num_beams, params.n, params.num_beam_groups, params.diversity_penalty, length_penalty
             )
             request = BeamSearch(prompt, sampling, watcher, beams, *limits)
         else:
-            completions = [Completion(index, watcher.copy()) for index in range(params.n)]
             request = Generation(prompt, sampling, completions, *limits)
         return Job(request, self.codec.table, prompt_index)
 
     def checked_ids(self, what: str, ids: Iterable[int]) -> list[int]:
-        size = self.engine.runtime.vocab_size
+        size = self.vocab_size
         checked = list(ids)
         for index, token in enumerate(checked):
             if type(token) is not int:
@@ -103,28 +118,75 @@ def load_pipeline(
     max_num_seqs: int = MAX_TRACKS,
     draft_model: Location | None = None,
     prompt_lookup: bool = False,
+    trust_remote_code: bool = False,
+    backend_model: str | None = None,
+    backend_timeout: float | None = None,
 ) -> Pipeline:
     check_number("max_num_seqs", max_num_seqs, Integral, 1)
     if draft_model is not None and prompt_lookup:
         raise TokenseamError("draft_model cannot work with prompt_lookup: drop one of them")
+    is_remote = "://" in str(backend)
+    if is_remote:
+        _refuse(
+            "a remote backend, where it is the server's to set",
+            dtype=None if dtype == "auto" else dtype,
+            threads=threads,
+            cache_size=cache_size,
+            draft_model=draft_model,
+            prompt_lookup=prompt_lookup or None,
+        )
+    else:
+        _refuse("a backend that is not a URL", backend_model=backend_model, backend_timeout=backend_timeout)
     checkpoint = find_checkpoint(model, revision)
     codec = Codec.load(
         checkpoint, chat_template, tokenizer=tokenizer, eos_token=eos_token, allow_control_text=allow_control_text
     )
     defaults = read_defaults(checkpoint)
+    if is_remote:
+        remote, window = connect(
+            backend,
+            _expected(checkpoint, codec),
+            served_name=backend_model,
+            timeout=backend_timeout,
+            max_model_len=max_model_len,
+            max_calls=max_num_seqs,
+        )
+        urls = ",".join(server.url for server in remote.servers)
+        return Pipeline(checkpoint.name, codec, remote, window, urls, "unknown", defaults)
     draft_checkpoint = None if draft_model is None else find_checkpoint(draft_model)
     if draft_checkpoint:
         _check_same_tokens(codec.table, Codec.load(draft_checkpoint).table, draft_checkpoint.name)
 
-    target = load_runtime(
-        checkpoint, backend, dtype, max_model_len=max_model_len, threads=threads, cache_size=cache_size
-    )
+    load = partial(load_runtime, threads=threads, cache_size=cache_size, trust_remote_code=trust_remote_code)
+    target = load(checkpoint, backend, dtype, max_model_len=max_model_len)
     speculator: Speculator | None = PromptLookup() if prompt_lookup else None
     if draft_checkpoint:
-        draft = load_runtime(draft_checkpoint, backend, dtype, threads=threads, cache_size=cache_size)
+        draft = load(draft_checkpoint, backend, dtype)
         speculator = DraftModel(draft.runtime, draft.window, target.runtime)
     engine = Engine(target.runtime, speculator, max_tracks=max_num_seqs)
     return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults)
+
+
+def _refuse(backend: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise TokenseamError(f"{name} cannot work with {backend}: leave it out")
+
+
+def _expected(checkpoint: Checkpoint, codec: Codec) -> Expected:
+    """The tokens that every decoder spells alike: whole characters, and for added tokens only ASCII."""
+    config, table = checkpoint.config("config.json"), codec.table
+    if isinstance(config.get("text_config"), dict):
+        config |= config["text_config"]
+    vocab_size = read_size(config, "vocab_size", len(table.token_bytes))
+    added = {*codec.files.vocabulary.markers.values(), *table.control_ids}
+    plain: dict[int, str] = {}
+    special: dict[int, str] = {}
+    for token, data in enumerate(table.token_bytes[:vocab_size]):
+        text = data.decode(errors="replace")
+        if text and "\ufffd" not in text and (token not in added or text.isascii()):
+            (special if token in table.control_ids else plain)[token] = text
+    return Expected(checkpoint.name, vocab_size, plain, special)
 
 
 def _check_same_tokens(target: TokenTable, draft: TokenTable, draft_name: str) -> None:

@@ -39,17 +39,28 @@ class ModelOptions:
     """What every command that runs a model takes. The names are `LLM`'s."""
 
     model: Model
-    backend: Annotated[str, _model(help="What runs the model: auto or openvino.")] = "auto"
+    backend: Annotated[
+        str, _model(help="What runs the model: auto, openvino, torch, or servers' URLs separated by commas.")
+    ] = "auto"
+    backend_model: Annotated[
+        str | None, _model(metavar="NAME", help="Which of a remote backend's models to use, if it has several.")
+    ] = None
+    backend_timeout: Annotated[
+        float | None, _model(metavar="SECONDS", help="How long a remote backend may be silent.", show_default="300")
+    ] = None
     dtype: Annotated[str, _model(help="The precision, such as float32 or bfloat16. auto never quantizes.")] = "auto"
     revision: Revision = None
     tokenizer: Tokenizer = None
     chat_template: ChatTemplate = None
     eos_token: EosToken = None
     allow_control_text: AllowControlText = False
+    trust_remote_code: Annotated[
+        bool, _model("--trust-remote-code", help="Let the torch backend run the Python code among a model's files.")
+    ] = False
     max_model_len: Annotated[int | None, _model(help="The window in tokens.", show_default="the model's")] = None
     threads: Annotated[int | None, _model(help="Threads to compute on.", show_default="all cores")] = None
     cache_size: Annotated[float | None, _model(metavar="GIB", help="The most memory for cached tokens.")] = None
-    max_num_seqs: Annotated[int, _model(help="The most sequences in one step.")] = 256
+    max_num_seqs: Annotated[int, _model(help="The most sequences in one step, or at each remote backend.")] = 256
 
     def keywords(self) -> dict[str, Any]:
         return asdict(self)

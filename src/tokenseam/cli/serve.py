@@ -35,9 +35,6 @@ def serve(
         list[str] | None,
         Option(metavar="ORIGINS", help="Web origins that may call the server: a JSON list, or separated by commas."),
     ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Accepted as in vLLM. No code from a model's files is ever run.")
-    ] = False,
 ) -> None:
     """Serve a model through OpenAI's API, with a playground page."""
     if bool(loading.model) == bool(named_model):
@@ -45,8 +42,6 @@ def serve(
     if any(not key or key != key.strip() for key in api_key or ()):
         raise TokenseamError("--api-key is empty or has spaces around it: give the key alone")
     origins = [origin for value in allowed_origins or () for origin in _origins(value)]
-    if trust_remote_code:
-        notify("--trust-remote-code has no effect: no code from a model's files is run.")
 
     from tokenseam.pipeline import load_pipeline
     from tokenseam.server.listening import bind, create_server, drain_on_signals, url_of
