@@ -1,8 +1,8 @@
 """LLM: generation, chat and scoring for callers in Python."""
 
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -74,6 +74,7 @@ class LLM:
     def _attach(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._lock = threading.Lock()
+        self._queue = threading.Lock()
         self._abandoned: list[Request] = []
         self.codec: Codec = pipeline.codec
         self.max_model_len = pipeline.window
@@ -86,8 +87,16 @@ class LLM:
         return replace(self._pipeline.engine.stats)
 
     def reset_prefix_cache(self) -> None:
-        with self._lock:
+        with self._turn():
             self._pipeline.engine.reset()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Whoever waits for the lock holds the queue, so a thread that steps in a loop cannot take the lock back."""
+        with ExitStack() as held:
+            with self._queue:
+                held.enter_context(self._lock)
+            yield
 
     def generate(self, prompts: Text | Sequence[Text], params: Params = None) -> list[Result]:
         """A result for each prompt. Markers in a text count as their tokens, and nothing is added to ids."""
@@ -216,7 +225,7 @@ class LLM:
         last_step = None
         try:
             while open_requests:
-                with self._lock:
+                with self._turn():
                     while self._abandoned:
                         engine.cancel(self._abandoned.pop())
                     if last_step is None:

@@ -66,7 +66,7 @@ def test_a_decoder_may_hide_special_tokens_and_move_spaces(server, connect, code
     assert connect(server).generate("a", SHORT)
 
 
-def test_a_real_vocabulary_passes_as_transformers_decodes_it(start, connect, smollm):
+def test_a_real_vocabulary_passes_as_its_own_library_decodes_it(start, connect, smollm):
     from tokenizers import Tokenizer
 
     codec = Codec.load(smollm)
