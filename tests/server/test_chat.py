@@ -54,6 +54,13 @@ def test_a_character_over_several_tokens_is_streamed_once_with_all_their_bytes_a
     assert (end.choices[0].token_ids, end.choices[0].finish_reason) == ([END], "stop")
 
 
+def test_a_stream_opens_no_choice_for_a_beam_that_the_rules_left_no_room_for(client):
+    fields = {"use_beam_search": True, "structured_outputs": {"choice": ["a", "b"]}}
+    with client.chat.completions.stream(model="fake", messages=HI, n=3, extra_body=fields) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert sorted((each.message.content, each.finish_reason) for each in choices) == [("a", "stop"), ("b", "stop")]
+
+
 def test_continuous_usage(saying):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = saying("ab").chat.completions.create(model="fake", messages=HI, stream=True, stream_options=options)

@@ -80,7 +80,8 @@ class ChatExchange(Exchange):
             self._has_opened = True
             # All at once and in order, which OpenAI's client needs: an output may hold its first text back.
             opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-            for index in range(self._request.n):
+            # Beams all come at the end, and the rules may have left fewer than were asked for.
+            for index in range(len(result.outputs) if self._request.use_beam_search else self._request.n):
                 yield {"choices": [{"index": index} | opening]} | ({} if index else self._about_prompt(result))
         for output in result.outputs:
             delta, rest = self._read(output)
