@@ -1,14 +1,17 @@
 import pytest
-from gguf import GGUFWriter, TokenType
+from gguf import GGUFEndian, GGUFReader, GGUFWriter, TokenType
 from vocabularies import user, write_byte_level
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.checkpoint.files import find_checkpoint
 from tokenseam.checkpoint.gguf_metadata import gguf_files
+from tokenseam.checkpoint.gguf_reader import QuickReader
 
 
-def write_gguf(path):
-    writer = GGUFWriter(path, "llama")
+def write_gguf(path, endianess=GGUFEndian.LITTLE):
+    writer = GGUFWriter(path, "llama", endianess=endianess)
+    writer.add_array("nested", [[1, 2], [3]])
+    writer.add_token_scores([0.5, -1.0, 2.0, 0.0, 1.5])
     writer.add_tokenizer_model("llama")
     writer.add_token_list(["<s>", "</s>", "<eot>", "▁a", "<0x0A>"])
     writer.add_token_types([*[TokenType.CONTROL] * 3, TokenType.NORMAL, TokenType.BYTE])
@@ -49,12 +52,21 @@ def test_several_files_need_a_choice(tmp_path):
         Codec.load(tmp_path)
 
 
-@pytest.mark.parametrize("size", [0, 3, 30, 200])
-def test_a_cut_file_is_refused(tmp_path, size):
+@pytest.mark.parametrize("endianess", GGUFEndian)
+def test_the_quick_reader_reads_what_the_packages_own_does(tmp_path, endianess):
+    path = write_gguf(tmp_path / "model.gguf", endianess)
+    quick, own = QuickReader(path).fields, GGUFReader(path).fields
+    assert {key: field.contents() for key, field in quick.items()} == {key: own[key].contents() for key in own}
+    assert len(quick["tokenizer.ggml.scores"].data) == 1, "the package no longer calls the method that we replace"
+
+
+def test_a_file_cut_anywhere_is_refused(tmp_path):
     path = write_gguf(tmp_path / "model.gguf")
-    path.write_bytes(path.read_bytes()[:size])
-    with pytest.raises(TokenseamError, match="not a whole GGUF file"):
-        Codec.load(path)
+    whole = path.read_bytes()
+    for size in range(len(whole)):
+        (cut := tmp_path / f"{size}.gguf").write_bytes(whole[:size])
+        with pytest.raises(TokenseamError, match="not a whole GGUF file"):
+            Codec.load(cut)
 
 
 @pytest.mark.parametrize(

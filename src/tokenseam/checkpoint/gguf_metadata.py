@@ -1,6 +1,7 @@
 """What a GGUF file says about its tokenizer."""
 
 import re
+import struct
 from typing import Any
 
 from tokenseam.checkpoint.files import Checkpoint
@@ -23,14 +24,14 @@ def own_gguf_file(checkpoint: Checkpoint) -> str | None:
 
 def read_gguf_metadata(checkpoint: Checkpoint, file: str) -> dict[str, Any]:
     """The values under `tokenizer.`, without that prefix. Merges and scores, which only tokenizing needs, are left."""
-    from gguf import GGUFReader
+    from tokenseam.checkpoint.gguf_reader import QuickReader
 
     path = checkpoint.path(file)
     try:
         return {
             key.removeprefix("tokenizer."): field.contents()
-            for key, field in GGUFReader(path).fields.items()
+            for key, field in QuickReader(path).fields.items()
             if key.startswith("tokenizer.") and not key.endswith((".merges", ".scores"))
         }
-    except (OSError, ValueError, IndexError, KeyError) as error:
+    except (OSError, ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
         raise TokenseamError(f"{path} is not a whole GGUF file ({first_line(error)}): download it again") from error

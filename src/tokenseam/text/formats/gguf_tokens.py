@@ -18,6 +18,8 @@ def gguf_vocabulary(file: str, metadata: Mapping[str, Any]) -> Vocabulary:
         refuse()
     token_bytes, markers, special_ids = [], {}, set()
     types = metadata.get("ggml.token_type") or [TokenType.NORMAL] * len(pieces)
+    if len(types) != len(pieces):
+        raise TokenseamError(f"{file} has {len(pieces)} tokens and {len(types)} token types: convert the model again")
     for token, (piece, token_type) in enumerate(zip(pieces, types, strict=True)):
         if token_type in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED):
             markers[piece] = token
