@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from vocabularies import said, user, write_byte_level
+from vocabularies import said, user, write_byte_level, write_configs
 
 from tokenseam import Codec
 
@@ -47,6 +47,17 @@ def test_a_chat_from_flags_a_list_or_a_request(command, model, tmp_path):
     ):
         report = json.loads(command("tokens", model, *arguments, "--json").out)
         assert report["token_ids"] == Codec.load(model).encode_chat(messages)
+
+
+def test_a_request_is_read_as_the_server_reads_it(command, model, tmp_path):
+    source = "{{ messages[0].content }} {{ reasoning_effort }} {{ mood }} {{ add_generation_prompt }}"
+    (tmp_path / "own.jinja").write_text(source)
+    request = {"messages": user("hi"), "reasoning_effort": "low", "chat_template_kwargs": {"mood": "calm"}}
+    arguments = ["tokens", model, "--messages", tmp_path / "chat.json", "--chat-template", tmp_path / "own.jinja"]
+    write_configs(tmp_path, chat=request | {"add_generation_prompt": None})
+    assert "".join(json.loads(command(*arguments, "--json").out)["tokens"]) == "hi low calm True"
+    write_configs(tmp_path, chat=request | {"chat_template": source})
+    assert command(*arguments).refused("its own chat_template")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from fakes import fake_llm, random_model
 from vocabularies import GPT2, MISTRAL_V1, cached_codec, said, user
 from watching import stream, watch
 
-from tokenseam import SamplingParams, TokenseamError
+from tokenseam import Codec, SamplingParams, TokenseamError
 
 
 @pytest.mark.parametrize("name", ["mistral-7b-instruct-v0.2", "llama-3.2-3b-instruct"])
@@ -79,6 +79,8 @@ def test_bad_words_have_no_dummy_space(real, smollm):
         ("decode", [[-1]], "whole number"),
         ("decode", ["hi"], "whole number"),
         ("decode", [5], "list of ids"),
+        ("decode", [np.array(5)], "list of ids"),
+        ("decode", [b"hi"], "list of ids"),
         ("encode_pair", ["a", None], "must be a string"),
         ("encode_choices", ["a", "bc"], "list of strings"),
         ("bad_words_token_ids", [["a", " "]], "blank"),
@@ -87,6 +89,22 @@ def test_bad_words_have_no_dummy_space(real, smollm):
 def test_wrong_calls_are_refused(method, arguments, cause):
     with pytest.raises(TokenseamError, match=cause):
         getattr(cached_codec(GPT2), method)(*arguments)
+
+
+@pytest.mark.parametrize("option", ["model", "chat_template", "tokenizer"])
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [(5, "name or a path"), ("/" + "a" * 5000, "too long"), ("~no-such-user/a", "home directory")],
+    ids=["number", "overlong", "unknown user"],
+)
+def test_a_wrong_location_is_refused(option, given, cause):
+    with pytest.raises(TokenseamError, match=cause):
+        Codec.load(**{"model": MISTRAL_V1, option: given})
+
+
+def test_a_template_given_as_text_is_told_from_a_missing_file():
+    with pytest.raises(TokenseamError, match="save it in a file"):
+        Codec.load(MISTRAL_V1, "{{ messages }}" * 100)
 
 
 def test_loading_imports_no_runtime_and_no_other_formats_library():

@@ -72,9 +72,15 @@ def tokens(
 def _read_request(path: Path) -> dict[str, Any]:
     value = read_json(path)
     request = value if isinstance(value, dict) else {"messages": value}
-    if "messages" not in request:
+    if request.get("messages") is None:
         raise TokenseamError(f'{path} holds no chat: give a list of messages, or an object with "messages"')
-    return {argument: request[key] for key, argument in _REQUEST_KEYS.items() if key in request}
+    if request.get("chat_template"):
+        raise TokenseamError(f"{path} brings its own chat_template: save it in a file, and give --chat-template")
+    given = {argument: request[key] for key, argument in _REQUEST_KEYS.items() if request.get(key) is not None}
+    variables = given.get("template_kwargs", {})
+    if request.get("reasoning_effort") and isinstance(variables, dict):
+        given["template_kwargs"] = variables | {"reasoning_effort": request["reasoning_effort"]}
+    return given
 
 
 def _report(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) -> dict[str, Any]:

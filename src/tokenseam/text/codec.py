@@ -1,9 +1,11 @@
 """`Codec`: everything that turns one model's text into ids and back."""
 
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from numbers import Integral
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
@@ -40,12 +42,12 @@ class Codec:
         self._allow_control_text = allow_control_text
         self._mistral = vocabulary.mistral_tokenizer if chat_template is None else None
         self._why_no_template = f"{files.model.name} has no chat template: {HOW_TO_SUPPLY}"
+        self.bos_token_id = _bos_id(files)
         self._template = template = None if self._mistral else self._find_template(chat_template)
         sources = template.sources if template else {}
         self.chat_template: str | None = sources.get("default") or next(iter(sources.values()), None)
         self.chat_template_origin = "mistral-common" if self._mistral else template.origin if template else None
 
-        self.bos_token_id = _bos_id(files)
         self.stop_sources = declared_stop_sources(files, eos_token)
         samples = render_samples(template) if template else Samples()
         special = special_ids(files)
@@ -72,7 +74,14 @@ class Codec:
         allow_control_text: bool = False,
     ) -> "Codec":
         """Read a folder, a Hub id or a vocabulary file. No weights are read and none of the model's code runs."""
-        checkpoint = model if isinstance(model, Checkpoint) else find_checkpoint(model, revision)
+        for what, given in (("chat template", chat_template), ("tokenizer", tokenizer)):
+            if given is not None:
+                _check_location(given, what)
+        if isinstance(model, Checkpoint):
+            checkpoint = model
+        else:
+            _check_location(model, "model")
+            checkpoint = find_checkpoint(model, revision)
         return cls(read_model_files(checkpoint, tokenizer), chat_template, eos_token, allow_control_text)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -87,11 +96,8 @@ class Codec:
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         """The text of a sequence from its start. Bytes that are not UTF-8 become U+FFFD."""
-        listed = list(ids) if isinstance(ids, Iterable) else [None]
-        if not all(isinstance(token, int | Integral) and token >= 0 for token in listed):
-            raise TokenseamError("only a list of ids can be decoded, each a whole number from 0")
         skipped = self.table.special_ids if skip_special_tokens else frozenset()
-        data = b"".join(self.table.bytes_of(token) for token in listed if token not in skipped)
+        data = b"".join(self.table.bytes_of(token) for token in _ids(ids) if token not in skipped)
         return (data.removeprefix(b" ") if self.table.dummy_space else data).decode(errors="replace")
 
     def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
@@ -163,8 +169,9 @@ class Codec:
 
     def _find_template(self, given: Location | None) -> ChatTemplate | None:
         """A fault in the user's template is refused at once. One in the model's waits for a chat."""
+        named = _named_tokens(self.files, self.bos_token_id)
         if given is not None:
-            template = ChatTemplate(given_templates(self.files, given), self.files.named)
+            template = ChatTemplate(given_templates(self.files, given), named)
             template.compiled("default")
             return template
         try:
@@ -172,7 +179,7 @@ class Codec:
         except TokenseamError as error:
             self._why_no_template = str(error)
             return None
-        return ChatTemplate(templates, self.files.named) if templates else None
+        return ChatTemplate(templates, named) if templates else None
 
     def _require_template(self) -> ChatTemplate:
         if self._template is None:
@@ -185,7 +192,7 @@ class Codec:
                 "mistral-common never lets text spell a control token: drop --allow-control-text, "
                 "or give a --chat-template"
             )
-        return encode_mistral_chat(open_tokenizer, chat)
+        return encode_mistral_chat(open_tokenizer(), chat, self.encode_literal)
 
     def _encode_open(self, text: str) -> list[int]:
         ids, prefix = self.encode(text, False), list(self._vocabulary.prefix_ids)
@@ -214,6 +221,36 @@ def _bos_id(files: ModelFiles) -> int | None:
         return files.id_of(files.named.get("bos_token"))
     declared = (config.get("bos_token_id") for config in (files.generation_config, files.model.config("config.json")))
     return next(filter(files.is_id, declared), None)
+
+
+def _named_tokens(files: ModelFiles, bos_id: int | None) -> dict[str, str]:
+    """What a template sees. A BOS or EOS that the files give only as an id would otherwise be written as nothing."""
+    configs = (files.model.config("config.json"), files.generation_config)
+    eos_id = next(filter(files.is_id, (config.get("eos_token_id") for config in configs)), None)
+    ids = {"bos_token": bos_id, "eos_token": eos_id}
+    spellings = {name: files.spelling_of(token) for name, token in ids.items() if token is not None}
+    return {name: each for name, each in spellings.items() if each in files.vocabulary.markers} | files.named
+
+
+def _check_location(given: Any, what: str) -> None:
+    if not isinstance(given, str | os.PathLike):
+        raise TokenseamError(f"the {what} must be a name or a path, not {type(given).__name__}")
+    if what == "chat template" and isinstance(given, str) and ("{{" in given or "{%" in given):
+        raise TokenseamError("the chat template is given as Jinja text: save it in a file, and name the file")
+    try:
+        Path(given).expanduser().exists()
+    except (OSError, RuntimeError, TypeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else first_line(error)
+        raise TokenseamError(f"cannot look for the {what} {str(given)[:200]!r} ({reason}): check the path") from error
+
+
+def _ids(values: Iterable[int]) -> list[int]:
+    """Plain ids from a list, an array or a tensor."""
+    with suppress(TypeError):
+        ids = list(map(operator.index, values))
+        if min(ids, default=0) >= 0 and not isinstance(values, bytes):
+            return ids
+    raise TokenseamError("only a list of ids can be decoded, each a whole number from 0")
 
 
 def _texts(values: Iterable[str], what: str) -> list[str]:

@@ -64,6 +64,8 @@ class ModelFiles:
 
 def read_model_files(model: Checkpoint, tokenizer: Location | None = None) -> ModelFiles:
     """`tokenizer` is one of the model's files, another vocabulary file, a folder or a Hub id."""
+    if tokenizer is None and (path := _vocabulary_among_its_files(model)):
+        model, tokenizer = find_checkpoint(path.parent), path.name
     source, holder, file = _choose_vocabulary(model, tokenizer)
     config = read_tokenizer_config(source)
     gguf_holder, gguf_file = (holder, file) if file.endswith(".gguf") else (model, own_gguf_file(model))
@@ -74,6 +76,14 @@ def read_model_files(model: Checkpoint, tokenizer: Location | None = None) -> Mo
         chosen, vocabulary = load_vocabulary(holder, file, config)
         name = chosen.name
     return ModelFiles(model, source, config, vocabulary, file, name, gguf, read_rt_info(model) or read_rt_info(source))
+
+
+def _vocabulary_among_its_files(model: Checkpoint) -> Path | None:
+    """Where the model is named by its vocabulary file, the files beside it still decide BOS, EOS and the template."""
+    path = Path(model.name).expanduser()
+    is_named = vocabulary_files(model) == [path.name] and path.is_file()
+    beside = ("tokenizer_config.json", "merges.txt")
+    return path if is_named and any(path.with_name(file).is_file() for file in beside) else None
 
 
 def _choose_vocabulary(model: Checkpoint, tokenizer: Location | None) -> tuple[Checkpoint, Checkpoint, str]:

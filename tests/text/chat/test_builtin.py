@@ -1,7 +1,7 @@
 import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
-from vocabularies import MISTRAL_V3, TEKKEN, cached_codec, said, user, write_byte_level
+from vocabularies import MISTRAL_DATA, MISTRAL_V1, MISTRAL_V3, TEKKEN, cached_codec, said, user, write_byte_level
 
 from tokenseam import Codec, TokenseamError
 
@@ -73,7 +73,7 @@ def test_mistrals_last_turn_is_open_or_closed_as_asked():
 @pytest.mark.parametrize(
     ("messages", "options", "cause"),
     [
-        ([said("tool", "5")], {}, "mistral-common refuses"),
+        ([said("tool", "5")], {}, "mistral-common refuses.*lacks 'tool_call_id'"),
         ([said("narrator", "hi")], {}, "mistral-common refuses"),
         (user("hi"), {"documents": [{"text": "a"}]}, "no place for 'documents'"),
         (user("hi"), {"template_kwargs": {"enable_thinking": True}}, "no place for 'enable_thinking'"),
@@ -82,3 +82,22 @@ def test_mistrals_last_turn_is_open_or_closed_as_asked():
 def test_mistrals_refusals_are_ours(messages, options, cause):
     with pytest.raises(TokenseamError, match=cause):
         cached_codec(MISTRAL_V3).encode_chat(messages, **options)
+
+
+@pytest.mark.parametrize("model", [MISTRAL_V3, TEKKEN], ids=["v3", "tekken"])
+@pytest.mark.parametrize("prefill", ["Sure ", "Sure\n", "Sure  ", " "])
+def test_mistrals_prefill_keeps_its_trailing_whitespace(model, prefill):
+    codec = cached_codec(model)
+    text = codec.render_chat([*user("hi"), said("assistant", prefill)], continue_final_message=True)
+    assert text.removeprefix(codec.render_chat(user("hi"))) in (prefill, " " + prefill)
+
+
+def test_mistrals_early_versions_lose_nothing_silently():
+    with pytest.raises(TokenseamError, match="no place for 'tools'"):
+        cached_codec(MISTRAL_V1).encode_chat(user("hi"), TOOLS)
+    second = Codec.load(MISTRAL_DATA / "mistral_instruct_tokenizer_240216.model.v2")
+    result = said("tool", "57", name="add", tool_call_id="abcdefghi")
+    used = [*user("hi"), said("assistant", None, tool_calls=[CALL]), result]
+    assert "57" in second.render_chat(used, TOOLS)
+    with pytest.raises(TokenseamError, match="would drop message 2"):
+        second.encode_chat([*used, said("assistant", "ok"), *user("more")], TOOLS)

@@ -29,6 +29,21 @@ CHATS = {
     "tools used": (tool_chat({"city": "Zürich"}), TOOLS),
 }
 
+# So that refusing everything cannot pass.
+NEED_MORE = {"CohereForAI-c4ai-command-r-plus-tool_use", "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use"}
+NEED_MORE |= {"NousResearch-Hermes-3-Llama-3.1-8B-tool_use"}
+ALWAYS = {"fireworks-ai-llama-3-firefunction-v2"}
+NO_TOOLS = {"HuggingFaceTB-SmolLM3-3B", "google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct"}
+NO_TOOLS |= {"deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"}
+NO_TOOLS |= {"template_alpaca", "template_baichuan", "template_baichuan.old-2024-01", "template_chatml"}
+REFUSING = {
+    "plain": NEED_MORE,
+    "system": NEED_MORE | {"google-gemma-2-2b-it"},
+    "multi-turn": NEED_MORE,
+    "tools offered": {"llama-cpp-deepseek-r1"},
+    "tools used": NO_TOOLS | {"llama-cpp-deepseek-r1"},
+}
+
 
 @pytest.fixture(scope="module")
 def codecs(shared, tmp_path_factory):
@@ -71,7 +86,18 @@ def test_text_and_ids_equal_transformers(codecs, kind, prompted):
             is_right = is_right and codec.encode_chat(messages, tools, prompted) == library.encode(text).ids
             outcomes[name] = "equal" if is_right else (text, expected)
     assert {name: outcome for name, outcome in outcomes.items() if outcome not in ("equal", "refused")} == {}
-    assert list(outcomes.values()).count("equal") >= 18
+    refusing = {name.removesuffix(".jinja") for name, outcome in outcomes.items() if outcome == "refused"}
+    assert refusing == REFUSING[kind] | ALWAYS
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning"])
+@pytest.mark.parametrize("name", ["openai-gpt-oss-120b.jinja", "Qwen-Qwen3-0.6B.jinja"])
+def test_reasoning_is_read_under_any_of_its_names(codecs, name, key):
+    codec, messages = codecs[name], tool_chat({"city": "Zürich"})
+    messages[1][key] = "Hm."
+    text = codec.render_chat(messages, TOOLS)
+    assert "Hm." in text
+    assert text == peer_text(codec.chat_template, messages, TOOLS, add_generation_prompt=True)
 
 
 def test_arguments_may_be_json_and_a_calls_content_null(codecs):

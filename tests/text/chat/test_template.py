@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
 import pytest
-from vocabularies import said, templated, user, write_byte_level
+from vocabularies import controls, said, templated, user, write_byte_level, write_sentencepiece
 
 from tokenseam import Codec, TokenseamError
 
@@ -95,9 +95,33 @@ def test_a_role_without_a_branch_is_an_error(real, content):
         real("phi-3-mini").encode_chat([*user("5 user"), said("tool", content)])
 
 
-def test_tools_that_a_template_never_reads_are_reported(tmp_path, caplog):
-    templated(tmp_path, EACH).encode_chat(user("hi"), [{"name": "f"}])
-    assert "no place for tools" in caplog.text
+@pytest.mark.parametrize("name", ["tools", "documents"])
+@pytest.mark.parametrize(
+    ("source", "warnings"),
+    [
+        ("", 1),
+        ("{# NAME #}You have no NAME.", 1),
+        ("{% set NAME = none %}{{ NAME }}", 1),
+        ("{{ NAME }}", 0),
+        ("{{ NAME[0].name }}{{ NAME | length }}", 0),
+    ],
+)
+def test_what_a_template_never_shows_is_reported_once(tmp_path, caplog, name, source, warnings):
+    codec = templated(tmp_path, source.replace("NAME", name) + EACH)
+    for _ in range(2):
+        codec.encode_chat(user("hi"), **{name: [{"name": "f"}]})
+    assert caplog.text.count(f"no place for {name}") == len(caplog.records) == warnings
+
+
+def test_a_refusal_is_the_assistants_content(codec):
+    assert codec.render_chat([said("assistant", None, refusal="No.")]) == "assistant:No.;"
+
+
+def test_a_bos_and_eos_that_are_named_only_by_id_are_written(tmp_path):
+    with pytest.raises(TokenseamError, match="name bos_token and eos_token"):
+        Codec.load(write_byte_level(tmp_path), "llama-2").encode_chat(user("hi"))
+    codec = Codec.load(write_byte_level(tmp_path, config={"bos_token_id": 1, "eos_token_id": 0}), "llama-2")
+    assert controls(codec, codec.encode_chat([*user("a"), said("assistant", "b"), *user("c")])) == [1, 0, 1]
 
 
 def test_developer_is_system_unless_the_template_knows_it(codec, tmp_path):
@@ -152,6 +176,8 @@ def calling(function):
         (user("hi"), {"template_kwargs": ["a"]}, "must be an object"),
         (user("hi"), {"template_kwargs": {"messages": []}}, "its own argument"),
         (user("hi"), {"template_kwargs": {"now": "soon"}}, "must be a date"),
+        (user("hi"), {"add_generation_prompt": "false"}, "true or false"),
+        ([said("assistant", None, function_call={"name": "f"})], {}, "give it in tool_calls"),
         (calling("f"), {}, "with a name"),
         (calling({"name": "f", "arguments": "{"}), {}, "JSON object"),
         (calling({"name": "f", "arguments": "[" * 100_000}), {}, "JSON object"),
@@ -174,8 +200,9 @@ def test_a_second_call_is_not_dropped(tmp_path):
         codec.encode_chat([message | {"tool_calls": message["tool_calls"] * 2}])
 
 
-def test_threads_share_a_codec(tmp_path):
-    chats = [user(f"{number}<|im_end|>" * (number % 3)) for number in range(90)]
-    shared, alone = Codec.load(write_byte_level(tmp_path), "chatml"), Codec.load(tmp_path, "chatml")
+@pytest.mark.parametrize("write", [write_byte_level, write_sentencepiece])
+def test_threads_share_a_codec(tmp_path, write):
+    chats = [user(f"{number}<|im_end|></s>" * (number % 3)) for number in range(90)]
+    shared, alone = Codec.load(write(tmp_path), "chatml"), Codec.load(tmp_path, "chatml")
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(shared.encode_chat, chats)) == list(map(alone.encode_chat, chats))

@@ -85,6 +85,19 @@ def test_a_named_file_takes_the_configs_beside_it(tmp_path):
         assert (codec.encode(""), codec.stop_token_ids) == ([1], {2, 5})
 
 
+def test_a_model_named_by_its_vocabulary_file_keeps_the_files_beside_it(tmp_path):
+    configs = {"tokenizer_config": {"add_bos_token": True}, "config": {"eos_token_id": 5}}
+    codec = Codec.load(write_sentencepiece(write_byte_level(tmp_path / "both"), **configs) / "tokenizer.model")
+    assert (codec.files.vocabulary_file, codec.encode(""), codec.stop_token_ids) == ("tokenizer.model", [1], {2, 5})
+    byte_level_tokenizer().model.save(str(write_configs(tmp_path / "merges", config={"model_type": "gpt2"})))
+    assert Codec.load(tmp_path / "merges/vocab.json").encode("the") == byte_level_tokenizer().encode("the").ids
+
+
+def test_a_quoted_false_is_not_read_as_true(tmp_path):
+    with pytest.raises(TokenseamError, match=r"add_bos_token.*true or false"):
+        Codec.load(write_sentencepiece(tmp_path, tokenizer_config={"add_bos_token": "false"}))
+
+
 def test_llama_3s_original_file_is_known_without_configs(shared, real):
     codec = Codec.load(shared / "tokenizers/llama-3.2-3b-instruct/original")
     assert codec.table.token_bytes == real("llama-3.2-3b-instruct").table.token_bytes

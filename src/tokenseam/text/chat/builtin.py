@@ -19,6 +19,9 @@ _QWEN_SYSTEM = r"""
 """
 
 _LLAMA_2 = r"""
+{%- if not bos_token or not eos_token -%}
+    {{- raise_exception('it writes BOS and EOS, so name bos_token and eos_token in tokenizer_config.json') -}}
+{%- endif -%}
 {%- set has_system = messages[0].role == 'system' -%}
 {%- set preamble = '<<SYS>>\n' ~ messages[0].content ~ '\n<</SYS>>\n\n' if has_system else '' -%}
 {%- for message in (messages[1:] if has_system else messages) -%}

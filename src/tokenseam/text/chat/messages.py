@@ -34,13 +34,15 @@ class Chat:
 def read_chat(
     messages: object,
     tools: object = None,
-    add_generation_prompt: bool = True,
+    add_generation_prompt: object = True,
     documents: object = None,
-    continue_final_message: bool = False,
+    continue_final_message: object = False,
     template_kwargs: object = None,
 ) -> Chat:
     if not isinstance(template_kwargs, Mapping | None):
         raise TokenseamError("the template's kwargs must be an object of names and values")
+    if isinstance(add_generation_prompt, str) or isinstance(continue_final_message, str):
+        raise TokenseamError("add_generation_prompt and continue_final_message are true or false: drop the quotes")
     variables = dict(template_kwargs or {})
     now = _moment(variables.pop("now", None))
     if taken := [name for name in _RESERVED if name in variables]:
@@ -119,6 +121,8 @@ def _message(what: str, given: Message, copy: Callable[[Any], Any]) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise TokenseamError(f"{what} needs a role, such as system, user, assistant or tool")
+    if "function_call" in message and not message.get("tool_calls"):
+        raise TokenseamError(f"{what} has a function_call, which templates do not read: give it in tool_calls")
     if not _objects(f"the tool_calls of {what}", message.get("tool_calls")):
         message.pop("tool_calls", None)
     if "content" in message:
@@ -126,10 +130,11 @@ def _message(what: str, given: Message, copy: Callable[[Any], Any]) -> Message:
     elif "tool_calls" not in message:
         if message["role"] != "assistant":
             raise TokenseamError(f"{what} has no content: give it a string")
-        message["content"] = ""
+        message["content"] = _content(what, message.get("refusal", ""))
     # Templates read a turn's reasoning under either name.
     if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
-        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+        message["reasoning_content"] = reasoning[0]
+        message.setdefault("thinking", reasoning[0])
     return with_functions(message, lambda function: _function(what, function, copy))
 
 

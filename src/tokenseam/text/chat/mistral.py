@@ -8,27 +8,47 @@ from tokenseam.errors import TokenseamError
 from tokenseam.text.chat.messages import Chat, Message, with_functions
 
 
-def encode_mistral_chat(open_tokenizer: Callable[[], Any], chat: Chat) -> list[int]:
-    if unread := [*(["documents"] if chat.documents else []), *sorted(chat.variables.keys() - {"reasoning_effort"})]:
-        raise TokenseamError(f"mistral-common has no place for {unread[0]!r}: drop it, or give a --chat-template")
-    ends_answered = chat.messages[-1]["role"] == "assistant"
-    try:
-        tokenizer = open_tokenizer()
-        from mistral_common.protocol.instruct.request import ChatCompletionRequest
+def encode_mistral_chat(tokenizer: Any, chat: Chat, encode_literal: Callable[[str], list[int]]) -> list[int]:
+    from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
-        messages: list[Any] = list(map(_openai_message, chat.messages))
-        # The library takes only chats that await a reply, so a closed turn is an open one with its EOS.
-        is_open = chat.continue_final_message or ends_answered
-        if ends_answered and not messages[-1].get("content") and "tool_calls" not in messages[-1]:
+    vocabulary = tokenizer.instruct_tokenizer.tokenizer
+    _refuse_what_would_be_lost(chat, vocabulary.version.value)
+    messages: list[Any] = list(map(_openai_message, chat.messages))
+    last, ending = messages[-1], []
+    # The library takes only chats that await a reply, so a closed turn is an open one with its EOS.
+    is_open = chat.continue_final_message or last["role"] == "assistant"
+    if last["role"] == "assistant":
+        if chat.continue_final_message:
+            # The library would strip these spaces.
+            words = last["content"].rstrip(" ")
+            ending, last["content"] = encode_literal(last["content"][len(words) :]), words
+        else:
+            ending = [vocabulary.eos_id]
+        if not last.get("content") and "tool_calls" not in last:
             messages, is_open = messages[:-1], False
+    try:
         request = ChatCompletionRequest.from_openai(messages, chat.tools, is_open, **chat.variables)
-        ids: list[int] = tokenizer.encode_chat_completion(request).tokens
-    except TokenseamError:
-        raise
+        return [*tokenizer.encode_chat_completion(request).tokens, *ending]
+    except KeyError as error:
+        raise TokenseamError(f"mistral-common refuses this chat, as a message or tool lacks {error}: add it") from error
     except Exception as error:
         raise TokenseamError(f"mistral-common refuses this chat: {' '.join(str(error).split())[:300]}") from error
-    is_closed = ends_answered and not chat.continue_final_message
-    return [*ids, tokenizer.instruct_tokenizer.tokenizer.eos_id] if is_closed else ids
+
+
+def _refuse_what_would_be_lost(chat: Chat, version: str) -> None:
+    unread = sorted(chat.variables.keys() - {"reasoning_effort"})
+    unread += ["documents"] if chat.documents else []
+    unread += ["tools"] if chat.tools and version == "v1" else []
+    if unread:
+        raise TokenseamError(f"mistral-common has no place for {unread[0]!r}: drop it, or give a --chat-template")
+    if version == "v2":
+        last_user = max((index for index, each in enumerate(chat.messages) if each["role"] == "user"), default=0)
+        for number, message in enumerate(chat.messages[:last_user], 1):
+            if "tool_calls" in message or message["role"] == "tool":
+                raise TokenseamError(
+                    f"mistral-common would drop message {number}, as v2 keeps no tool use before the last user "
+                    "message: remove it, or give a --chat-template"
+                )
 
 
 def _openai_message(message: Message) -> Message:

@@ -70,7 +70,6 @@ class ChatTemplate:
 
     def render_whole(self, chat: Chat) -> tuple[Chat, str]:
         """The chat in the shape that this template takes without losing a message, and its text."""
-        self._warn_of_unread(chat)
         errors = []
         for shaped in _shapes(chat):
             try:
@@ -81,6 +80,7 @@ class ChatTemplate:
             except TokenseamError as error:
                 errors.append(error)
             else:
+                self._warn_of_unread(shaped, text)
                 return shaped, text
         raise errors[0]
 
@@ -120,12 +120,18 @@ class ChatTemplate:
             f"the chat template ({self.origin}) would drop {what}: change the chat, or the --chat-template"
         )
 
-    def _warn_of_unread(self, chat: Chat) -> None:
-        source = self.sources[self._name_for(chat)]
-        for name, given in (("tools", chat.tools), ("documents", chat.documents)):
-            if given and name not in self._warned and not re.search(rf"\b{name}\b", source):
+    def _warn_of_unread(self, chat: Chat, text: str) -> None:
+        """Say once that the text is the same without the tools, or without the documents."""
+        for name, without in (("tools", replace(chat, tools=None)), ("documents", replace(chat, documents=None))):
+            if getattr(chat, name) and name not in self._warned and self._writes(without, text):
                 self._warned.add(name)
                 _log.warning("the chat template (%s) has no place for %s, so the model sees none", self.origin, name)
+
+    def _writes(self, chat: Chat, text: str) -> bool:
+        try:
+            return self.render(chat) == text
+        except TokenseamError:
+            return False
 
 
 def _shapes(chat: Chat) -> Iterator[Chat]:

@@ -35,6 +35,8 @@ class TokenizerConfig:
 
     def flag(self, name: str, default: bool) -> bool:
         value = self.options.get(name)
+        if value not in (None, True, False):
+            raise TokenseamError(f"{name} in tokenizer_config.json is {value!r:.40}: make it true or false, unquoted")
         return default if value is None else bool(value)
 
 

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.errors import import_extra
+from tokenseam.errors import TokenseamError, first_line, import_extra
 from tokenseam.text.formats.config import TokenizerConfig
 from tokenseam.text.formats.vocabulary import Vocabulary, segmented_vocabulary
 
@@ -37,4 +37,10 @@ def load_versioned_sentencepiece(source: Checkpoint, file: str, config: Tokenize
 
 def _open(source: Checkpoint, file: str) -> Any:
     library = import_extra("mistral_common.tokens.tokenizers.mistral", "mistral", file)
-    return library.MistralTokenizer.from_file(source.path(file))
+    path = source.path(file)
+    try:
+        return library.MistralTokenizer.from_file(path)
+    except Exception as error:  # It raises AssertionError, KeyError and its own.
+        raise TokenseamError(
+            f"mistral-common cannot use {path} ({first_line(error)}): restore it, or name another with --tokenizer"
+        ) from error
