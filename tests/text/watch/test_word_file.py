@@ -23,6 +23,13 @@ def read(tmp_path, name, content):
         ("a.csv", "id,Word,Why\n1,cat,pet\n2,,none\n3,hot dog\n4,café,\n"),
         ("a.tsv", "id\tphrase\n\tcat\n2\thot dog\n3\tcafé\n"),
         ("a.txt", "```text\ncat\nhot dog\ncafé\n```\n"),
+        ("a.txt", "1. cat\n2) hot dog\n10.\tcafé\n"),
+        ("a.md", "- [ ] cat\n- [x] hot dog\n- [ ] café\n"),
+        ("a.txt", "“cat”, “hot dog”, “café”\n"),
+        ("a.txt", "cat\u200b\n\ufeffhot dog\nca\xadfé\n"),
+        ("a.txt", "cat\u2028hot dog\x0bcafé"),
+        ("a.txt", "cat\uff1bhot dog\uff1bcafé"),
+        ("a.csv", "word,why\ncat,rude; very\nhot dog,a\tb\ncafé,a | b\n"),
         ("a.json", '\ufeff["cat", " hot dog", "", "café"]'),
     ],
 )
@@ -31,8 +38,9 @@ def test_as_people_save_it(tmp_path, name, content):
 
 
 def test_entries_that_only_look_like_layout(tmp_path):
-    content = 'word\n#tag\n"well, well"\n-ish\n'
-    assert read(tmp_path, "a.txt", content) == ["word", "#tag", "well, well", "-ish"]
+    content = 'word\n#tag\n"well, well"\n-ish\n"1. FC"\n"a | b"\n*nods*\n<|end|>\n\'tis\n3.5\n";"\n'
+    expected = ["word", "#tag", "well, well", "-ish", "1. FC", "a | b", "*nods*", "<|end|>", "'tis", "3.5", ";"]
+    assert read(tmp_path, "a.txt", content) == expected
 
 
 @pytest.mark.parametrize(
@@ -40,7 +48,9 @@ def test_entries_that_only_look_like_layout(tmp_path):
     [
         ("a.txt", "\n# nothing\n", "holds no words"),
         ("a.csv", "cat\ndog,rude\n", "line 2, could be one phrase"),
-        ("a.csv", "word\nwell, well\n", "line 2, could be one phrase"),
+        ("a.csv", "word\nwell, well\n", "line 2, has more cells"),
+        ("a.csv", "id,word\n", "holds no words"),
+        ("a.txt", "cat, dog; bird\n", "line 1, could be one phrase"),
         ("a.csv", "Our list\nword\ncat\n", "line 2, could be a heading"),
         ("a.csv", '"hot\ndog"\n', "line 1"),
         ("a.txt", "café".encode("cp1252"), "UTF-8"),
@@ -48,11 +58,29 @@ def test_entries_that_only_look_like_layout(tmp_path):
         ("a.txt", "cat\n" + "a" * 200_000, "line 2"),
         ("a.json", '{"words": ["cat"]}', "list of strings"),
     ],
-    ids=["empty", "columns", "wider", "title", "broken", "cp1252", "utf-16", "long", "object"],
+    ids=["empty", "columns", "wider", "heading", "mixed", "title", "broken", "cp1252", "utf-16", "long", "object"],
 )
 def test_an_unclear_file_is_refused(tmp_path, name, content, cause):
     with pytest.raises(TokenseamError, match=cause):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '["cat", "dog"]',
+        '{"word": "cat"}',
+        "'cat', 'dog'",
+        "| cat |",
+        "cat|dog",
+        "cat # pet",
+        "- **cat**",
+        "{\\rtf1 cat}",
+    ],
+)
+def test_markup_that_would_never_fire_is_refused(tmp_path, line):
+    with pytest.raises(TokenseamError, match="line 1, looks like markup"):
+        read(tmp_path, "a.txt", line)
 
 
 def test_a_missing_file(tmp_path):

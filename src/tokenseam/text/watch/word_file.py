@@ -9,25 +9,31 @@ from typing import NamedTuple
 from tokenseam.checkpoint.files import read_json, read_text
 from tokenseam.errors import TokenseamError
 
+_SEPARATORS = "\t;,\uff0c\uff1b\u3001"  # The last three are the commas and semicolon of Chinese and Japanese.
 _NOUN = r"(word|phrase|term)s?"
 _TITLE = re.compile(rf"(bad|banned|blocked|forbidden)[ _-]?{_NOUN}( list)?:?|{_NOUN}:", re.IGNORECASE)
 _COLUMN_NAME = re.compile(_NOUN, re.IGNORECASE)
 _COMMENT = re.compile(r"\s*#+(\s|$)|sep=.$|```")
-_BULLET = re.compile(r"^\s*[-*•]\s+")
+_EMPTY_ROW = re.compile(rf'([\s{_SEPARATORS}]|""(?!"))*')
+_BULLET = re.compile(r"^\s*([-*•]\s+(\[[ xX]\]\s+)?|\d+[.)]\s+)")
 _QUOTED = re.compile(r'"[^"]*"')
+# Pasting and joining files leave these behind. No model would write them into a word.
+_INVISIBLE = str.maketrans("", "", "\ufeff\u200b\u200e\u200f\xad")
+_CURLY_QUOTES = str.maketrans("“”", '""')
+# Banned as written, these would never fire: JSON, RTF, a drawn table, a trailing comment, and wrapped words.
+_MARKUP = re.compile(r"""^([\[{]\s*["'\\]|\|\s)|\w\s*\|\s*\w|\s#\s|^(['\u2018`]|\*\*).*\w(['\u2019`]|\*\*),?$""")
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-    entries: list[str]
-    """The cells that are not empty."""
+class _Line(NamedTuple):
+    number: int
+    text: str
 
 
 def read_words(path: str | os.PathLike[str]) -> list[str]:
     """One entry a line, one line of separated entries, a table with a column of words, or a JSON list."""
     file = Path(path).expanduser()
-    words = _json_words(file) if file.suffix.lower() == ".json" else _listed_words(file)
+    words = _json_words(file) if file.suffix.lower() == ".json" else _text_words(file)
+    words = [word for each in words if (word := each.translate(_INVISIBLE).strip())]
     if not words:
         raise TokenseamError(f"{file} holds no words: write one word or phrase on each line")
     return words
@@ -37,52 +43,76 @@ def _json_words(file: Path) -> list[str]:
     words = read_json(file)
     if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
         raise TokenseamError(f'{file} must hold a list of strings, such as ["cat", "hot dog"]')
-    return [word.strip() for word in words if word.strip()]
+    return words
 
 
-def _listed_words(file: Path) -> list[str]:
+def _text_words(file: Path) -> list[str]:
     text = read_text(file)
     if "\0" in text:
         raise TokenseamError(f"{file} is not UTF-8 text: save it as UTF-8")
-    lines = enumerate((line.strip(" ") for line in text.split("\n")), 1)
-    rows = [_row(file, number, line) for number, line in lines if not _COMMENT.match(line)]
-    rows = [row for row in rows if row.entries]
-    if len(rows) > 1 and len(rows[0].entries) == 1 and _TITLE.fullmatch(rows[0].entries[0]):
-        del rows[0]
+    lines = [_Line(number, line.strip(" ")) for number, line in enumerate(text.splitlines(), 1)]
+    lines = [line for line in lines if not _EMPTY_ROW.fullmatch(line.text) and not _COMMENT.match(line.text)]
+    if len(lines) > 1 and _TITLE.fullmatch(lines[0].text.strip(' "' + _SEPARATORS)):
+        del lines[0]
     # "word" heads a spreadsheet's column, but in a plain list it is a word to ban.
-    if len(rows) > 1 and file.suffix.lower() in (".csv", ".tsv") and (column := _word_column(file, rows)) is not None:
-        return [row.cells[column] for row in rows[1:] if any(row.cells[column : column + 1])]
-    for row in rows:
-        if len(row.entries) > 1 and len(rows) > 1:
-            raise TokenseamError(
-                f"{file}, line {row.line}, could be one phrase or the entries {row.entries[0]!r} and "
-                f"{row.entries[1]!r}: give each entry its own line, or put the phrase in double quotes"
-            )
-    return [entry for row in rows for entry in row.entries]
+    if file.suffix.lower() in (".csv", ".tsv") and (column := _word_column(file, lines)) is not None:
+        return _table_words(file, lines, column)
+    return [entry for line in lines for entry in _entries(file, line, is_alone=len(lines) == 1)]
 
 
-def _word_column(file: Path, rows: list[_Row]) -> int | None:
-    """The column that the first row names as the words, where no row is wider than that one."""
-    for row in rows[:3]:
-        for column, cell in enumerate(row.cells):
+def _word_column(file: Path, lines: list[_Line]) -> int | None:
+    """The column that the first line names as the words."""
+    for line in lines[:3]:
+        for column, cell in enumerate(_cells(file, line, _separators(line)[0])):
             if _COLUMN_NAME.fullmatch(cell) or _TITLE.fullmatch(cell):
-                if row is not rows[0]:
+                if line is not lines[0]:
                     raise TokenseamError(
-                        f"{file}, line {row.line}, could be a heading or the entry {cell!r}: "
+                        f"{file}, line {line.number}, could be a heading or the entry {cell!r}: "
                         "delete the title above a heading, or save a plain list as .txt"
                     )
-                return column if all(not any(other.cells[len(row.cells) :]) for other in rows) else None
+                return column
     return None
 
 
-def _row(file: Path, number: int, line: str) -> _Row:
-    line = _BULLET.sub("", line)
-    unquoted = _QUOTED.sub("", line)
-    separator = next((each for each in "\t;,，、" if each in unquoted), ",")
+def _table_words(file: Path, lines: list[_Line], column: int) -> list[str]:
+    """The heading's separator holds for every row, since a cell may hold any other."""
+    separator = _separators(lines[0])[0]
+    heading, *rows = (_cells(file, line, separator) for line in lines)
+    for line, cells in zip(lines[1:], rows, strict=True):
+        if any(cells[len(heading) :]):
+            raise TokenseamError(
+                f"{file}, line {line.number}, has more cells than the heading: "
+                f"put a cell that holds {separator!r} in double quotes"
+            )
+    return [cells[column] for cells in rows if column < len(cells)]
+
+
+def _entries(file: Path, line: _Line, is_alone: bool) -> list[str]:
+    text = _BULLET.sub("", line.text)
+    line = _Line(line.number, text.translate(_CURLY_QUOTES) if text.startswith("“") else text)
+    if _MARKUP.search(_QUOTED.sub('""', line.text)):
+        raise TokenseamError(
+            f"{file}, line {line.number}, looks like markup or code: "
+            "write one bare word or phrase on each line, or put an entry in double quotes to ban it as it is"
+        )
+    separator, *others = _separators(line)
+    entries = list(filter(None, _cells(file, line, separator)))
+    if len(entries) > 1 and (others or not is_alone):
+        raise TokenseamError(
+            f"{file}, line {line.number}, could be one phrase or the entries {entries[0]!r} and {entries[1]!r}: "
+            "give each entry its own line, or put the phrase in double quotes"
+        )
+    return entries
+
+
+def _separators(line: _Line) -> list[str]:
+    unquoted = _QUOTED.sub("", line.text)
+    return [each for each in _SEPARATORS if each in unquoted] or [","]
+
+
+def _cells(file: Path, line: _Line, separator: str) -> list[str]:
     try:
-        cells = [
-            cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
-        ]
+        cells = next(csv.reader([line.text], delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
-        raise TokenseamError(f"{file}, line {number}: {error}: write each entry whole on its own line") from error
-    return _Row(number, cells, [cell for cell in cells if cell])
+        raise TokenseamError(f"{file}, line {line.number}: {error}: write each entry whole on its own line") from error
+    return [cell.strip() for cell in cells]
