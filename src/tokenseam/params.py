@@ -25,7 +25,7 @@ class StructuredOutputsParams:
     """A Lark or GBNF grammar."""
 
     def __post_init__(self) -> None:
-        given = [field.name for field in fields(self) if getattr(self, field.name) not in (None, False)]
+        given = [name for name, value in vars(self).items() if value is not None and value is not False]
         if len(given) != 1:
             raise TokenseamError(
                 "structured_outputs takes exactly one of json, json_object, regex, choice and grammar, "

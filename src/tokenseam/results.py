@@ -25,7 +25,8 @@ class Output:
     finish_reason: str | None
     """Either "stop" or "length". In a stream it is None until the output's last piece."""
     stop_reason: int | str | None = None
-    """The stop string or requested stop id that ended the output, or "bad_words"."""
+    """The stop string or requested stop id that ended the output. It is "bad_words" where a ban left no way on, and
+    "structured_outputs" where the structure is unfinished and no id can continue it."""
     text_offsets: list[int] = field(default_factory=list)
     """Where each token starts in the whole output's text."""
     logprobs: list[TokenLogprob] | None = None

@@ -6,9 +6,10 @@ import re
 from collections import Counter, defaultdict
 
 import pytest
-from watching import EOS, PAD, ToyCodec, allows, watch
+from watching import EOS, PAD, ToyCodec, allows, feed, watch
 
-from tokenseam.text.reply import Reply
+from tokenseam import StructuredOutputsParams
+from tokenseam.text.reply import Reasoning, Reply
 from tokenseam.watcher import Verdict
 
 CAT = "猫".encode()
@@ -155,3 +156,34 @@ def test_every_verdict_mask_and_piece(seed):
         else:
             assert text == reference.text(taken_ids, True), (case, ids)
     assert min(seen.values()) > 50 and len(seen) == 4, seen
+
+
+def test_rewinds_across_reasoning_leave_the_grammar_and_the_stream_as_if_never_made():
+    pieces = ["a", "b", " ", ".", " a", "b ", "<", ">", "<>", "[", "]", "[]", "] a", "a["]
+    toys, rng, rewinds = [ToyCodec(pieces), ToyCodec(pieces, dummy_space=True)], random.Random(0), 0
+    for case in range(500):
+        codec, regex = rng.choice(toys), rng.choice([None, "[ab .]{3,12}", "( ?[ab]+[.]){2,5}"])
+        reply = Reply(fresh=rng.random() < 0.5, reasoning=Reasoning("<>", "[]", rng.random() < 0.3))
+        options = {"stop": rng.sample(STOPS, rng.randint(0, 1)), "max_tokens": rng.randint(3, 24), "reply": reply}
+        options["structured_outputs"] = regex and StructuredOutputsParams(regex=regex)
+        bans = rng.sample(["a", "ab", "b a", "a.", "a[]b", "<>a", "] a", ". b b"], 3)
+        watcher, vocabulary, text, ids = watch(codec, bad_words=bans, **options), codec.ids(*pieces), "", []
+        while not watcher.finish_reason:
+            straight = watch(codec, **options)
+            feed(straight, watcher.token_ids)
+            choices = [token for token in [*vocabulary, EOS] if allows(watcher, token)]
+            unbanned = {token for token in [*vocabulary, EOS] if allows(straight, token)}
+            assert set(choices) == unbanned - set(watcher._steps[-1].forbidden), case
+            if choices:
+                watcher.copy().push(rng.choice(choices))
+                rewinds += watcher.push(rng.choice(choices)) is Verdict.REWIND
+            else:
+                watcher.finish()
+            piece = watcher.take()
+            text, ids = text + piece[0], ids + piece[1]
+            assert watcher.token_ids[: len(ids)] == ids, case
+        assert ids == watcher.token_ids, case
+        for ban in bans:
+            pattern = re.escape(ban).replace(r"\ ", " +")
+            assert not re.search(rf"(?!(?<=\w)\w){pattern}(?!(?<=\w)\w)", text), (case, text)
+    assert rewinds > 250

@@ -6,7 +6,7 @@ from watching import EOS, PAD, ToyCodec, allows, feed, stream, watch
 from tokenseam import TokenseamError
 from tokenseam.text.reply import Reply
 from tokenseam.text.watch.bans import MAX_PHRASE_LENGTH
-from tokenseam.text.watch.watcher import FREE_REWINDS, REWINDS_PER_TOKEN
+from tokenseam.text.watch.watcher import FREE_REWINDS, REWINDS_PER_TOKEN, TOKENS_PER_REWIND
 from tokenseam.watcher import Verdict
 
 BYTES = ToyCodec()
@@ -27,6 +27,9 @@ def fires(word, text, **options):
         ("  cat\n", "cat"),
         ("hot dog", "hot \n\u00a0dog"),
         ("C++", "C++17"),
+        ("don't", "I don\u2019t."),
+        ("don\u2019t", "I don't."),
+        ("e-mail", "an e\u2011mail"),
         ("猫", "小猫咪"),
         ("แมว", "ฉันรักแมวมาก"),
         ("кот", "мой кот."),
@@ -90,6 +93,18 @@ def test_at_the_bound_the_output_ends_before_the_match():
     rewinds = next(count for count, token in enumerate(codec.ids(*spellings)) if watcher.push(token) is Verdict.STOP)
     assert rewinds == FREE_REWINDS + 2 * REWINDS_PER_TOKEN
     assert (watcher.take()[0], watcher.finish_reason, watcher.stop_reason) == (" a", "stop", "bad_words")
+
+
+def test_long_rewinds_use_up_the_bound_sooner():
+    starts, gap = [f"{number} hot" for number in range(2000)], 200
+    codec = ToyCodec([*starts, " dog."])
+    watcher, pushed = watch(codec, bad_words=["hot dog"], max_tokens=1000), 0
+    for start in starts:
+        pushed += gap + 2
+        if feed(watcher, codec.ids(start, *" " * gap, " dog.")) is Verdict.STOP:
+            break
+    assert watcher.stop_reason == "bad_words"
+    assert pushed < 1.2 * TOKENS_PER_REWIND * (FREE_REWINDS + REWINDS_PER_TOKEN * gap)
 
 
 def test_ending_before_a_match_uncovers_no_other():

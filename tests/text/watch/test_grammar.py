@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 from watching import CALL, EOS, PAD, ToyCodec, allows, feed, stream, watch
 
 from tokenseam import StructuredOutputsParams, TokenseamError
 from tokenseam.text.reply import Reply
+from tokenseam.text.watch.grammar import Cursor
 from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_PARTS
 from tokenseam.watcher import Verdict
 
@@ -24,6 +26,8 @@ def accepts(text, **shape):
         ({"json_object": True}, '{\n    "a": [1, 2]\n}', "[1]"),
         ({"json_object": True}, "{ }", "{" + " " * 50 + "}"),
         ({"json": {}}, "1", "one"),
+        ({"json": {"title": "Any", "$comment": "x"}}, "1", "one"),
+        ({"json": {"properties": {"Type": {"const": {"max_length": 1}}}, "example": 1}}, "{}", '{"Type": 1}'),
         ({"json": '\ufeff{"type": "boolean"}\r\n'}, "true", "1"),
         ({"regex": "^a/b\n?$"}, "a/b\n", "a/bc"),
         ({"regex": r"a\\"}, "a\\", "a"),
@@ -48,6 +52,10 @@ def test_each_kind_of_shape(shape, good, bad):
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json": {"type": "integer", "minimum": 5, "maximum": 1}}, "minimum"),
+        ({"json": {"name": "reply", "schema": {"type": "object"}}}, "not an example or a wrapper"),
+        ({"json": {"title": "Dune", "year": 1965}}, "the key 'year'"),
+        ({"json": {"Type": "object"}}, "write 'type'"),
+        ({"json": {"properties": {"a": {"anyOf": [{"type": "string", "max_length": 2}]}}}}, "write 'maxLength'"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"regex": "a\\"}, "backslash"),
         ({"choice": ["\ud83d"]}, "surrogate"),
@@ -98,6 +106,28 @@ def test_the_grammar_sees_a_fresh_reply_without_its_dummy_space(pieces, text):
     watcher = shaped(codec, {"reply": Reply(fresh=True)}, regex=" ?a| b")
     assert not allows(watcher, *codec.ids(" b"))
     assert "".join(stream(watcher, [*codec.ids(*pieces), EOS])) == text
+
+
+def test_choices_in_an_array_are_refused():
+    with pytest.raises(TokenseamError, match="choice cannot be"):
+        StructuredOutputsParams(choice=np.array(["a", "b"]))
+
+
+def test_a_rewind_does_not_make_the_grammar_read_the_whole_output_again(monkeypatch):
+    read, catch_up = [], Cursor._catch_up
+
+    def counting(cursor, ids, count):
+        read.append(count - cursor._read)
+        catch_up(cursor, ids, count)
+
+    monkeypatch.setattr(Cursor, "_catch_up", counting)
+    watcher = shaped(options={"bad_words": ["b"], "max_tokens": 999}, regex="([ab][.]){200}")
+    for _ in range(200):
+        assert feed(watcher, CODEC.ids(*"b.")) is Verdict.REWIND
+        assert watcher.mask().nonzero()[0].tolist() == CODEC.ids("a")
+        feed(watcher, CODEC.ids(*"a."))
+    assert watcher.mask().nonzero()[0].tolist() == [EOS]
+    assert sum(read) < 4 * len(watcher.token_ids)
 
 
 def test_copies_go_their_own_ways():

@@ -1,8 +1,8 @@
 import pytest
-from watching import CALL, EOS, PAD, ToyCodec, feed, stream, watch
+from watching import CALL, EOS, MODES, PAD, Performance, ToyCodec, feed, stream, watch
 
 from tokenseam import SamplingParams, TokenseamError
-from tokenseam.text.reply import Reply
+from tokenseam.text.reply import Reasoning, Reply
 from tokenseam.text.watch.rules import compile_rules
 from tokenseam.watcher import Verdict
 
@@ -64,9 +64,27 @@ def test_a_stop_string_does_not_start_in_the_prompt():
     assert stream(watch(CODEC, "DEF", stop=["DEFG"]), CODEC.ids("G", "x")) == ["G", "x"]
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("least", "text"), [(0, "x"), (2, "xy")])
+def test_a_stop_string_that_names_a_hidden_token_stops_at_it(mode, least, text):
+    script = CODEC.ids("x", "<call>", "y", "<call>", "z")
+    assert Performance(mode, CODEC, script, stop=["<call>"], min_tokens=least).ending == (text, "stop", "<call>")
+
+
+def test_a_named_token_inside_reasoning_does_not_stop():
+    watcher = watch(CODEC, reply=Reply(reasoning=Reasoning("[", "]", opened_by_prompt=True)), stop=["<call>"])
+    assert "".join(stream(watcher, CODEC.ids("<call>", "]", "x", "<call>", "y"))) == "]x"
+
+
 def test_a_stop_at_the_token_limit_is_a_stop():
     watcher = watch(CODEC, max_tokens=1, stop=["\n"])
     assert (stream(watcher, CODEC.ids("?\n")), watcher.finish_reason) == (["?"], "stop")
+
+
+def test_min_tokens_with_only_stop_ids_allowed_is_refused():
+    with pytest.raises(TokenseamError, match="min_tokens cannot work with allowed_token_ids"):
+        watch(CODEC, min_tokens=1, allowed_token_ids=[EOS])
+    assert feed(watch(CODEC, min_tokens=1, allowed_token_ids=[EOS], ignore_eos=True), [EOS]) is Verdict.GO_ON
 
 
 def test_a_stop_id_outside_the_vocabulary_is_refused():

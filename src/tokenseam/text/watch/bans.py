@@ -13,6 +13,9 @@ from tokenseam.text.watch.phrases import Phrases
 
 MAX_PHRASE_LENGTH = 256
 
+# Editors and models each write whichever form they like: right single quote, hyphen and non-breaking hyphen.
+_PLAIN_PUNCTUATION = str.maketrans("\u2019\u2010\u2011", "'--")
+
 _LETTER, _MARK, _SPACE, _OTHER = range(4)
 # Line breaking's "complex context" class is Thai, Lao, Khmer, Myanmar and their relatives.
 _UNSPACED = (
@@ -62,7 +65,7 @@ class Bans:
                     f"the bad_words entry that begins {phrase[:20]!r} is longer than {MAX_PHRASE_LENGTH} characters: "
                     "ban a part of it"
                 )
-            spaced = " ".join(phrase.split())
+            spaced = " ".join(phrase.split()).translate(_PLAIN_PUNCTUATION)
             spellings.add(spaced)
             if not spaced.isascii():
                 # An accent may be a part of its letter or a character of its own.
@@ -80,7 +83,7 @@ class Bans:
         if scan.match:
             return scan
         partials, last_kind, at_end, _ = scan
-        for start, written in enumerate(text, position):
+        for start, written in enumerate(text.translate(_PLAIN_PUNCTUATION), position):
             for character in written.casefold() if self._ignore_case else written:
                 kind = _kind_of(character)
                 if kind == _MARK:

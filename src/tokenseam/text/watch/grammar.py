@@ -126,10 +126,17 @@ class Cursor:
         self._is_shared = True
         return copy.copy(self)
 
+    def after(self, ids: Sequence[int], count: int) -> Self:
+        """A cursor that has read the first `count` of the output's `ids`."""
+        twin = self.copy()
+        if count > self._read:
+            twin._catch_up(ids, count)
+        return twin
+
     def allowed_after(self, ids: Sequence[int]) -> tuple[NDArray[np.bool_], bool]:
         """A new mask of the ids that may follow the output `ids`, and whether it may end here."""
         table = self._grammar.table
-        self._catch_up(ids)
+        self._catch_up(ids, len(ids))
         if self._matcher is None:
             return np.zeros(len(table.token_bytes), bool), False
         allowed, may_end = self._ask(self._matcher)
@@ -138,8 +145,8 @@ class Cursor:
             allowed = np.where(_starts_with_space(table), spaced, allowed)
         return allowed, may_end
 
-    def _catch_up(self, ids: Sequence[int]) -> None:
-        unread, self._read = list(ids[self._read :]), len(ids)
+    def _catch_up(self, ids: Sequence[int], count: int) -> None:
+        unread, self._read = list(ids[self._read : count]), count
         if unread and self._after_space:
             if self._grammar.table.bytes_of(unread[0]).startswith(b" "):
                 self._matcher, self._is_shared = self._after_space, True

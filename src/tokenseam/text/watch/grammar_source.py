@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.params import StructuredOutputsParams
+from tokenseam.text.watch.schema_keywords import check_keywords
 
 MAX_GRAMMAR_BYTES = 1 << 20
 MAX_GRAMMAR_PARTS = 20_000
@@ -63,7 +64,9 @@ def _json_schema(schema: Mapping[str, Any] | str) -> dict[str, Any]:
         raise TokenseamError(
             f"structured_outputs.json must be a JSON Schema object, or its text ({first_line(error)}): correct it"
         ) from error
-    return {"json_schema": json.loads(grammars)["grammars"][0]["json_schema"]}
+    parsed = json.loads(grammars)["grammars"][0]["json_schema"]
+    check_keywords(parsed)
+    return {"json_schema": parsed}
 
 
 def _checked_parts(text: str) -> str:

@@ -35,13 +35,16 @@ def compile_rules(codec: Codec, params: SamplingParams, eos_ids: Iterable[int]) 
     size = len(codec.table.token_bytes)
     if (highest := max(params.stop_token_ids, default=0)) >= size:
         raise TokenseamError(f"stop_token_ids holds {highest}, and the vocabulary ends at {size - 1}: remove it")
+    stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_ids)
+    if params.min_tokens and params.allowed_token_ids and stop_ids.issuperset(params.allowed_token_ids):
+        raise TokenseamError("min_tokens cannot work with allowed_token_ids that are all stop ids: allow another id")
     bans = None
     if params.bad_words:
         bans = _compile_bans(tuple(params.bad_words), params.bad_words_ignore_case, params.bad_words_match_inside)
     return Rules(
         codec.table,
         params,
-        frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_ids),
+        stop_ids,
         StopStrings(params.stop) if params.stop else None,
         bans,
         _compile_structure(codec, params),

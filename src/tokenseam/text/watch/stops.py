@@ -13,6 +13,9 @@ class StopStrings:
         for last, length in sorted({(stop[-1], len(stop)) for stop in self._phrases.whole}, reverse=True):
             self._lengths_by_last_character.setdefault(last, []).append(length)
 
+    def __contains__(self, text: str) -> bool:
+        return text in self._phrases.whole
+
     def scan(self, partial: str, text: str, exempt: int) -> tuple[str, tuple[str, int] | None]:
         """Read `text`, which follows `partial`, the longest ending so far that begins a stop string.
 

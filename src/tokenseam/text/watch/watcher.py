@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 FREE_REWINDS = 64
 REWINDS_PER_TOKEN = 4
+TOKENS_PER_REWIND = 16
+"""A rewind counts once more for every so many tokens that it withdraws: whitespace can stretch a phrase without end."""
 
 _CONTINUATION = Reply()
 _END = attrgetter("end")
@@ -63,6 +65,8 @@ class TextWatcher:
         self._rules, self._max_tokens, self._reasoning = rules, max_tokens, reply.reasoning
         self._hidden = hidden_ids(rules.table, reply, rules.params.skip_special_tokens)
         self._cursor: Cursor | None = None
+        # Stands where no rewind reaches, so that the grammar need not read the whole output again after one.
+        self._anchor: Cursor | None = None
         self._rewinds = 0
         self._taken = 0
         self._cut: int | None = None
@@ -95,6 +99,8 @@ class TextWatcher:
             self.stop_reason = token if token in rules.params.stop_token_ids else None
             if not rules.params.include_stop_str_in_output:
                 data = b""
+        elif token in self._hidden and (stop := self._stop_string_that_names(token)):
+            self.finish_reason, self.stop_reason = "stop", stop
         elif len(self.token_ids) == self._max_tokens:
             self.finish_reason = "length"
         match = self._read(data)
@@ -103,8 +109,8 @@ class TextWatcher:
         if self._rewinds >= FREE_REWINDS + REWINDS_PER_TOKEN * len(self.token_ids):
             self._end_before(match)
             return Verdict.STOP
-        self._rewinds += 1
         first = self._token_at(match.start)
+        self._rewinds += 1 + (len(self.token_ids) - first) // TOKENS_PER_REWIND
         culprit = self.token_ids[first]
         self._truncate(first)
         self._steps[-1] = self._steps[-1]._replace(forbidden=(*self._steps[-1].forbidden, culprit))
@@ -179,6 +185,14 @@ class TextWatcher:
             return self._match_if_ended_at(end if self._cut is None else self._cut)
         return scan.match if scan.match and scan.match.end <= safe else None
 
+    def _stop_string_that_names(self, token: int) -> str | None:
+        """A hidden token is no part of the text, so a stop string that spells it would otherwise never be met."""
+        stops, in_reasoning = self._rules.stops, self._steps[-1].place.phase is Phase.REASONING
+        if stops is None or in_reasoning or len(self.token_ids) <= self._rules.params.min_tokens:
+            return None
+        name = self._rules.table.bytes_of(token).decode(errors="replace")
+        return name if name in stops else None
+
     def _find_stop(self, partial_stop: str, answer: str, end: int) -> str:
         """End the output if `answer`, the text up to `end`, completes a stop string. Returns the new partial one."""
         stops, params = self._rules.stops, self._rules.params
@@ -247,10 +261,14 @@ class TextWatcher:
         return allowed
 
     def _ask_grammar(self) -> tuple[NDArray[np.bool_], bool]:
-        start = self._steps[-1].place.answer_start
-        if self._cursor is None or self._cursor.start != start:
+        step = self._steps[-1]
+        start = step.place.answer_start
+        if self._anchor is None or self._anchor.start != start:
             from tokenseam.text.watch.grammar import Cursor
 
             assert self._rules.grammar
-            self._cursor = Cursor(self._rules.grammar, start, self._steps[start].dummy_space)
+            self._anchor, self._cursor = Cursor(self._rules.grammar, start, self._steps[start].dummy_space), None
+        if self._cursor is None:
+            self._anchor = self._anchor.after(self.token_ids, step.final_tokens)
+            self._cursor = self._anchor.copy()
         return self._cursor.allowed_after(self.token_ids)
