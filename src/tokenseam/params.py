@@ -33,7 +33,7 @@ class StructuredOutputsParams:
             )
         kinds = {"json": Mapping | str, "json_object": bool, "regex": str, "choice": list | tuple, "grammar": str}
         value = getattr(self, given[0])
-        if not isinstance(value, kinds[given[0]]):  # type: ignore[arg-type]
+        if not isinstance(value, kinds[given[0]]):
             raise TokenseamError(f"structured_outputs.{given[0]} cannot be a {type(value).__name__}")
         if self.choice is not None and not (self.choice and all(isinstance(each, str) for each in self.choice)):
             raise TokenseamError("structured_outputs.choice must be a list of at least one string")
