@@ -4,6 +4,7 @@ A new backend is a row of BACKENDS.
 """
 
 from collections.abc import Callable
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -12,32 +13,44 @@ import torch
 import transformers
 from byte_model import BOS, END, SIZE, write_byte_model
 from random_models import save_random_model
+from serving import serve_pipeline
 
 from tokenseam import LLM, SamplingParams
+from tokenseam.pipeline import load_pipeline
 from tokenseam.runtimes.interface import Chunk
 from tokenseam.runtimes.torch import loading as torch_loading
 
 IDS = [BOS, *np.random.default_rng(0).integers(0, 256, 99).tolist()]
 PROMPTS = [IDS[:1], IDS[:7], IDS[:45], [*IDS[:33], 5, 6, 7]]
+OPTIONS = {"dtype": "float32", "cache_size": 0.01, "threads": 1}
 
 
 class Backend(NamedTuple):
     load: Callable
-    """From a model's folder and LLM's options to an LLM."""
+    """A context manager from a model's folder to an LLM."""
     model: str = "llama"
 
 
-def on_openvino(folder, **options):
-    return LLM(folder, "openvino", "float32", **options)
+@contextmanager
+def on_openvino(folder):
+    yield LLM(folder, "openvino", **OPTIONS)
+
+
+@contextmanager
+def on_a_server(folder):
+    with serve_pipeline(load_pipeline(folder, "openvino", **OPTIONS)) as served:
+        yield LLM(folder, served.url)
 
 
 def on_torch(device):
-    def load(folder, **options):
+    @contextmanager
+    def load(folder):
         if not getattr(torch, device).is_available():
             pytest.skip(f"needs a {device.upper()} device")
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch_loading, "choose_device", lambda: torch.device(device))
-            return LLM(folder, "torch", "float32", **options)
+            llm = LLM(folder, "torch", **OPTIONS)
+        yield llm
 
     return load
 
@@ -48,6 +61,7 @@ BACKENDS = {
     "torch, windows and sinks": Backend(on_torch("cpu"), "gpt_oss"),
     "torch, hybrid": Backend(on_torch("cpu"), "lfm2"),
     "torch, recurrent": Backend(on_torch("cpu"), "mamba"),
+    "remote": Backend(on_a_server),
     "cuda": Backend(on_torch("cuda")),
     "cuda, hybrid": Backend(on_torch("cuda"), "lfm2"),
     "mps": Backend(on_torch("mps")),
@@ -81,7 +95,8 @@ def reference(folder):
 
 @pytest.fixture(scope="module")
 def loaded(backend, folder):
-    return backend.load(folder, cache_size=0.01, threads=1)
+    with backend.load(folder) as llm:
+        yield llm
 
 
 @pytest.fixture
@@ -92,7 +107,9 @@ def llm(loaded):
 
 
 @pytest.fixture
-def runtime(loaded):
+def runtime(backend, loaded):
+    if backend.load is on_a_server:
+        pytest.skip("a server keeps its caches to itself")
     loaded.reset_prefix_cache()
     return loaded._pipeline.engine.runtime
 

@@ -107,12 +107,13 @@ def edit_config(folder, **changes):
 )
 def test_auto_says_which_backend_and_why(folder, caplog, monkeypatch, has_cuda, changes, backend, why):
     monkeypatch.setattr(loading, "_torch_has_cuda", lambda: has_cuda)
-    caplog.set_level(logging.INFO, "tokenseam")
+    caplog.set_level(logging.DEBUG, "tokenseam")
     edit_config(folder, **changes)
     assert load_runtime(find_checkpoint(folder), dtype="float32", cache_size=0.01).backend == backend
     (message,) = caplog.messages
     assert f"runs on {backend} in float32, because " in message
     assert why in message
+    assert caplog.records[0].levelno == (logging.INFO if has_cuda or changes else logging.DEBUG)
 
 
 def test_auto_gives_both_reasons_where_no_backend_runs_the_model(folder):

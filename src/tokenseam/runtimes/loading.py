@@ -100,7 +100,10 @@ def _load_fastest(checkpoint: Checkpoint, options: _Options) -> LoadedRuntime:
         except UnsupportedError as error:
             refusals.append(f"{backend} cannot run the model ({error})")
             continue
-        log.info("%s runs on %s in %s, because %s.", checkpoint.name, backend, loaded.dtype, [*refusals, why][0])
+        # The default runtime as the first choice is no news.
+        level = logging.INFO if refusals or backend != "openvino" else logging.DEBUG
+        because = refusals[0] if refusals else why
+        log.log(level, "%s runs on %s in %s, because %s.", checkpoint.name, backend, loaded.dtype, because)
         return loaded
     raise TokenseamError(f"{', and '.join(refusals)}: {_SEE_DOCS}")
 

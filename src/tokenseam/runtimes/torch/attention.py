@@ -103,7 +103,7 @@ def _attend(
 
 def _gather(states: Tensor, indices: Tensor) -> Tensor:
     """From [tokens, heads, size] to [spans, heads, tokens, size]."""
-    return states.index_select(0, indices.flatten()).unflatten(0, indices.shape).transpose(1, 2)  # type: ignore[no-untyped-call,no-any-return]
+    return states.index_select(0, indices.flatten()).view(*indices.shape, *states.shape[1:]).transpose(1, 2)
 
 
 transformers.AttentionInterface.register(NAME, _attention)

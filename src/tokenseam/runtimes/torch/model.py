@@ -87,7 +87,7 @@ class Model:
     ) -> None:
         folder = _fetch_weights(checkpoint)
         with _explained(checkpoint):
-            module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 folder,
                 config=config,
                 dtype=DTYPES[dtype],
@@ -99,6 +99,7 @@ class Model:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
+        module, report = loaded
         _check_weights(checkpoint.name, report)
         self.name = checkpoint.name
         self.module: Any = module.eval()
