@@ -22,7 +22,10 @@ class Checkpoint:
     def path(self, file: str) -> Path:
         if file not in self.files:
             raise TokenseamError(f"{self.name} has no {file}: restore the file, or name a complete model")
-        return self.locate(file)
+        path = self.locate(file)
+        if path.is_symlink() and not path.exists():
+            raise TokenseamError(f"{path} is a link to a file that is missing: copy the model again with cp -rL")
+        return path
 
     def config(self, file: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one where the model has no such file."""
@@ -38,8 +41,13 @@ class Checkpoint:
 def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """Open a folder, a single file such as a GGUF, or a Hub id."""
     name = os.fspath(model)
-    path = Path(name).expanduser()
-    if not name or not path.exists():
+    try:
+        path = Path(name).expanduser()
+        exists = path.exists()
+    except (OSError, RuntimeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "no such home folder"
+        raise TokenseamError(f"no model at '{name[:200]}' ({reason}): give a readable folder, or a Hub id") from error
+    if not name or not exists:
         if not isinstance(model, str) or not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise TokenseamError(f"no model at '{name}': give an existing folder, or a Hub id such as owner/name")
         from tokenseam.checkpoint.hub import open_hub_model
@@ -47,10 +55,16 @@ def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
         return Checkpoint(name, *open_hub_model(name, revision))
     if revision is not None:
         raise TokenseamError(f"{name} is on disk, and a revision applies to Hub ids only: leave the revision out")
+    if path.name.startswith("models--") and (path / "snapshots").is_dir():
+        hub_id = path.name.removeprefix("models--").replace("--", "/")
+        raise TokenseamError(f"{name} is the Hub's cache of a model: give {hub_id}, or a folder in its snapshots")
     if path.is_file():
+        if path.name == "config.json" or path.suffix == ".safetensors":
+            raise TokenseamError(f"{name} is one file of a model: give its folder, {path.parent}")
         return Checkpoint(name, frozenset([path.name]), path.parent.joinpath)
     # Tokenizers and templates lie at most one folder down, as in original/ and additional_chat_templates/.
-    found = [file for pattern in ("*", "*/*") for file in path.glob(pattern) if file.is_file()]
+    # A broken link is listed, so that an optional file is not taken to be absent.
+    found = [file for pattern in ("*", "*/*") for file in path.glob(pattern) if not file.is_dir()]
     return Checkpoint(name, frozenset(file.relative_to(path).as_posix() for file in found), path.joinpath)
 
 

@@ -15,6 +15,7 @@ from tokenseam.errors import TokenseamError, first_line
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
 # NumPy has no bfloat16, so those tensors are held as their bits.
 _STORAGE = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 
@@ -66,7 +67,9 @@ def _shards(checkpoint: Checkpoint) -> list[str]:
     if _SINGLE in checkpoint.files:
         return [_SINGLE]
     if _INDEX not in checkpoint.files:
-        raise TokenseamError(f"{checkpoint.name} has no {_SINGLE} or {_INDEX}: give a model with safetensors weights")
+        others = sorted(file for file in checkpoint.files if file.endswith(".safetensors"))
+        way_out = f"restore the index, or rename {others[0]} if it is whole" if others else "give a model that has one"
+        raise TokenseamError(f"{checkpoint.name} has no {_SINGLE} or {_INDEX}: {way_out}")
     weight_map = checkpoint.config(_INDEX).get("weight_map")
     if not isinstance(weight_map, dict):
         raise TokenseamError(f"{_INDEX} of {checkpoint.name} has no weight_map: restore the file")
@@ -76,10 +79,15 @@ def _shards(checkpoint: Checkpoint) -> list[str]:
 def _map(path: Path) -> dict[str, _Stored]:
     # The library checks the header against the file's size, but hands out neither offsets nor bfloat16 arrays.
     try:
-        with safe_open(path, "numpy"), path.open("rb") as opened:
-            # A private mapping, because OpenVINO shares only writable arrays.
-            file = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY)
-    except (SafetensorError, OSError) as error:
+        with path.open("rb") as opened:
+            if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise TokenseamError(f"{path} is a Git LFS pointer, not the weights: run git lfs pull")
+            with safe_open(path, "numpy"):
+                # A private mapping, because OpenVINO shares only writable arrays.
+                file = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise TokenseamError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
+    except SafetensorError as error:
         raise TokenseamError(
             f"{path} is truncated or not a safetensors file ({first_line(error)}): delete it and download it again"
         ) from error
