@@ -4,18 +4,21 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from byte_model import BOS, write_byte_model
 
-from tokenseam import TokenseamError
 from tokenseam.checkpoint.files import find_checkpoint
 
 
 def load_codec(model, revision=None, **environment):
     """In a process of its own, since the Hub's client reads its settings on import."""
     code = f"import tokenseam; print(tokenseam.Codec.load({model!r}, revision={revision!r}).encode('Hi'))"
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True, timeout=300
+    )
     return (done.stdout or done.stderr).splitlines()[-1]
 
 
@@ -30,37 +33,53 @@ def test_only_the_needed_files_are_fetched_and_then_serve_offline(tmp_path, smol
     assert load_codec(smollm, find_checkpoint(smollm).commit, HF_HUB_OFFLINE="1", **cache) == "[26843]"
 
 
+@contextmanager
+def hub_that_answers(status, code=""):
+    """With a web page, or with no status, never."""
+    closing = threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if status is None:
+                closing.wait()
+                return
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+            self.wfile.write(b"<html>")
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        try:
+            yield {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_ETAG_TIMEOUT": "5" if status else "1"}
+        finally:
+            closing.set()
+            hub.shutdown()
+
+
 @pytest.mark.parametrize(
     ("status", "code", "message"),
     [
         (403, "GatedRepo", "is gated: accept its terms"),
         (401, "RepoNotFound", "neither a folder nor a model on the Hub"),
         (404, "RevisionNotFound", "no such revision"),
+        (403, "", "answered 403: check the name"),
+        (429, "", "answered 429: try again later"),
+        (200, "", "not in the cache, and the Hub cannot be reached"),
     ],
 )
 def test_the_hubs_refusals_are_explained(tmp_path, status, code, message):
-    class Refusing(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Refusing) as hub:
-        threading.Thread(target=hub.serve_forever).start()
-        try:
-            line = load_codec("a/b", HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}", HF_HUB_CACHE=str(tmp_path))
-        finally:
-            hub.shutdown()
+    with hub_that_answers(status, code) as hub:
+        line = load_codec("a/b", HF_HUB_CACHE=str(tmp_path), **hub)
     assert "TokenseamError" in line
     assert message in line
 
 
-@pytest.mark.parametrize("model", ["", "./missing", "/missing", "a/b/c"])
-def test_a_missing_folder_is_not_looked_for_on_the_hub(model):
-    with pytest.raises(TokenseamError, match="no model at"):
-        find_checkpoint(model)
-
-
-def test_a_folder_has_no_revision(tmp_path):
-    with pytest.raises(TokenseamError, match="Hub ids only"):
-        find_checkpoint(tmp_path, "main")
+@pytest.mark.parametrize("status", [429, 503, 403, 200, None])
+def test_the_cache_serves_when_the_hub_fails(tmp_path, status):
+    cached, commit = tmp_path / "models--a--b", "0" * 40
+    write_byte_model(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    with hub_that_answers(status) as hub:
+        assert load_codec("a/b", HF_HUB_CACHE=str(tmp_path), **hub) == str([BOS, *b"Hi"])

@@ -1,34 +1,83 @@
 """A model on the Hugging Face Hub: one commit's list of files, each downloaded when it is first needed."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, resolve_revision, snapshot_download
-from huggingface_hub.utils import httpx
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    model_info,
+    resolve_revision,
+    snapshot_download,
+)
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # Its __all__ is computed.
+from huggingface_hub.utils.tqdm import tqdm
 
 from tokenseam.errors import TokenseamError, first_line
 
+log = logging.getLogger(__name__)
+
+
+class _Outage(NamedTuple):
+    cause: str
+    way_out: str
+
+
+_UNREACHABLE = _Outage("the Hub cannot be reached", "go online once")
+
 
 def open_hub_model(name: str, revision: str | None) -> tuple[frozenset[str], Callable[[str], Path], str]:
-    """The files, the function that fetches one, and the commit. With no network, the cache answers."""
-    with _explained(name):
-        commit = resolve_revision(name, revision=revision).resolved
-        files = _list_files(name, commit)
+    """The files, the function that fetches one, and the commit. Where the Hub fails, the cache answers."""
+    with _explained(name, name, None):
+        outage = _outage(name, revision)
+    with _explained(name, name, outage):
+        commit = resolve_revision(name, revision=revision, local_files_only=bool(outage)).resolved
+        files = _list_files(name, commit, bool(outage))
+    if outage and not constants.HF_HUB_OFFLINE:
+        log.warning("%s, so the cached copy of %s is used.", outage.cause, name)
 
     def fetch(file: str) -> Path:
-        with _explained(name):
-            return Path(hf_hub_download(name, file, revision=commit))
+        with _explained(name, f"{file} of {name}", outage):
+            return Path(hf_hub_download(name, file, revision=commit, local_files_only=bool(outage)))
 
     return files, fetch, commit
 
 
-def _list_files(name: str, commit: str) -> frozenset[str]:
+def _outage(name: str, revision: str | None) -> _Outage | None:
+    """Why the Hub is of no use, if so. `resolve_revision` would wait for ever, and give up at a proxy's refusal."""
+    if constants.HF_HUB_OFFLINE:
+        return _Outage("HF_HUB_OFFLINE is set", "unset it once")
+    try:
+        model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+        raise
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        passing = status == 429 or status >= 500
+        way_out = "try again later" if passing else "check the name, set HF_TOKEN if it is private or gated"
+        return _Outage(f"the Hub answered {status}", way_out)
+    except (httpx.HTTPError, ValueError):  # A network's login page answers, but not in JSON.
+        return _UNREACHABLE
+    return None
+
+
+def _list_files(name: str, commit: str, offline: bool) -> frozenset[str]:
     try:
         return frozenset(file.path for file in get_cached_repo_tree(name, revision=commit))
     except errors.CachedRepoTreeNotFoundError:
-        # Only a snapshot download stores the listing.
-        snapshot = Path(snapshot_download(name, revision=commit, allow_patterns="config.json"))
+        # Only a snapshot download stores the listing. Its bars would stay open, between those of the later files.
+        no_bar: Any = partial(tqdm, disable=True)
+        snapshot = Path(
+            snapshot_download(
+                name, revision=commit, allow_patterns="config.json", local_files_only=offline, tqdm_class=no_bar
+            )
+        )
     try:
         return frozenset(file.path for file in get_cached_repo_tree(name, revision=commit))
     except errors.CachedRepoTreeNotFoundError:
@@ -37,7 +86,7 @@ def _list_files(name: str, commit: str) -> frozenset[str]:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(name: str, wanted: str, outage: _Outage | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
@@ -49,13 +98,13 @@ def _explained(name: str) -> Iterator[None]:
             f"'{name}' is neither a folder nor a model on the Hub: check the name, or set HF_TOKEN if it is private"
         ) from error
     except (errors.RevisionResolutionError, errors.LocalEntryNotFoundError) as error:
+        cause, way_out = outage or _UNREACHABLE
         raise TokenseamError(
-            f"{name} is not in the cache and the Hub cannot be reached: go online once, or give the model's folder"
+            f"{wanted} is not in the cache, and {cause}: {way_out}, or give the model's folder"
         ) from error
     except errors.HfHubHTTPError as error:
         raise TokenseamError(
-            f"'{name}' is not a folder, and the Hub answered {error.response.status_code} for it: "
-            "check the name, or set HF_TOKEN if it is private or gated"
+            f"the Hub answered {error.response.status_code} for {wanted}: set HF_TOKEN if it is gated, or try again"
         ) from error
     except (OSError, httpx.HTTPError) as error:
-        raise TokenseamError(f"cannot download {name} ({first_line(error)}): try again") from error
+        raise TokenseamError(f"cannot download {wanted} ({first_line(error)}): try again") from error
