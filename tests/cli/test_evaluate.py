@@ -40,3 +40,8 @@ def test_the_table_counts_cut_requests(command, byte_model, tmp_path):
 def test_without_the_extra_the_install_command_is_named(command, byte_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert command("eval", byte_model, "--tasks", "arc_easy").refused("[eval]")
+
+
+def test_a_wrong_model_is_refused_before_the_tasks_load(command, tmp_path):
+    task = write_quiz(tmp_path, dataset_path="example/absent")
+    assert command("eval", tmp_path / "absent", "--tasks", task, "--data", tmp_path).refused("no model at")

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from tokenseam.checkpoint.files import find_checkpoint
 from tokenseam.cli.options import Json, ModelOptions, expand_groups
 from tokenseam.cli.terminal import write
 from tokenseam.errors import import_extra
@@ -27,6 +28,7 @@ def evaluate(
 ) -> None:
     """Score a model on lm-eval's tasks."""
     import_extra("lm_eval", "eval", "tokenseam eval")
+    find_checkpoint(loading.model, loading.revision)  # The tasks load first, and a large group takes a minute.
     from tokenseam.evaluation.report import as_json_text, as_table
     from tokenseam.evaluation.run import run_tasks
 

@@ -9,7 +9,7 @@ from lm_eval.utils import handle_non_serializable, make_table
 
 def as_table(results: Mapping[str, Any]) -> str:
     config, requests = results["config"], results["requests"]
-    limit = f", the first {config['limit']} documents of each task" if config["limit"] else ""
+    limit = f", limited to {config['limit']} of each task's documents" if config["limit"] else ""
     cut = {name: counts["cut"] for name, counts in requests.items() if counts["cut"]}
     where = f" ({', '.join(f'{name} {count}' for name, count in cut.items())})" if cut else ""
     total = sum(counts["total"] for counts in requests.values())

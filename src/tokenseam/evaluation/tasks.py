@@ -4,7 +4,7 @@ import difflib
 import logging
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,9 @@ import datasets
 import numpy as np
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._index import Entry, Kind
+from lm_eval.tasks._yaml_loader import load_yaml
+from tqdm import tqdm
 
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.params import check_number
@@ -34,12 +37,10 @@ def load_tasks(names: Sequence[str], num_fewshot: int | None = None, data: Path 
         raise TokenseamError(f"{data} is not a folder: give --data the folder that holds the data sets")
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
-    # Indexing lm-eval's own tasks takes seconds, and a task's file needs none of them.
-    manager = TaskManager(include_defaults=not all(Path(name).is_file() for name in names))
-    found = dict.fromkeys(match for name in names for match in _find(manager, name))
     try:
+        manager, found = _index(names)
         with _data_sets_from(data):
-            loaded: dict[str, Any] = manager.load(list(found))
+            loaded: dict[str, Any] = manager.load(found)
     except TokenseamError:
         raise
     except Exception as error:  # A task is arbitrary YAML and Python.
@@ -56,8 +57,28 @@ def load_tasks(names: Sequence[str], num_fewshot: int | None = None, data: Path 
     return loaded
 
 
+def _index(names: Sequence[str]) -> tuple[TaskManager, list[str]]:
+    """A manager that knows the files among the names, and what it calls everything that is named."""
+    paths = {name: Path(name) for name in names if name.lower().endswith((".yaml", ".yml")) and Path(name).is_file()}
+    configs = {name: load_yaml(path, resolve_func=False) for name, path in paths.items()}
+    has_group = any("group" in config for config in configs.values())
+    # Indexing lm-eval's own tasks takes seconds. A task's file needs none of them, but a group's may.
+    manager = TaskManager(include_defaults=has_group or any(name not in paths for name in names))
+    found = []
+    for name in names:
+        if name not in paths:
+            found += _find(manager, name)
+        elif "group" in configs[name]:  # lm-eval loads a task by its path, but a group only from the index.
+            group = configs[name]["group"]
+            manager.task_index[group] = Entry(group, Kind.GROUP, paths[name].resolve())
+            found.append(group)
+        else:
+            found.append(name)
+    return manager, list(dict.fromkeys(found))
+
+
 def _find(manager: TaskManager, name: str) -> list[str]:
-    matches: list[str] = manager.match_tasks([name]) or ([name] if Path(name).is_file() else [])
+    matches: list[str] = manager.match_tasks([name])
     if not matches:
         close = difflib.get_close_matches(name.lower(), manager.all_tasks)
         hint = f"did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists them"
@@ -88,15 +109,31 @@ def _data_sets_from(folder: Path | None) -> Iterator[None]:
             elif not Path(path).exists():
                 raise TokenseamError(f"the data set {path} is not in {folder}: put it in {folder / path}")
         try:
-            return load_dataset(path, *arguments, **options)
+            data_set = load_dataset(path, *arguments, **options)
         except Exception as error:
             way_out = "check its files" if folder else "go online, or give --data a folder that holds it"
             raise TokenseamError(f"cannot load the data set {path} ({first_line(error)}): {way_out}") from error
+        bar.update()
+        return data_set
 
     offline = folder is not None or datasets.config.HF_HUB_OFFLINE
     with (
+        tqdm(desc="Loading data sets", unit=" sets", leave=False, disable=None) as bar,
+        nullcontext() if folder is None else _without_bars(),
         patch.object(datasets, "load_dataset", load),
         # Left on, the download counter contacts a server even for local files.
         patch.multiple(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False, HF_HUB_OFFLINE=offline),
     ):
         yield
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """With nothing to download, they only fill the screen: three lines for each of MMLU's 57 subjects."""
+    were_on = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_on:
+            datasets.enable_progress_bars()
