@@ -333,6 +333,12 @@ class TestStructuredOutput:
         run = Performance(mode, codec, "a cat sat", structured_outputs=shape, bad_words=["cat"])
         assert run.ending == ("a", "stop", "bad_words")
 
+    def test_a_ban_that_refuses_the_only_way_on_is_named(self, mode, smol):
+        ids = spelled(smol, "a", " cat")
+        options = {"bad_words": ["cat"], "bad_words_match_inside": True, "allowed_token_ids": ids}
+        run = Performance(mode, smol, ids, structured_outputs=StructuredOutputsParams(regex="a cat"), **options)
+        assert run.ending == ("a", "stop", "bad_words")
+
     def test_a_structure_cut_by_the_token_limit_says_so(self, mode, smol):
         shape = StructuredOutputsParams(regex="[a-z ]+!")
         run = Performance(mode, smol, " one two three!", structured_outputs=shape, max_tokens=2)

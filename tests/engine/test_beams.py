@@ -1,12 +1,15 @@
 """Diverse groups and rules in beam search. Plain beams are compared with references elsewhere."""
 
+import copy
 from itertools import pairwise
 
+import numpy as np
 from fakes import FakeRuntime, IdWatcher, random_model, run
 
-from tokenseam.engine.beams import BeamOptions, BeamSearch
+from tokenseam.engine.beams import MAX_TRIES, BeamOptions, BeamSearch
 from tokenseam.engine.engine import Engine
 from tokenseam.engine.sampling import Sampling
+from tokenseam.watcher import Verdict
 
 LENGTH = 8
 
@@ -42,3 +45,21 @@ def test_a_banned_candidate_gives_its_place_to_the_next():
     outputs = search(BeamOptions(3, results=3), banned=best[2:4])
     assert [len(ids) for ids in outputs] == [LENGTH] * 3
     assert all(ids[start : start + 2] != best[2:4] for ids in outputs for start in range(LENGTH))
+
+
+def test_one_beams_refusals_do_not_end_the_others():
+    size = 4 * MAX_TRIES
+
+    class NothingAfterZero(IdWatcher):
+        def push(self, token):
+            return Verdict.REWIND if self.token_ids == [0] else super().push(token)
+
+        def copy(self):
+            return copy.deepcopy(self)
+
+    def model(ids):
+        return np.float32([40, 20] + [0] * (size - 2) if len(ids) == 1 else [0] * size)
+
+    request = BeamSearch([1], Sampling(), NothingAfterZero(3), BeamOptions(2), 3)
+    run(Engine(FakeRuntime(model, size)), request)
+    assert request.completions[0].watcher.token_ids == [1, 0, 0]

@@ -15,8 +15,8 @@ from tokenseam.runtimes.interface import Logits, Logprob
 from tokenseam.runtimes.logprobs import best_ids, log_normalizer, logprobs_of
 from tokenseam.watcher import Verdict
 
-# For each place in a group, a step tries at most this many candidates that the rules then refuse.
-MAX_REFUSALS = 256
+# A step tries at most this many ids after each beam, however many of them the rules refuse or end on.
+MAX_TRIES = 256
 
 
 @dataclass(frozen=True)
@@ -102,12 +102,14 @@ class BeamSearch(Prompted[W]):
             totals[:, token] -= self._options.diversity_penalty * count
         length = len(group.live[0].watcher.token_ids) + 1
         children: list[tuple[_Beam[W], _Beam[W]]] = []
+        rewound: dict[_Beam[W], W] = {}
         rank = 0
-        for row, token in _best_first(totals, 2 * self._width, MAX_REFUSALS * self._width):
+        for row, token in _best_first(totals, 2 * self._width):
             parent = group.live[row]
             watcher = parent.watcher.copy()
             verdict = watcher.push(token)
             if verdict is Verdict.REWIND:
+                rewound.setdefault(parent, watcher)
                 continue
             child = _Beam(Track(self, [*parent.track.ids, token]), watcher, float(totals[row, token]))
             if self.top is not None:
@@ -122,7 +124,8 @@ class BeamSearch(Prompted[W]):
                 break
         if not children and not group.finished:
             for beam in group.live:
-                ended = _Beam(beam.track, beam.watcher.copy(), beam.total, beam.logprobs)
+                # Where a ban left no way on, the rewound watcher ends before the match, and says why.
+                ended = _Beam(beam.track, rewound.get(beam) or beam.watcher.copy(), beam.total, beam.logprobs)
                 ended.watcher.finish()
                 self._finish(group, ended, max(length - 1, 1))
         full = len(group.finished) == self._width
@@ -139,13 +142,14 @@ class BeamSearch(Prompted[W]):
         return float(beam.total / length**self._options.length_penalty)
 
 
-def _best_first(totals: Logits, likely: int, limit: int) -> Iterator[tuple[int, int]]:
-    """Up to `limit` allowed (row, id) pairs, best first. More than the `likely` few are sorted only on demand."""
-    flat = totals.ravel()
-    if best_id(flat) is None:
-        return
-    for start, end in ((0, likely), (likely, limit)):
-        for index in best_ids(flat, end)[start:].tolist():
-            if flat[index] == -np.inf:
-                return
-            yield divmod(index, totals.shape[1])
+def _best_first(totals: Logits, count: int) -> Iterator[tuple[int, int]]:
+    """The allowed (row, id) pairs, best first, struck out as they go. Past `count`, they are sorted on demand."""
+    flat, tries = totals.ravel(), [0] * len(totals)
+    while best_id(flat) is not None:
+        for index in best_ids(flat, count).tolist():
+            if flat[index] > -np.inf:
+                row, token = divmod(index, totals.shape[1])
+                yield row, token
+                tries[row] += 1
+                totals[row, token if tries[row] < MAX_TRIES else slice(None)] = -np.inf
+        count *= 8
