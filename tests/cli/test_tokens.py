@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from vocabularies import said, user, write_byte_level, write_configs
@@ -73,3 +74,12 @@ def test_a_request_is_read_as_the_server_reads_it(command, model, tmp_path):
 )
 def test_wrong_calls(command, model, arguments, cause):
     assert command("tokens", model, *arguments).refused(cause)
+
+
+def test_a_terminal_gets_a_colour_for_each_kind_of_token(command, model, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    out = command("tokens", model, "aé<|im_end|>").out
+    assert re.findall(r"\x1b\[(3\d)m", out)[-4:] == ["32", "33", "33", "35"]
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert command("tokens", model, "aé<|im_end|>").out == re.sub(r"\x1b\[\d+m", "", out)

@@ -1,8 +1,11 @@
 """The standard streams. Text that models and users wrote is printed so that it cannot drive a terminal."""
 
+import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from typer import style
 
 from tokenseam.errors import TokenseamError
 
@@ -24,6 +27,14 @@ def _spelled(match: re.Match[str]) -> str:
 def write(text: str) -> None:
     """Write a result at once. A pipe often ends at a terminal too, so it gets no more than its carriage returns."""
     sys.stdout.write(printable(text) if sys.stdout.isatty() else "\r".join(map(printable, text.split("\r"))))
+    sys.stdout.flush()
+
+
+def write_coloured(spans: Iterable[tuple[str, str | None]]) -> None:
+    """Write each text in its colour, on a terminal and unless NO_COLOR is set."""
+    plain = not sys.stdout.isatty() or os.environ.get("NO_COLOR")
+    for text, colour in spans:
+        sys.stdout.write(printable(text) if plain or not colour else style(printable(text), fg=colour))
     sys.stdout.flush()
 
 

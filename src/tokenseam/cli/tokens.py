@@ -1,6 +1,7 @@
 """`tokenseam tokens`: the ids of a text, a pair or a chat, and the ids that stop a generation."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +9,7 @@ from typer import Argument, Option
 
 from tokenseam.checkpoint.files import read_json
 from tokenseam.cli.options import AllowControlText, ChatTemplate, EosToken, Json, Model, Revision, System, Tokenizer
-from tokenseam.cli.terminal import input_lines, printable, write
+from tokenseam.cli.terminal import input_lines, write, write_coloured
 from tokenseam.errors import TokenseamError
 
 if TYPE_CHECKING:
@@ -66,7 +67,10 @@ def tokens(
         ids = codec.encode_chat(**request)
     elif text is not None:
         ids, choices = codec.encode_choices(text, continuation) if continuation else (codec.encode(text), [])
-    write(json.dumps(_report(codec, ids, choices)) + "\n" if as_json else _listing(codec, ids, choices))
+    if as_json:
+        write(json.dumps(_report(codec, ids, choices)) + "\n")
+    else:
+        write_coloured((f"{line}\n", colour) for line, colour in _listing(codec, ids, choices))
 
 
 def _read_request(path: Path) -> dict[str, Any]:
@@ -101,27 +105,26 @@ def _report(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) -> 
     }
 
 
-def _listing(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) -> str:
-    def row(token: int, note: str) -> str:
-        try:
-            quoted = repr(codec.table.bytes_of(token).decode())
-        except UnicodeDecodeError:
-            quoted = repr(codec.table.bytes_of(token))
-        return f"{token:>8}  {quoted:<24}  {note}".rstrip()
+def _listing(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) -> Iterator[tuple[str, str | None]]:
+    """Each line with its colour: control tokens, parts of a character and plain text each have their own."""
+    files, table = codec.files, codec.table
 
-    files = codec.files
-    lines = [
-        f"vocabulary: {files.vocabulary_file} ({files.vocabulary_format}), {len(codec.table.token_bytes):,} tokens",
-        f"chat template: {codec.chat_template_origin or 'none; --chat-template supplies one'}",
-        "stop ids:" if codec.stop_sources else "stop ids: none; --eos-token supplies one",
-        *(row(token, ", ".join(sources)) for token, sources in sorted(codec.stop_sources.items())),
-    ]
+    def row(token: int, note: str) -> tuple[str, str]:
+        try:
+            quoted, colour = repr(table.bytes_of(token).decode()), "green"
+        except UnicodeDecodeError:
+            quoted, colour = repr(table.bytes_of(token)), "yellow"
+        return f"{token:>8}  {quoted:<24}  {note}".rstrip(), "magenta" if token in table.control_ids else colour
+
+    yield f"vocabulary: {files.vocabulary_file} ({files.vocabulary_format}), {len(table.token_bytes):,} tokens", None
+    yield f"chat template: {codec.chat_template_origin or 'none; --chat-template supplies one'}", None
+    yield "stop ids:" if codec.stop_sources else "stop ids: none; --eos-token supplies one", None
+    yield from (row(token, ", ".join(sources)) for token, sources in sorted(codec.stop_sources.items()))
     runs = {} if ids is None else {"context" if choices else "prompt": ids}
     runs |= {f"continuation {number}": choice for number, choice in enumerate(choices, 1)}
     for title, run in runs.items():
-        lines += ["", f"{title}, {len(run)} {'token' if len(run) == 1 else 'tokens'}: {run}"]
-        lines += [row(token, "control" if token in codec.table.control_ids else "") for token in run]
-    return printable("\n".join(lines)) + "\n"
+        yield f"\n{title}, {len(run)} {'token' if len(run) == 1 else 'tokens'}: {run}", None
+        yield from (row(token, "control" if token in table.control_ids else "") for token in run)
 
 
 def _spelling(codec: "Codec", token: int) -> str:
