@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -102,6 +103,27 @@ def test_the_model_works_after_an_interrupt(llm):
     assert_idle(llm)
 
 
+def test_an_interrupt_while_a_stream_closes_leaves_the_model_usable(llm, monkeypatch):
+    stream = llm.generate_stream("a", SHORT)
+    next(stream)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm._pipeline.engine, "cancel", Mock(side_effect=KeyboardInterrupt))
+        stream.close()
+    assert not llm._lock.locked()
+
+
+def test_resetting_the_prefix_cache_spares_open_streams_and_covers_the_draft(codec):
+    llm = fake_llm(codec, MODEL, MODEL)
+    ((expected,),) = texts(llm.generate("a b c", SHORT))
+    stream = llm.generate_stream("a b c", SHORT)
+    first = next(stream)
+    llm.reset_prefix_cache()
+    assert "".join(piece.outputs[0].text for piece in [first, *stream]) == expected
+    llm.reset_prefix_cache()
+    engine = llm._pipeline.engine
+    assert engine.load().used_tokens == engine.speculator._engine.load().used_tokens == 0
+
+
 def test_max_tokens_defaults_to_the_rest_of_the_window(llm):
     (output,) = llm.generate([5] * 60, SamplingParams(ignore_eos=True))[0].outputs
     assert (len(output.token_ids), output.finish_reason) == (4, "length")
@@ -136,6 +158,8 @@ def test_scores(llm, codec):
     [
         (lambda llm: llm.generate([5] * 64), "has 64 tokens .* window is 64"),
         (lambda llm: llm.generate([5] * 60, SHORT), "has 60 tokens and the output needs 6"),
+        (lambda llm: llm.generate("a " * 300_000), "600,000 characters, and may have 500,000"),
+        (lambda llm: llm.chat([{"role": "user", "content": "a " * 300_000}]), "characters, and may have 500,000"),
         (lambda llm: llm.generate([SIZE]), f"id {SIZE}, outside the vocabulary"),
         (lambda llm: llm.generate([-1]), "id -1, outside the vocabulary"),
         (lambda llm: llm.generate([[1.5]]), "whole number"),
@@ -162,6 +186,7 @@ def test_a_wrong_call_is_named_and_leaves_no_work(llm, call, message):
         ({"temperature": -1}, "temperature must be a number from 0"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_p": 0}, "top_p must be above 0"),
+        ({"repetition_penalty": 1e-320}, "repetition_penalty must be a number from 0.001"),
         ({"n": None}, "n must be a whole number"),
         ({"max_tokens": True}, "max_tokens"),
         ({"min_tokens": 5, "max_tokens": 4}, "above max_tokens"),
@@ -193,3 +218,6 @@ def test_unset_options_come_from_the_generation_config(tmp_path, smollm, caplog)
     assert unset[0] == unset[1]
     assert overridden[0] != overridden[1]
     assert "sets typical_p, which is not applied" in caplog.text
+    (tmp_path / "generation_config.json").write_text(json.dumps(config | {"do_sample": "false"}))
+    with pytest.raises(TokenseamError, match="do_sample must be true or false, not 'false'"):
+        LLM(tmp_path)

@@ -2,9 +2,11 @@
 
 import logging
 import secrets
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.engine.sampling import Sampling, sparse_bias
@@ -43,10 +45,14 @@ log = logging.getLogger(__name__)
 def read_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     config = {name: value for name, value in checkpoint.config("generation_config.json").items() if value is not None}
     defaults = {name: config.get(name, neutral) for name, neutral in _NEUTRAL.items()}
-    if config.get("do_sample") is False:
+    if not isinstance(samples := config.get("do_sample", True), bool):
+        raise TokenseamError(
+            f"generation_config.json of {checkpoint.name}: do_sample must be true or false, not {samples!r}"
+        )
+    if not samples:
         defaults["temperature"] = 0.0
     try:
-        SamplingParams(**defaults | {"length_penalty": None})
+        SamplingParams(**{name: value for name, value in defaults.items() if name != "length_penalty"})
         SamplingParams(num_beams=2, length_penalty=defaults["length_penalty"])
     except TokenseamError as error:
         raise TokenseamError(f"generation_config.json of {checkpoint.name}: {error}") from error
@@ -61,15 +67,19 @@ def resolve(params: SamplingParams, defaults: dict[str, Any], name: str) -> Any:
 
 
 def resolve_sampling(params: SamplingParams, defaults: dict[str, Any], vocab_size: int) -> Sampling:
-    allowed = None
-    if params.allowed_token_ids is not None:
-        allowed = np.zeros(vocab_size, bool)
-        allowed[list(params.allowed_token_ids)] = True
     return Sampling(
         seed=secrets.randbits(64) if params.seed is None else int(params.seed),
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         logit_bias=sparse_bias(params.logit_bias) if params.logit_bias else None,
-        allowed=allowed,
+        allowed=_mask(params.allowed_token_ids, vocab_size) if params.allowed_token_ids else None,
         **{name: resolve(params, defaults, name) for name in _NEUTRAL if name != "length_penalty"},
     )
+
+
+@lru_cache(maxsize=8)
+def _mask(ids: tuple[int, ...], vocab_size: int) -> NDArray[np.bool_]:
+    """Cached, so that the prompts of a batch share one."""
+    allowed = np.zeros(vocab_size, bool)
+    allowed[list(ids)] = True
+    return allowed

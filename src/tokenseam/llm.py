@@ -88,7 +88,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         with self._turn():
-            self._pipeline.engine.reset()
+            self._pipeline.engine.forget_prefixes()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -179,12 +179,15 @@ class LLM:
         prompts = [prompts] if single else prompts
         if not all(isinstance(prompt, str) or _is_list(prompt) for prompt in prompts):
             raise TokenseamError("a prompt must be text or a list of ids")
-        return [self.codec.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+        return [self._pipeline.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
 
     def _chat_jobs(
         self, messages: Any, params: Params, tools: Any, documents: Any, continues: bool, kwargs: Any
     ) -> list[Job]:
         several = _is_list(messages) and len(messages) and _is_list(messages[0])
+        conversations = messages if several else [messages]
+        for each in conversations:
+            self._pipeline.check_text_size(len(str([each, tools, documents, kwargs])))
         prompts = [
             self.codec.encode_chat(
                 each,
@@ -194,7 +197,7 @@ class LLM:
                 continue_final_message=continues,
                 template_kwargs=kwargs,
             )
-            for each in (messages if several else [messages])
+            for each in conversations
         ]
         replies = [plan_reply(self.codec, prompt, continues=continues).reply for prompt in prompts]
         return self._jobs(prompts, params, replies)
@@ -226,8 +229,7 @@ class LLM:
         try:
             while open_requests:
                 with self._turn():
-                    while self._abandoned:
-                        engine.cancel(self._abandoned.pop())
+                    self._cancel_abandoned()
                     if last_step is None:
                         for request in requests:
                             engine.add(request)
@@ -248,9 +250,14 @@ class LLM:
             # The garbage collector may close a stream while this very thread holds the lock.
             self._abandoned += open_requests
             if self._lock.acquire(blocking=False):
-                while self._abandoned:
-                    engine.cancel(self._abandoned.pop())
-                self._lock.release()
+                try:
+                    self._cancel_abandoned()
+                finally:
+                    self._lock.release()
+
+    def _cancel_abandoned(self) -> None:
+        while self._abandoned:
+            self._pipeline.engine.cancel(self._abandoned.pop())
 
 
 def _is_list(value: Any) -> bool:

@@ -86,9 +86,8 @@ class SamplingParams:
             value = getattr(self, name)
             if value is not None or getattr(SamplingParams, name) is not None:
                 check_number(name, value, kind, low, high)
-        for name in ("top_p", "repetition_penalty"):
-            if getattr(self, name) == 0:
-                raise TokenseamError(f"{name} must be above 0; 1 turns it off")
+        if self.top_p == 0:
+            raise TokenseamError("top_p must be above 0; 1 turns it off")
         for name in _SWITCHES:
             if not isinstance(getattr(self, name), bool):
                 raise TokenseamError(f"{name} must be True or False, not {getattr(self, name)!r}")
@@ -149,7 +148,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "top_k": (Integral, -1, math.inf),
     "top_p": (Real, 0, 1),
     "min_p": (Real, 0, 1),
-    "repetition_penalty": (Real, 0, 1000),
+    "repetition_penalty": (Real, 0.001, 1000),
     "presence_penalty": (Real, -2, 2),
     "frequency_penalty": (Real, -2, 2),
     "no_repeat_ngram_size": (Integral, 0, 1000),

@@ -21,7 +21,7 @@ from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.errors import TokenseamError
 from tokenseam.job import Job
 from tokenseam.params import SamplingParams, check_number
-from tokenseam.runtimes.loading import load_runtime
+from tokenseam.runtimes.loading import check_format, load_runtime
 from tokenseam.text.codec import Codec
 from tokenseam.text.reply import Reply
 from tokenseam.text.table import TokenTable
@@ -31,6 +31,9 @@ from tokenseam.text.watch.watcher import TextWatcher
 Location = str | os.PathLike[str]
 AnyEngine = Engine | RemoteEngine
 CONTINUATION = Reply()
+# Encoding takes hundreds of bytes a character, so text that is far too long is refused before it is encoded.
+MAX_CHARACTERS_PER_TOKEN = 32
+ALWAYS_ENCODED_CHARACTERS = 500_000
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,18 @@ class Pipeline:
     @property
     def vocab_size(self) -> int:
         return (self.engine if isinstance(self.engine, RemoteEngine) else self.engine.runtime).vocab_size
+
+    def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
+        self.check_text_size(len(prompt))
+        return self.codec.encode(prompt, add_special_tokens)
+
+    def check_text_size(self, characters: int) -> None:
+        most = max(ALWAYS_ENCODED_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * self.window)
+        if characters > most:
+            raise TokenseamError(
+                f"the prompt has {characters:,} characters, and may have {most:,} with a window of {self.window} "
+                "tokens: shorten it"
+            )
 
     def prepare(
         self, prompt_ids: Sequence[int], params: SamplingParams, reply: Reply = CONTINUATION, prompt_index: int = 0
@@ -138,6 +153,8 @@ def load_pipeline(
     else:
         _refuse("a backend that is not a URL", backend_model=backend_model, backend_timeout=backend_timeout)
     checkpoint = find_checkpoint(model, revision)
+    if not is_remote:
+        check_format(checkpoint)
     codec = Codec.load(
         checkpoint, chat_template, tokenizer=tokenizer, eos_token=eos_token, allow_control_text=allow_control_text
     )

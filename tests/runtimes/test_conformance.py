@@ -100,8 +100,9 @@ def loaded(backend, folder):
 
 
 @pytest.fixture
-def llm(loaded):
-    loaded.reset_prefix_cache()
+def llm(backend, loaded):
+    if backend.load is not on_a_server:
+        loaded.reset_prefix_cache()
     yield loaded
     loaded._pipeline.engine.check_integrity()
 

@@ -24,6 +24,8 @@ class Speculator(Protocol):
     def propose(self, tracks: Iterable[Track]) -> None:
         """Set the draft of those running tracks where one is likely to pay."""
 
+    def forget_prefixes(self) -> None: ...
+
 
 class Engine:
     """Not thread-safe: one thread adds, cancels and steps."""
@@ -49,7 +51,6 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         if not request.done:
-            request.done = True
             self._scheduler.drop(request)
 
     def step(self) -> list[Request]:
@@ -69,6 +70,13 @@ class Engine:
             track.request.error = cause or TokenseamError("the engine was interrupted or reset: send the request again")
         self.runtime.release_all()
         self._scheduler = Scheduler(self.runtime, self.stats, old.token_budget, old.max_tracks)
+
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache. Open requests go on."""
+        while self._scheduler.tree.evict():
+            pass
+        if self.speculator:
+            self.speculator.forget_prefixes()
 
     def load(self) -> Load:
         scheduler, capacity = self._scheduler, self.runtime.capacity

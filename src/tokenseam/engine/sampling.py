@@ -97,6 +97,6 @@ def _lightest_kept(weights: Logits, sampling: Sampling) -> float:
         total = float(weights.sum(dtype=np.float64))
         # Ids lighter than this cannot add up to the mass that is cut, so they need no sorting.
         heavy = np.sort(weights[weights >= min(total * (1 - sampling.top_p) / len(weights), 1)])[::-1]
-        last = np.searchsorted(np.cumsum(heavy, dtype=np.float64), total * sampling.top_p)
+        last = int(np.searchsorted(np.cumsum(heavy, dtype=np.float64), total * sampling.top_p))
         floor = float(heavy[min(last, len(heavy) - 1)])
     return max(floor, sampling.min_p)

@@ -19,10 +19,19 @@ class Scheduler:
         self.token_budget = token_budget
         self.max_tracks = max_tracks
         self.tree = PrefixTree(runtime)
-        self.waiting: deque[Track] = deque()
+        self._waiting: deque[Track] = deque()
+        self._holds_dropped = False
         # Dictionaries as ordered sets, oldest first.
         self.running: dict[Track, None] = {}
         self.parked: dict[Track, None] = {}
+
+    @property
+    def waiting(self) -> deque[Track]:
+        # Swept here, so that dropping many requests takes one pass and not one for each.
+        if self._holds_dropped:
+            self._waiting = deque(track for track in self._waiting if not track.request.done)
+            self._holds_dropped = False
+        return self._waiting
 
     def schedule(self) -> list[tuple[Track, Chunk]]:
         """The next step. Running tracks go first, so that a long prompt holds up a stream for one step at most."""
@@ -83,7 +92,7 @@ class Scheduler:
         self.parked.pop(track, None)
 
     def drop(self, request: Request) -> None:
-        self.waiting = deque(track for track in self.waiting if track.request is not request)
+        request.done = self._holds_dropped = True
         for track in [*self.running, *self.parked]:
             if track.request is request:
                 self.retire(track)

@@ -68,6 +68,9 @@ class PromptLookup:
                     track.draft = ids[start : start + length]
                     break
 
+    def forget_prefixes(self) -> None:
+        """It keeps nothing between outputs."""
+
 
 class DraftModel:
     """Guesses by generating with a smaller model, under the same rules and with the same noise."""
@@ -99,6 +102,9 @@ class DraftModel:
         for track, draft in drafts.items():
             guessed = draft.completions[0].watcher.token_ids[len(track.state.watcher.token_ids) :]
             track.draft = guessed if all(token < self._shared_ids for token in guessed) else []
+
+    def forget_prefixes(self) -> None:
+        self._engine.forget_prefixes()
 
 
 def _decoding(tracks: Iterable[Track]) -> Iterator[tuple[Track, Guesses, int, int]]:

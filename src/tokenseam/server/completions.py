@@ -9,7 +9,6 @@ from tokenseam.results import Output, Result, TokenLogprob
 from tokenseam.server.exchange import Exchange
 from tokenseam.server.limits import check_batch_options, check_echo_size
 from tokenseam.server.logprobs import completion_logprobs, prompt_logprobs
-from tokenseam.server.prompts import text_ids
 from tokenseam.server.sampling import requested_structure, sampling_params
 from tokenseam.server.schema import CompletionRequest, Object
 from tokenseam.server.service import Service
@@ -53,7 +52,7 @@ class CompletionExchange(Exchange):
         )
         jobs = []
         for index, prompt in enumerate(self._prompts):
-            ids = text_ids(self._pipeline, prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
+            ids = self._pipeline.encode(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
             jobs.append(self._pipeline.prepare(ids, params, prompt_index=index))
         if request.echo or request.return_token_ids or prompt_top is not None:
             check_echo_size(sum(len(job.request.prompt) for job in jobs), request.n, prompt_top)

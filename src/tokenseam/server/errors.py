@@ -9,11 +9,12 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from tokenseam.engine.remote.wire import ServerError
 from tokenseam.errors import TokenseamError
 
 # A message may quote the request, which can be megabytes long.
 _MAX_MESSAGE_LENGTH = 600
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"} | dict.fromkeys((500, 502, 503), "server_error")
 
 
 class ErrorDetail(BaseModel):
@@ -57,8 +58,9 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, RequestValidationError):
         return _invalid_field(error.errors()[0])
     # uvicorn closes the connection once it has logged the cause, so the client must not use it again.
-    message = "the server failed on this request: its log has the cause"
-    return ApiError(message, status=500, headers={"Connection": "close"})
+    status, culprit = (502, "the server's remote backend") if isinstance(error, ServerError) else (500, "the server")
+    message = f"{culprit} failed on this request: the server's log has the cause"
+    return ApiError(message, status=status, headers={"Connection": "close"})
 
 
 async def answer_error(request: Request, error: Exception) -> Response:

@@ -14,20 +14,8 @@ MAX_SEQUENCES = 1024
 MAX_OPEN_SEQUENCES = 4096
 # A cached prompt costs no time to run, so nothing else bounds how large a reply that repeats it can be.
 MAX_ECHOED_VALUES = 2_000_000
-# Encoding takes hundreds of bytes a character, so text that is far too long is refused before it is encoded.
-MAX_CHARACTERS_PER_TOKEN = 32
-ALWAYS_ENCODED_CHARACTERS = 500_000
 # Lists of ids and formats are checked again for each prompt of a batch.
 MAX_BATCH_OPTION_CHARACTERS = 8_000_000
-
-
-def check_text_size(characters: int, window: int) -> None:
-    most = max(ALWAYS_ENCODED_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * window)
-    if characters > most:
-        raise ApiError(
-            f"the prompt has {characters:,} characters, and may have {most:,} with a window of {window} tokens: "
-            "shorten it"
-        )
 
 
 def check_batch_options(prompts: int, characters: int) -> None:

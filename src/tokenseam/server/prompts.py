@@ -1,4 +1,4 @@
-"""A request's text or messages as ids. /tokenize comes here too, so it shows what generation runs."""
+"""A request's messages as ids. /tokenize comes here too, so it shows what generation runs."""
 
 import json
 from collections.abc import Sequence
@@ -8,13 +8,7 @@ from functools import partial
 from tokenseam.errors import TokenseamError
 from tokenseam.pipeline import Pipeline
 from tokenseam.server.errors import ApiError
-from tokenseam.server.limits import check_text_size
 from tokenseam.server.schema import Conversation, Message
-
-
-def text_ids(pipeline: Pipeline, text: str, add_special_tokens: bool) -> list[int]:
-    check_text_size(len(text), pipeline.window)
-    return pipeline.codec.encode(text, add_special_tokens)
 
 
 def conversation_ids(pipeline: Pipeline, messages: Sequence[Message], request: Conversation) -> list[int]:
@@ -22,7 +16,7 @@ def conversation_ids(pipeline: Pipeline, messages: Sequence[Message], request: C
     chat = [message.model_dump(exclude_none=True) for message in messages]
     # A template may write any of this, not only the messages' content.
     given = [chat, request.tools, request.documents, request.chat_template_kwargs, request.reasoning_effort]
-    check_text_size(len(json.dumps(given, ensure_ascii=False)), pipeline.window)
+    pipeline.check_text_size(len(json.dumps(given, ensure_ascii=False)))
     continues, variables = request.continue_final_message, dict(request.chat_template_kwargs)
     if continues and request.add_generation_prompt:
         raise ApiError(

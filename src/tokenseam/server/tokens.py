@@ -3,7 +3,7 @@
 from tokenseam.pipeline import Pipeline
 from tokenseam.server.errors import ApiError
 from tokenseam.server.logprobs import spelling
-from tokenseam.server.prompts import conversation_ids, text_ids
+from tokenseam.server.prompts import conversation_ids
 from tokenseam.server.schema import Conversation, DetokenizeRequest, Object, TokenizeRequest
 
 
@@ -17,7 +17,7 @@ def tokenize(pipeline: Pipeline, request: TokenizeRequest) -> Object:
         for name in Conversation.model_fields:
             if getattr(request, name):
                 raise ApiError(f"{name} works with messages, not with a prompt: leave it out", name)
-        ids = text_ids(pipeline, request.prompt, request.add_special_tokens is not False)
+        ids = pipeline.encode(request.prompt, request.add_special_tokens is not False)
     else:
         raise ApiError("give either prompt or messages")
     answer: Object = {"count": len(ids), "max_model_len": pipeline.window, "tokens": ids, "token_strs": None}

@@ -172,7 +172,9 @@ def test_leaving_hangs_up(start, connect, leave):
     if leave == "close":
         stream.close()
     elif leave == "reset":
-        llm.reset_prefix_cache()
+        with pytest.raises(TokenseamError, match="reset it there"):
+            llm.reset_prefix_cache()
+        llm._pipeline.engine.reset()
         with pytest.raises(TokenseamError, match="interrupted or reset"):
             next(stream)
     assert hung_up.wait(PATIENCE_SECONDS)

@@ -107,7 +107,7 @@ def test_an_outage_is_not_put_down_to_the_front_servers_client(server, text_file
     with serve_pipeline(load_pipeline(text_files, server.url)) as front:
         server.is_down = True
         failed = front.http.post("/v1/completions", json={"prompt": "a"})
-        assert failed.status_code >= 500 and server.url not in failed.text
+        assert failed.status_code == 502 and server.url not in failed.text
         server.is_down = False
         assert front.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
 

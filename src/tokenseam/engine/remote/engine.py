@@ -105,6 +105,9 @@ class RemoteEngine:
             server.open_calls = 0
         self._tasks, self._waiting, self._calls = {}, OrderedDict(), {}
 
+    def forget_prefixes(self) -> None:
+        raise TokenseamError("a remote backend's prefix cache is the server's: reset it there")
+
     def load(self) -> Load:
         return Load(len(self._calls), len(self._waiting), 0, 0)
 

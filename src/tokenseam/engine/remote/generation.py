@@ -74,7 +74,7 @@ class OutputTask(Task):
         self.request, self._completion, self._size, self._stats = request, completion, size, stats
         self._watcher, self._sampling = completion.watcher, request.sampling
         sampling = request.sampling
-        tokens, biases = sampling.logit_bias or (np.empty(0), np.empty(0))
+        tokens, biases = sampling.logit_bias or (np.empty(0, np.intp), np.empty(0, np.float32))
         self._bias: dict[int, float] = dict(zip(tokens.tolist(), biases.tolist(), strict=True))
         self._is_cut = sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
         self._sent: _Limits | None = None

@@ -112,7 +112,7 @@ class Graph:
         if 2 * half < self._shape.head_size:
             x, *rest = op.variadic_split(x, 3, [2 * half, -1]).outputs()
         first, second = op.slice(x, [0], [half], [1], [3]), op.slice(x, [half], [end], [1], [3])
-        turned = op.concat([op.multiply(second, np.float32([[[[-1]]]])), first], -1)
+        turned = op.concat([op.multiply(second, np.full((1, 1, 1, 1), -1, np.float32)), first], -1)
         cos, sin = self._waves[rope]
         rotated = op.add(op.multiply(x, cos), op.multiply(turned, sin))
         return op.concat([rotated.output(0), *rest], 3) if rest else rotated

@@ -32,7 +32,8 @@ def choose_dtype(dtype: str) -> str:
         return "bfloat16" if "bfloat16" in usable else "float32"
     name = "float16" if dtype == "half" else dtype
     if name not in usable:
-        raise TokenseamError(f"dtype {dtype!r} does not run on this processor: use auto, {' or '.join(usable)}")
+        problem = "does not run on this processor" if name in _PRECISIONS else "is unknown"
+        raise TokenseamError(f"dtype {dtype!r} {problem}: use {' or '.join(['auto', *usable])}")
     return name
 
 
@@ -114,7 +115,12 @@ class OpenVinoRuntime(BlockPool):
         names = [name for layer in range(len(shape.layers)) for name in cache_names(layer)]
         element_type = compiled.input(names[0]).get_element_type()
         layer_shape = [self.block_count, shape.kv_heads, BLOCK_SIZE, shape.head_size]
-        storage = np.zeros([len(names), *layer_shape], f"u{element_type.size}")
+        try:
+            storage = np.zeros([len(names), *layer_shape], f"u{element_type.size}")
+        except MemoryError as error:
+            raise TokenseamError(
+                f"a cache of {self.capacity:,} tokens does not fit in memory: lower the cache size or max_model_len"
+            ) from error
         for name, layer in zip(names, storage, strict=True):
             self._request.set_tensor(name, ov.Tensor(layer, layer_shape, element_type))
         return storage
