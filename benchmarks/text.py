@@ -23,7 +23,8 @@ def in_new_process(loader, model):
     script = f"import sys, time; start = time.perf_counter(); {loader}; print(time.perf_counter() - start)"
 
     def contender(round_number):
-        environment = os.environ | ({"HF_HUB_OFFLINE": "1"} if round_number else {})
+        # Without cached bytecode, the peer's far larger imports would be compiled in every round.
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | ({"HF_HUB_OFFLINE": "1"} if round_number else {})
         return float(subprocess.check_output([sys.executable, "-c", script, model], env=environment))
 
     return contender

@@ -107,10 +107,10 @@ def run(engine, *requests):
 def fake_llm(codec, logits_of, draft_logits_of=None, prompt_lookup=False, window=2048):
     size = len(logits_of([0]))
     runtime = FakeRuntime(logits_of, size)
-    speculator = PromptLookup() if prompt_lookup else None
+    speculator = PromptLookup("float32") if prompt_lookup else None
     if draft_logits_of:
         draft = FakeRuntime(draft_logits_of, len(draft_logits_of([0])), parameters=1)
-        speculator = DraftModel(draft, window, runtime)
+        speculator = DraftModel(draft, window, runtime, "float32")
     llm = LLM.__new__(LLM)
     llm._attach(Pipeline("fake", codec, Engine(runtime, speculator), window, "fake", "float32"))
     return llm

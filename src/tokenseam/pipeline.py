@@ -176,10 +176,10 @@ def load_pipeline(
 
     load = partial(load_runtime, threads=threads, cache_size=cache_size, trust_remote_code=trust_remote_code)
     target = load(checkpoint, backend, dtype, max_model_len=max_model_len)
-    speculator: Speculator | None = PromptLookup() if prompt_lookup else None
+    speculator: Speculator | None = PromptLookup(target.dtype) if prompt_lookup else None
     if draft_checkpoint:
         draft = load(draft_checkpoint, backend, dtype)
-        speculator = DraftModel(draft.runtime, draft.window, target.runtime)
+        speculator = DraftModel(draft.runtime, draft.window, target.runtime, target.dtype)
     engine = Engine(target.runtime, speculator, max_tracks=max_num_seqs)
     return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults)
 

@@ -14,8 +14,12 @@ from tokenseam.runtimes.interface import Runtime
 from tokenseam.watcher import Watcher
 
 MAX_DRAFT = 12
-# What one more token in a step costs, as a share of a step over one. Small steps wait on memory, not on arithmetic.
+# What one more token in a step costs, as a share of a step over one. Small steps wait on memory, not on arithmetic,
+# but float32 kernels keep up with it for only a few rows. The costs are fixed and not timed, since a step's size can
+# change its rounding, and a seeded run must repeat.
 ROW_COST = 0.04
+FLOAT32_CHEAP_ROWS = 4
+FLOAT32_ROW_COST = 0.12
 _NGRAM_SIZES = (6, 3, 2)
 
 
@@ -40,19 +44,25 @@ class Guesses:
         return (self.right + 2 * prior) / (self.right + self.wrong + 2)
 
 
-def draft_length(acceptance: float, load: int, draft_cost: float, limit: int) -> int:
+def step_cost(tokens: int, dtype: str) -> float:
+    return 1 + (tokens - 1) * (FLOAT32_ROW_COST if dtype == "float32" and tokens > FLOAT32_CHEAP_ROWS else ROW_COST)
+
+
+def draft_length(acceptance: float, load: int, draft_cost: float, limit: int, dtype: str) -> int:
     """The length that yields the most tokens per unit of time, when `load` tokens are in the step anyway."""
-    plain_cost = 1 + ROW_COST * (load - 1)
 
     def speed(length: int) -> float:
         expected = (1 - acceptance ** (length + 1)) / (1 - acceptance)
-        return expected / (plain_cost * (1 + draft_cost * length) + ROW_COST * load * length)
+        return expected / (step_cost(load * (1 + length), dtype) + step_cost(load, dtype) * draft_cost * length)
 
     return max(range(min(limit, MAX_DRAFT) + 1), key=speed)
 
 
 class PromptLookup:
     """Guesses that the ids which followed the last few ids before will follow them again."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
 
     def propose(self, tracks: Iterable[Track]) -> None:
         for track, guesses, load, room in _decoding(tracks):
@@ -64,7 +74,7 @@ class PromptLookup:
             for size in _NGRAM_SIZES:
                 if (start := guesses.follows.get(tuple(ids[-size:]))) is not None:
                     # The longer the match, the likelier that it goes on.
-                    length = draft_length(guesses.acceptance(prior=1 - 1.4 / size), load, 0, room)
+                    length = draft_length(guesses.acceptance(prior=1 - 1.4 / size), load, 0, room, self._dtype)
                     track.draft = ids[start : start + length]
                     break
 
@@ -75,7 +85,8 @@ class PromptLookup:
 class DraftModel:
     """Guesses by generating with a smaller model, under the same rules and with the same noise."""
 
-    def __init__(self, draft: Runtime, window: int, target: Runtime) -> None:
+    def __init__(self, draft: Runtime, window: int, target: Runtime, dtype: str) -> None:
+        self._dtype = dtype
         self._engine = Engine(draft)
         self._window = window
         self._cost = draft.parameters / target.parameters
@@ -85,7 +96,7 @@ class DraftModel:
         drafts: dict[Track, Generation[Watcher]] = {}
         for track, guesses, load, room in _decoding(tracks):
             room = min(room, max(self._window - len(track.ids), 0))
-            length = draft_length(guesses.acceptance(prior=0.7), load, self._cost, room)
+            length = draft_length(guesses.acceptance(prior=0.7), load, self._cost, room, self._dtype)
             assert isinstance(track.request, Generation)
             sampling = track.request.sampling
             # An id in the target's padding is one that the draft cannot run.
