@@ -76,7 +76,8 @@ def load(args, model=None, **options):
 
 def bans(args):
     llm = load(args)
-    tokens = args.tokens or 128
+    # Many short rounds, since a machine's speed drifts by more than bans cost.
+    tokens, rounds = args.tokens or 16, 10 * args.rounds
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
     # The earliest whole words of the vocabulary are its commonest, so the output keeps starting phrases of the list.
     pieces = (llm.codec.decode([token]) for token in range(min(5000, len(llm.codec.table.token_bytes))))
@@ -104,7 +105,7 @@ def bans(args):
         return decode(replace(params, bad_words=list(islice((p for p in phrases if p not in written), args.bans))))
 
     contenders = {"with bans": with_bans, "without": lambda _: decode(params)}
-    costs = alternate({name: peers.cold(llm, each) for name, each in contenders.items()}, args.rounds, warm_up=False)
+    costs = alternate({name: peers.cold(llm, each) for name, each in contenders.items()}, rounds, warm_up=False)
     report(f"{args.bans:,} bans that do not fire, {tokens} tokens", costs)
     print(f"  before that, a new list of bans takes {statistics.median(set_up):.3g} s to prepare")
 
@@ -180,7 +181,7 @@ ROWS = {"bans": bans, "beams": beams, "lookup": lookup, "draft": draft}
 
 def main():
     parser = peers.options(__doc__, ROWS, exported=True)
-    parser.add_argument("--tokens", type=int, help="to generate; the default is 32 to 128, by row")
+    parser.add_argument("--tokens", type=int, help="to generate; the default is 16 to 128, by row")
     parser.add_argument("--bans", type=int, default=10_000)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="the draft row's model")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
