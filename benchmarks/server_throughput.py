@@ -1,13 +1,15 @@
 """What HTTP costs: streaming clients against `tokenseam serve`, and the same prompts through `LLM.generate`."""
 
 import argparse
-import asyncio
 import json
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
-import httpx
 from harness import alternate, report, timed
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -17,17 +19,21 @@ from serving import serve_model
 from tokenseam import LLM, SamplingParams
 
 
-async def over_http(url, prompts, options):
-    """The number of tokens that the clients got."""
+def over_http(url, prompts, options):
+    """The number of tokens that the clients got.
 
-    async def client(prompt):
+    They share the model's cores, so they are the standard library's: httpx takes more time than the server does.
+    """
+
+    def client(prompt):
         body = options | {"prompt": prompt, "stream": True, "stream_options": {"include_usage": True}}
-        async with http.stream("POST", "/v1/completions", json=body) as response:
-            *_, usage, _done = [line async for line in response.raise_for_status().aiter_lines() if line]
-        return json.loads(usage.removeprefix("data: "))["usage"]["completion_tokens"]
+        with closing(HTTPConnection(urlsplit(url).netloc)) as http:
+            http.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+            *_, usage, _done = [line for line in http.getresponse() if line.strip()]
+        return json.loads(usage.removeprefix(b"data: "))["usage"]["completion_tokens"]
 
-    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, verify=False) as http:
-        return sum(await asyncio.gather(*map(client, prompts)))
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return sum(pool.map(client, prompts))
 
 
 def main():
@@ -36,7 +42,7 @@ def main():
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--prompt-tokens", type=int, default=64)
     parser.add_argument("--output-tokens", type=int, default=48)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
 
     llm = LLM(arguments.model)
@@ -55,7 +61,7 @@ def main():
     with serve_model(arguments.model) as served:
 
         def http(round_number):
-            assert asyncio.run(over_http(served.url, prompts(round_number), options)) == expected
+            assert over_http(served.url, prompts(round_number), options) == expected
 
         costs = alternate({"HTTP": timed(http), "library": timed(library)}, arguments.rounds)
     shape = f"{arguments.clients} × ({arguments.prompt_tokens} in, {arguments.output_tokens} out)"
