@@ -24,7 +24,7 @@ class Row(NamedTuple):
     trial_requests: int
 
 
-ROWS = {"arc": Row("arc_easy", 0, 40, (1, 8, 32), 32), "mmlu": Row("mmlu_anatomy", 5, 20, (1, 4), 16)}
+ROWS = {"arc": Row("arc_easy", 0, 40, (1, 8, 32), 32), "mmlu": Row("mmlu_anatomy", 5, 40, (1, 4), 16)}
 
 
 def measure(row, llm, model, args):
@@ -55,7 +55,7 @@ def measure(row, llm, model, args):
 
 def main():
     parser = peers.options(__doc__, ROWS)
-    parser.add_argument("--documents", type=int, help="in each round; the default is 40 of ARC and 20 of MMLU")
+    parser.add_argument("--documents", type=int, help="in each round; the default is 40")
     parser.add_argument("--batch-sizes", type=int, nargs="+", help="to try for lm-eval")
     parser.add_argument("--backend", default="auto", help="tokenseam's; with torch, the peer gets the same device")
     peers.add_data_option(parser)
