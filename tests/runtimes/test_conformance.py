@@ -100,9 +100,8 @@ def loaded(backend, folder):
 
 
 @pytest.fixture
-def llm(backend, loaded):
-    if backend.load is not on_a_server:
-        loaded.reset_prefix_cache()
+def llm(loaded):
+    loaded._pipeline.engine.reset()
     yield loaded
     loaded._pipeline.engine.check_integrity()
 
@@ -111,7 +110,7 @@ def llm(backend, loaded):
 def runtime(backend, loaded):
     if backend.load is on_a_server:
         pytest.skip("a server keeps its caches to itself")
-    loaded.reset_prefix_cache()
+    loaded._pipeline.engine.reset()
     return loaded._pipeline.engine.runtime
 
 
