@@ -110,10 +110,12 @@ def test_a_result_survives_preemption(smollm, llm):
     assert cramped.stats.preemptions > 0
 
 
-def test_prompt_lookup_changes_nothing(smollm, together):
+def test_prompt_lookup_changes_nothing(smollm, llm, together):
     guessing = LLM(smollm, dtype="float32", prompt_lookup=True)
     assert_same(guessing.generate(PROMPTS[-4:], GREEDY), together[GREEDY][-4:])
     assert_same(guessing.generate(PROMPTS[:4], SEEDED), together[SEEDED])
+    misleading = "".join(f"The next number in the list is {number}.\n" for number in range(1, 5))
+    assert_same(guessing.generate(misleading, GREEDY), llm.generate(misleading, GREEDY))
     assert 0 < guessing.stats.accepted_tokens < guessing.stats.drafted_tokens
 
 

@@ -9,7 +9,6 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from tokenseam.engine.remote.wire import ServerError
 from tokenseam.errors import TokenseamError
 
 # A message may quote the request, which can be megabytes long.
@@ -58,7 +57,7 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, RequestValidationError):
         return _invalid_field(error.errors()[0])
     # uvicorn closes the connection once it has logged the cause, so the client must not use it again.
-    status, culprit = (502, "the server's remote backend") if isinstance(error, ServerError) else (500, "the server")
+    status, culprit = (502, "the remote backend") if isinstance(error, ConnectionError) else (500, "the server")
     message = f"{culprit} failed on this request: the server's log has the cause"
     return ApiError(message, status=status, headers={"Connection": "close"})
 
