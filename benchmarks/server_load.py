@@ -95,11 +95,11 @@ async def garble(http, rng):
 
 
 def run_clients(url, numbers, clients):
-    outcomes, todo = Counter(), iter(numbers)
+    outcomes, unsent = Counter(), iter(numbers)
 
     async def client():
         async with httpx.AsyncClient(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False, verify=False) as http:
-            for number in todo:
+            for number in unsent:
                 behave = {0: garble, 3: leave, 7: leave}.get(number % 10, stay)
                 try:
                     outcomes[await behave(http, random.Random(number))] += 1

@@ -29,7 +29,9 @@ def over_http(url, prompts, options):
         body = options | {"prompt": prompt, "stream": True, "stream_options": {"include_usage": True}}
         with closing(HTTPConnection(urlsplit(url).netloc)) as http:
             http.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
-            *_, usage, _done = [line for line in http.getresponse() if line.strip()]
+            response = http.getresponse()
+            assert response.status == 200, response.read()
+            *_, usage, _done = [line for line in response if line.strip()]
         return json.loads(usage.removeprefix(b"data: "))["usage"]["completion_tokens"]
 
     with ThreadPoolExecutor(len(prompts)) as pool:

@@ -154,6 +154,7 @@ def load_pipeline(
         _refuse("a backend that is not a URL", backend_model=backend_model, backend_timeout=backend_timeout)
     checkpoint = find_checkpoint(model, revision)
     if not is_remote:
+        # Before the codec, which would only say that an adapter or an export has no vocabulary.
         check_format(checkpoint)
     codec = Codec.load(
         checkpoint, chat_template, tokenizer=tokenizer, eos_token=eos_token, allow_control_text=allow_control_text
