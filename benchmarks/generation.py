@@ -39,10 +39,10 @@ def load_llm(args, cache_tokens):
     from tokenseam.checkpoint.architecture import read_architecture
     from tokenseam.checkpoint.files import find_checkpoint
     from tokenseam.runtimes.loading import GIB
-    from tokenseam.runtimes.openvino.runtime import bytes_per_token, choose_dtype
+    from tokenseam.runtimes.openvino.precision import choose_precision
 
     shape = read_architecture(find_checkpoint(args.model))
-    cache_size = cache_tokens * bytes_per_token(shape, choose_dtype("auto")) / GIB
+    cache_size = cache_tokens * shape.cached_values * choose_precision("auto").element_type.size / GIB
     return LLM(args.model, threads=args.threads, cache_size=cache_size, max_model_len=min(cache_tokens, shape.window))
 
 
@@ -108,9 +108,9 @@ def main():
     parser.add_argument("--output-tokens", type=int, help="in every row but prefill")
     args = parser.parse_args()
     peers.check_export(args.ir)
-    from tokenseam.runtimes.openvino.runtime import choose_dtype
+    from tokenseam.runtimes.openvino.precision import choose_precision
 
-    dtype = choose_dtype("auto")
+    dtype = choose_precision("auto").name
     peers.describe(args.model, dtype, args.threads, "tokenseam and GenAI")
     loads = {}
     for name in args.rows:

@@ -8,7 +8,8 @@ from itertools import zip_longest
 from numbers import Integral
 from typing import Any
 
-from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
+from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.lora import open_model
 from tokenseam.checkpoint.settings import size as read_size
 from tokenseam.defaults import read_defaults, resolve, resolve_sampling
 from tokenseam.engine.beams import BeamOptions, BeamSearch
@@ -21,7 +22,7 @@ from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.errors import TokenseamError
 from tokenseam.job import Job
 from tokenseam.params import SamplingParams, check_number
-from tokenseam.runtimes.loading import check_format, load_runtime
+from tokenseam.runtimes.loading import load_runtime
 from tokenseam.text.codec import Codec
 from tokenseam.text.reply import Reply
 from tokenseam.text.table import TokenTable
@@ -152,10 +153,7 @@ def load_pipeline(
         )
     else:
         _refuse("a backend that is not a URL", backend_model=backend_model, backend_timeout=backend_timeout)
-    checkpoint = find_checkpoint(model, revision)
-    if not is_remote:
-        # Before the codec, which would only say that an adapter or an export has no vocabulary.
-        check_format(checkpoint)
+    checkpoint = open_model(model, revision)
     codec = Codec.load(
         checkpoint, chat_template, tokenizer=tokenizer, eos_token=eos_token, allow_control_text=allow_control_text
     )
@@ -171,7 +169,7 @@ def load_pipeline(
         )
         urls = ",".join(server.url for server in remote.servers)
         return Pipeline(checkpoint.name, codec, remote, window, urls, "unknown", defaults)
-    draft_checkpoint = None if draft_model is None else find_checkpoint(draft_model)
+    draft_checkpoint = None if draft_model is None else open_model(draft_model)
     if draft_checkpoint:
         _check_same_tokens(codec.table, Codec.load(draft_checkpoint).table, draft_checkpoint.name)
 

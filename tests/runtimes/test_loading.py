@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import openvino as ov
 import pytest
+from architectures import edit_config
 from safetensors.numpy import load_file, save_file
 from tiny_model import write_tiny_llama
 
@@ -75,7 +76,6 @@ def test_integer_weights(folder):
         ({"backend": "abacus"}, "no backend 'abacus'"),
         ({"dtype": "float8"}, "'float8'"),
         ({"dtype": "float8", "backend": "torch"}, "'float8'"),
-        ({"dtype": "int8", "backend": "auto"}, "'int8' is not supported"),
         ({"threads": 0}, "threads must be"),
         ({"max_model_len": 4096}, "from 2 to 2048"),
         ({"max_model_len": 2048, "cache_size": 1e-5}, "raise the cache size or lower max_model_len"),
@@ -88,11 +88,6 @@ def test_a_wrong_option(folder, options, message):
 def test_a_small_cache_shortens_the_window_and_says_so(folder, caplog):
     assert load_runtime(find_checkpoint(folder), dtype="float32", cache_size=2**-14).window == 128
     assert "holds 128 tokens" in caplog.text
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -146,19 +141,18 @@ def test_the_default_runtime_does_not_import_torch(folder):
     assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "openvino False\n"
 
 
-@pytest.mark.parametrize("backend", ["auto", "openvino", "torch"])
 @pytest.mark.parametrize(
-    ("files", "message"),
+    ("file", "backend", "message"),
     [
-        (["model-Q4_K_M.gguf"], "is a GGUF model"),
-        (["config.json", "openvino_model.xml", "openvino_model.bin"], "is an OpenVINO IR"),
-        (["adapter_config.json", "adapter_model.safetensors"], "is a LoRA adapter"),
-        (["adapter_config.json", "adapter_model.safetensors", "model.safetensors"], "is a LoRA adapter"),
+        ("model-Q4_K_M.gguf", "openvino", "is a GGUF model, which openvino does not run: use --backend llamacpp"),
+        ("model-Q4_K_M.gguf", "torch", "use --backend llamacpp"),
+        ("openvino_model.xml", "torch", "is an OpenVINO IR, which torch does not run: use --backend openvino"),
+        ("model.safetensors", "llamacpp", "which llamacpp does not run"),
+        ("openvino_language_model.xml", "auto", "image encoder"),
     ],
 )
-def test_a_format_that_no_backend_runs(tmp_path, backend, files, message):
-    for file in files:
-        (tmp_path / file).write_text("{}")
+def test_a_format_that_the_backend_does_not_run(tmp_path, file, backend, message):
+    (tmp_path / file).touch()
     assert message in refusal(tmp_path, backend=backend)
 
 

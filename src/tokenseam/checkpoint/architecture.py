@@ -50,6 +50,11 @@ class Architecture:
     tied_head: bool
     normalized_head: bool
 
+    @property
+    def cached_values(self) -> int:
+        """For each token."""
+        return 2 * len(self.layers) * self.kv_heads * self.head_size
+
 
 def read_architecture(checkpoint: Checkpoint, max_model_len: int | None = None) -> Architecture:
     checkpoint.path("config.json")

@@ -1,24 +1,31 @@
 """A model's tensors by the part that they play, whatever its family calls them and however it stacks them."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenseam.checkpoint.adapter import HEAD, Adapter
 from tokenseam.checkpoint.architecture import Architecture
-from tokenseam.checkpoint.weights import Weights, as_float32
+from tokenseam.checkpoint.weights import Weights, as_bfloat16, as_float32
 from tokenseam.errors import UnsupportedError
 
 # Buffers that follow from the config, and the image encoder of a model whose text side runs alone.
 _NOT_NEEDED = re.compile(r"rotary_emb\.|\.attn\.(masked_)?bias$|vision_tower\.|multi_modal_projector\.")
-_HEADS = ("lm_head", "language_model.lm_head")
+_HEADS = (HEAD, f"language_model.{HEAD}")
+_PROJECTIONS = ("query", "key", "value", "mix", "gate", "up", "down")
 
 
 class Parts:
-    def __init__(self, shape: Architecture, weights: Weights) -> None:
+    def __init__(self, shape: Architecture, weights: Weights, adapter: Adapter | None, in_bfloat16: bool) -> None:
+        """Matrices that the adapter changes are held in the arithmetic's type: bfloat16, or else float32."""
         self._shape = shape
         self._weights = weights
+        self._adapter = adapter
+        self._in_bfloat16 = in_bfloat16
+        self.paths = [*weights.paths, *(adapter.weights.paths if adapter else ())]
         self._unread = {name for name in weights.names if not _NOT_NEEDED.search(name)}
         family = shape.family
         found = (each for each in family.prefixes if f"{each}{family.parts['embedding']}.weight" in weights.names)
@@ -44,17 +51,36 @@ class Parts:
     def __contains__(self, part: str) -> bool:
         return part in self._names
 
+    def linears(self) -> Iterator[tuple[str, int | None]]:
+        """Each part, and its layer, that a token is multiplied by."""
+        for layer in range(len(self._shape.layers)):
+            yield from ((part, layer) for part in _PROJECTIONS if part in self)
+        yield "head", None
+
     def matrix(self, part: str, layer: int | None = None) -> NDArray[Any]:
         """[outputs, inputs], in the type that it is stored in."""
         name, rows, total = self._place(part, layer)
-        width = self._sizes[part][1]
+        name, width = f"{name}.weight", self._sizes[part][1]
+        adapted = _adapted(part, name)
         if self._shape.family.transposed and layer is not None:
-            return np.ascontiguousarray(self._read(f"{name}.weight", width, total).T[rows])
-        matrix = self._read(f"{name}.weight", total, width)[rows]
+            matrix = np.ascontiguousarray(self._read(name, width, total).T[rows])
+        else:
+            matrix = self._read(name, total, width, adapted=adapted)[rows]
+        if self._adapter and (merged := self._adapter.merge(adapted, matrix, rows, total)) is not matrix:
+            matrix = as_bfloat16(merged) if self._in_bfloat16 else merged
+            self._weights.page_out()
         if part == "head" and self._shape.normalized_head:
             matrix = as_float32(matrix)
             matrix /= np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-12)
         return matrix
+
+    def pass_over(self, part: str, layer: int | None) -> None:
+        """Count a matrix as read, where another form of it is used."""
+        name = f"{self._place(part, layer)[0]}.weight"
+        self._mark_read(name, _adapted(part, name))
+
+    def page_out(self) -> None:
+        self._weights.page_out()
 
     def bias(self, part: str, layer: int | None = None) -> NDArray[np.float32] | None:
         name, rows, total = self._place(part, layer)
@@ -71,6 +97,8 @@ class Parts:
             raise UnsupportedError(
                 f"the weights of {self._weights.model} hold {min(self._unread)}, for which its config has no use"
             )
+        if self._adapter:
+            self._adapter.check_all_used(_NOT_NEEDED)
 
     def _place(self, part: str, layer: int | None) -> tuple[str, slice, int]:
         """The tensor that holds a part, the part's rows in it, and how many rows it has in all."""
@@ -81,6 +109,17 @@ class Parts:
         start = sum(heights[: stacked.index(part)])
         return self._names[part].format(layer), slice(start, start + self._sizes[part][0]), sum(heights)
 
-    def _read(self, name: str, *shape: int) -> NDArray[Any]:
+    def _read(self, name: str, *shape: int, adapted: str | None = None) -> NDArray[Any]:
+        self._mark_read(name, adapted or name)
+        whole = self._adapter.replacement(adapted or name, *shape) if self._adapter else None
+        return self._weights.tensor(name, *shape) if whole is None else whole
+
+    def _mark_read(self, name: str, adapted: str) -> None:
         self._unread.discard(name)
-        return self._weights.tensor(name, *shape)
+        if self._adapter:
+            self._adapter.mark_used(adapted)
+
+
+def _adapted(part: str, name: str) -> str:
+    """An adapter changes a tied head apart from the embedding that it is read from."""
+    return f"{HEAD}.weight" if part == "head" else name

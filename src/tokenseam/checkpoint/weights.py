@@ -1,7 +1,9 @@
-"""A model's safetensors weights, mapped into memory and never copied."""
+"""A model's weights, mapped into memory and never copied."""
 
 import json
 import mmap
+import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,49 +13,52 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.errors import TokenseamError, first_line
+from tokenseam.errors import TokenseamError, first_line, import_extra
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+# The first that a model has is read. Each may instead be split into shards, which `NAME.index.json` lists.
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 _LFS_POINTER = b"version https://git-lfs"
 # NumPy has no bfloat16, so those tensors are held as their bits.
-_STORAGE = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+FLOATS: dict[str, Any] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+_TORCH_NAMES = {"torch.bfloat16": "BF16", "torch.float16": "F16", "torch.float32": "F32"}
 
 
 @dataclass(frozen=True)
 class _Stored:
-    file: mmap.mmap
+    buffer: Any
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.model = checkpoint.name
+    def __init__(self, model: str, paths: Sequence[Path], types: dict[str, Any] = FLOATS) -> None:
+        self.model = model
+        self.paths = paths
+        self._types = types
         self._stored: dict[str, _Stored] = {}
-        for shard in _shards(checkpoint):
-            self._stored |= _map(checkpoint.path(shard))
+        for path in paths:
+            self._stored |= _read(path)
         self.names = self._stored.keys()
 
     def tensor(self, name: str, *shape: int) -> NDArray[Any]:
-        """The named tensor, which must have the shape that the config implies. uint16 stands for bfloat16."""
+        """The named tensor, which must have the shape, if one is given. uint16 stands for bfloat16."""
         if name not in self._stored:
             raise TokenseamError(f"the weights of {self.model} lack {name}: export or download the model again")
         stored = self._stored[name]
-        if stored.shape != shape:
+        if shape and stored.shape != shape:
             raise TokenseamError(
                 f"{name} in {self.model} has shape {list(stored.shape)}, but config.json implies {list(shape)}: "
                 "use the config that was saved with these weights"
             )
-        if stored.dtype not in _STORAGE:
+        if stored.dtype not in self._types:
             raise TokenseamError(f"{name} in {self.model} is stored as {stored.dtype}: use 16- or 32-bit weights")
-        return np.ndarray(shape, _STORAGE[stored.dtype], stored.file, stored.offset)
+        return np.ndarray(stored.shape, self._types[stored.dtype], stored.buffer, stored.offset)
 
     def page_out(self) -> None:
         """Give back the memory of the pages read so far. Those that are needed again come back from the file."""
         if hasattr(mmap, "MADV_DONTNEED"):
-            for file in {stored.file for stored in self._stored.values()}:
+            for file in {stored.buffer for stored in self._stored.values() if isinstance(stored.buffer, mmap.mmap)}:
                 file.madvise(mmap.MADV_DONTNEED)
 
 
@@ -63,30 +68,47 @@ def as_float32(tensor: NDArray[Any]) -> NDArray[np.float32]:
     return tensor.astype(np.float32)
 
 
-def _shards(checkpoint: Checkpoint) -> list[str]:
-    if _SINGLE in checkpoint.files:
-        return [_SINGLE]
-    if _INDEX not in checkpoint.files:
-        others = sorted(file for file in checkpoint.files if file.endswith(".safetensors"))
-        way_out = f"restore the index, or rename {others[0]} if it is whole" if others else "give a model that has one"
-        raise TokenseamError(f"{checkpoint.name} has no {_SINGLE} or {_INDEX}: {way_out}")
-    weight_map = checkpoint.config(_INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise TokenseamError(f"{_INDEX} of {checkpoint.name} has no weight_map: restore the file")
-    return sorted(set(map(str, weight_map.values())))
+def as_bfloat16(tensor: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """Rounded to the nearest, and to even on a tie."""
+    bits = tensor.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
-def _map(path: Path) -> dict[str, _Stored]:
-    # The library checks the header against the file's size, but hands out neither offsets nor bfloat16 arrays.
+def has_weights(checkpoint: Checkpoint) -> bool:
+    return any(checkpoint.files & {name, f"{name}.index.json"} for name in MODEL_FILES)
+
+
+def weight_paths(checkpoint: Checkpoint, names: Sequence[str] = MODEL_FILES) -> list[Path]:
+    """The files of one set of weights, fetched."""
+    for name in names:
+        if name in checkpoint.files:
+            return [checkpoint.path(name)]
+        if (index := f"{name}.index.json") in checkpoint.files:
+            weight_map = checkpoint.config(index).get("weight_map")
+            if not isinstance(weight_map, dict) or not weight_map:
+                raise TokenseamError(f"{index} of {checkpoint.name} has no weight_map: restore the file")
+            return [checkpoint.path(shard) for shard in sorted(set(map(str, weight_map.values())))]
+    others = sorted(file for file in checkpoint.files if file.endswith(".safetensors"))
+    way_out = f"restore the index, or rename {others[0]} if it is whole" if others else "give a model that has one"
+    raise TokenseamError(f"{checkpoint.name} has no {' or '.join(names)}, whole or with an index: {way_out}")
+
+
+def _read(path: Path) -> dict[str, _Stored]:
     try:
         with path.open("rb") as opened:
             if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise TokenseamError(f"{path} is a Git LFS pointer, not the weights: run git lfs pull")
-            with safe_open(path, "numpy"):
-                # A private mapping, because OpenVINO shares only writable arrays.
-                file = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY)
+            return _unpickle(path) if path.suffix == ".bin" else _map(path, opened.fileno())
     except OSError as error:
         raise TokenseamError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
+
+
+def _map(path: Path, descriptor: int) -> dict[str, _Stored]:
+    # The library checks the header against the file's size, but hands out neither offsets nor bfloat16 arrays.
+    try:
+        with safe_open(path, "numpy"):
+            # A private mapping, because OpenVINO shares only writable arrays.
+            file = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
     except SafetensorError as error:
         raise TokenseamError(
             f"{path} is truncated or not a safetensors file ({first_line(error)}): delete it and download it again"
@@ -98,3 +120,24 @@ def _map(path: Path) -> dict[str, _Stored]:
         name: _Stored(file, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
     }
+
+
+def _unpickle(path: Path) -> dict[str, _Stored]:
+    torch = import_extra("torch", "torch", f"{path.name}, which is pickled,")
+    try:
+        # Files from before torch 1.6 are no archives, and cannot be mapped.
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {
+            name: _Stored(
+                tensor.detach().contiguous().view(-1).view(torch.uint8).numpy(),
+                0,
+                _TORCH_NAMES.get(str(tensor.dtype), str(tensor.dtype)),
+                tuple(tensor.shape),
+            )
+            for name, tensor in tensors.items()
+        }
+    except Exception as error:  # Unpickling raises almost anything.
+        raise TokenseamError(
+            f"{path} is damaged, or holds more than tensors ({type(error).__name__}): "
+            "download it again, or use a copy in safetensors"
+        ) from error

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -9,7 +10,9 @@ from numbers import Integral, Real
 
 from tokenseam.checkpoint.architecture import read_architecture
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.weights import Weights
+from tokenseam.checkpoint.ir import MODEL_XML
+from tokenseam.checkpoint.lora import ADAPTER_CONFIG
+from tokenseam.checkpoint.weights import has_weights
 from tokenseam.errors import TokenseamError, UnsupportedError, import_extra
 from tokenseam.params import check_number
 from tokenseam.runtimes.interface import Runtime
@@ -19,8 +22,8 @@ GIB = 2**30
 MIN_DEFAULT_CACHE_GIB = 1
 MAX_DEFAULT_CACHE_GIB = 4
 
-_SAFETENSORS = {"model.safetensors", "model.safetensors.index.json"}
-_PICKLES = {"pytorch_model.bin", "pytorch_model.bin.index.json"}
+_WEIGHTS, _IR, _GGUF = "a model in transformers' layout", "an OpenVINO IR", "a GGUF model"
+_BACKENDS_FOR = {_WEIGHTS: ("openvino", "torch"), _IR: ("openvino",), _GGUF: ("llamacpp",)}
 _TORCH_EXTRA = ("torch", "transformers", "accelerate")
 _SEE_DOCS = "docs/models.md lists the models that run"
 
@@ -56,16 +59,14 @@ def load_runtime(
 ) -> LoadedRuntime:
     if backend not in ("auto", *_LOADERS):
         raise TokenseamError(f"there is no backend {backend!r}: use auto, {', '.join(_LOADERS)} or a server's URL")
-    if dtype == "int8":
-        raise TokenseamError("dtype 'int8' is not supported, as no backend quantizes: use auto, or a 16-bit dtype")
     if threads is not None:
         check_number("threads", threads, Integral, 1, 4096)
     if cache_size is not None:
         check_number("cache_size, in GiB,", cache_size, Real, 0, 4096)
-    check_format(checkpoint)
+    kind = _format(checkpoint, backend)
     options = _Options(dtype, max_model_len, threads, cache_size, trust_remote_code)
     if backend == "auto":
-        return _load_fastest(checkpoint, options)
+        return _load_fastest(checkpoint, kind, options)
     try:
         return _LOADERS[backend](checkpoint, options)
     except UnsupportedError as error:
@@ -73,21 +74,34 @@ def load_runtime(
         raise TokenseamError(f"{error}: {way_out}") from error
 
 
-def check_format(checkpoint: Checkpoint) -> None:
-    """Refuse by name the kinds of checkpoint that no backend runs."""
-    name, files = checkpoint.name, checkpoint.files
-    if "adapter_config.json" in files:
-        raise TokenseamError(f"{name} is a LoRA adapter, which is not supported: merge it into its base model first")
-    if files & (_SAFETENSORS | _PICKLES):
-        return
-    if any(file.lower().endswith(".gguf") for file in files):
-        raise TokenseamError(f"{name} is a GGUF model, which is not supported: name the model that it was made from")
-    if any(file.startswith("openvino_") and file.endswith("model.xml") for file in files):
-        raise TokenseamError(f"{name} is an OpenVINO IR, which is not supported: name the model that it was made from")
+def _format(checkpoint: Checkpoint, backend: str) -> str:
+    """Which of the checkpoint's sets of weights runs. An export beside the original is used only if asked for."""
+    present = {
+        _WEIGHTS: has_weights(checkpoint),
+        _IR: MODEL_XML in checkpoint.files,
+        _GGUF: any(file.lower().endswith(".gguf") for file in checkpoint.files),
+    }
+    if ADAPTER_CONFIG in checkpoint.files:
+        present = {_WEIGHTS: True}
+    found = [kind for kind in present if present[kind]]
+    if not found and "openvino_language_model.xml" in checkpoint.files:
+        raise TokenseamError(f"{checkpoint.name} is the IR of a model with an image encoder: name its source model")
+    usable = [kind for kind in found or [_WEIGHTS] if backend in ("auto", *_BACKENDS_FOR[kind])]
+    if not usable:
+        kind = (found or [_WEIGHTS])[0]
+        raise TokenseamError(
+            f"{checkpoint.name} is {kind}, which {backend} does not run: use --backend {_BACKENDS_FOR[kind][0]}"
+        )
+    return usable[0]
 
 
-def _load_fastest(checkpoint: Checkpoint, options: _Options) -> LoadedRuntime:
-    if _torch_has_cuda():
+def _load_fastest(checkpoint: Checkpoint, kind: str, options: _Options) -> LoadedRuntime:
+    order: tuple[str, ...]
+    if kind != _WEIGHTS:
+        order, why = _BACKENDS_FOR[kind], f"it is {kind}"
+    elif options.dtype == "int8":
+        order, why = ("openvino",), "no other backend quantizes"
+    elif _torch_has_cuda():
         order, why = ("torch", "openvino"), "it has a GPU"
     else:
         order, why = ("openvino", "torch"), "it is the fastest on a CPU"
@@ -101,7 +115,7 @@ def _load_fastest(checkpoint: Checkpoint, options: _Options) -> LoadedRuntime:
             refusals.append(f"{backend} cannot run the model ({error})")
             continue
         # The default runtime as the first choice is no news.
-        level = logging.INFO if refusals or backend != "openvino" else logging.DEBUG
+        level = logging.INFO if refusals or backend != "openvino" or kind == _IR else logging.DEBUG
         because = refusals[0] if refusals else why
         log.log(level, "%s runs on %s in %s, because %s.", checkpoint.name, backend, loaded.dtype, because)
         return loaded
@@ -118,18 +132,14 @@ def _torch_has_cuda() -> bool:
 
 
 def _load_openvino(checkpoint: Checkpoint, options: _Options) -> LoadedRuntime:
-    shape = read_architecture(checkpoint, options.max_model_len)
-    if checkpoint.files & _PICKLES and not checkpoint.files & _SAFETENSORS:
-        raise UnsupportedError(f"the weights of {checkpoint.name} are pickled")
+    is_ir = _format(checkpoint, "openvino") == _IR
+    if not is_ir:
+        # A model that is for another backend is told from its config, without the second that the import takes.
+        read_architecture(checkpoint, options.max_model_len)
 
-    from tokenseam.runtimes.openvino.runtime import OpenVinoRuntime, bytes_per_token, choose_dtype
+    from tokenseam.runtimes.openvino.loading import load_ir, load_weights
 
-    dtype = choose_dtype(options.dtype)
-    capacity = _capacity(checkpoint.name, options, shape.window, bytes_per_token(shape, dtype))
-    if capacity < shape.window:
-        shape = read_architecture(checkpoint, capacity)
-    runtime = OpenVinoRuntime(shape, Weights(checkpoint), dtype, options.threads, capacity)
-    return LoadedRuntime(runtime, "openvino", dtype, shape.window)
+    return _run(load_ir if is_ir else load_weights, "openvino", checkpoint, options)
 
 
 def _load_torch(checkpoint: Checkpoint, options: _Options) -> LoadedRuntime:
@@ -137,11 +147,23 @@ def _load_torch(checkpoint: Checkpoint, options: _Options) -> LoadedRuntime:
 
     from tokenseam.runtimes.torch.loading import load
 
+    return _run(partial(load, trust_remote_code=options.trust_remote_code), "torch", checkpoint, options)
+
+
+def _load_llamacpp(checkpoint: Checkpoint, options: _Options) -> LoadedRuntime:
+    import_extra("llama_cpp", "llamacpp", "running a GGUF file")
+
+    from tokenseam.runtimes.llamacpp.loading import load
+
+    return _run(load, "llamacpp", checkpoint, options)
+
+
+def _run(
+    load: Callable[..., tuple[Runtime, str, int]], backend: str, checkpoint: Checkpoint, options: _Options
+) -> LoadedRuntime:
     size_cache = partial(_capacity, checkpoint.name, options)
-    runtime, dtype, window = load(
-        checkpoint, options.dtype, options.max_model_len, options.threads, options.trust_remote_code, size_cache
-    )
-    return LoadedRuntime(runtime, "torch", dtype, window)
+    runtime, dtype, window = load(checkpoint, options.dtype, options.max_model_len, options.threads, size_cache)
+    return LoadedRuntime(runtime, backend, dtype, window)
 
 
 def _import_torch(purpose: str) -> None:
@@ -149,7 +171,7 @@ def _import_torch(purpose: str) -> None:
         import_extra(module, "torch", purpose)
 
 
-_LOADERS = {"openvino": _load_openvino, "torch": _load_torch}
+_LOADERS = {"openvino": _load_openvino, "torch": _load_torch, "llamacpp": _load_llamacpp}
 
 
 def _capacity(model: str, options: _Options, window: int, token_bytes: int) -> int:

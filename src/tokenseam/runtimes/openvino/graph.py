@@ -3,7 +3,8 @@
 Norms and rotations are spelled the way that OpenVINO's passes recognise, so that each becomes one kernel.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import openvino as ov
@@ -14,18 +15,35 @@ from tokenseam.checkpoint.architecture import Architecture
 from tokenseam.checkpoint.parts import Parts
 from tokenseam.checkpoint.rope import Rope
 from tokenseam.checkpoint.weights import as_float32
+from tokenseam.runtimes.interface import Chunk
 from tokenseam.runtimes.openvino.capped_attention import CappedAttention
-from tokenseam.runtimes.openvino.nodes import Node, parameter, soft_cap
+from tokenseam.runtimes.openvino.nodes import Node, cache_names, parameter, soft_cap
 from tokenseam.runtimes.openvino.paged_attention import PagedAttention
+
+if TYPE_CHECKING:
+    from tokenseam.checkpoint.int8 import Int8Matrices
 
 
 class Graph:
     """`model` reads the weights in place, so this object must outlive whatever is compiled from it."""
 
-    def __init__(self, shape: Architecture, parts: Parts, attention: PagedAttention | CappedAttention) -> None:
+    def __init__(
+        self,
+        shape: Architecture,
+        parts: Parts,
+        attention: PagedAttention | CappedAttention,
+        int8: "Int8Matrices | None",
+    ) -> None:
         self._shape = shape
         self._parts = parts
         self._attention = attention
+        self._int8 = int8
+        self.store = attention.store
+        self.vocab_size = shape.vocab_size
+        layer_width = 2 * (shape.heads + shape.kv_heads) * shape.head_size + 3 * shape.mlp_size
+        self.parameters = shape.hidden_size * (len(shape.layers) * layer_width + shape.vocab_size)
+        names = (name for layer in range(len(shape.layers)) for name in cache_names(layer))
+        self.cache_shapes = dict.fromkeys(names, (shape.kv_heads, shape.head_size))
         self._borrowed: list[NDArray[Any]] = []
         # Looked up outside the graph, which would hold a float32 copy of each table.
         self._embedding = parts.matrix("embedding")
@@ -51,7 +69,9 @@ class Graph:
         waves = [wave for pair in self._waves.values() for wave in pair]
         self.model = ov.Model([logits, *attention.results], [embedded, rows, *waves, *attention.parameters])
 
-    def inputs(self, ids: NDArray[np.int32], positions: NDArray[np.int32], rows: NDArray[np.int32]) -> dict[str, Any]:
+    def inputs(
+        self, chunks: Sequence[Chunk], ids: NDArray[np.int32], positions: NDArray[np.int32], rows: NDArray[np.int32]
+    ) -> dict[str, Any]:
         embedded = as_float32(self._embedding[ids])
         if self._shape.family.scaled_embedding:
             embedded *= np.float32(self._shape.hidden_size**0.5)
@@ -61,7 +81,12 @@ class Graph:
         for index, rope in enumerate(self._waves):
             for name, wave in zip(("cos", "sin"), rope.cos_sin(positions), strict=True):
                 inputs[f"{name}.{index}"] = wave.reshape(len(ids), 1, 1, -1)
-        return inputs
+        return inputs | self._attention.inputs(chunks, positions)
+
+    def page_out(self) -> None:
+        self._parts.page_out()
+        if self._int8:
+            self._int8.page_out()
 
     def _attend(self, x: Node, layer: int) -> Node:
         shape = self._shape
@@ -81,11 +106,17 @@ class Graph:
         return self._linear(op.multiply(inner, self._linear(x, "up", layer)) if gated else inner, "down", layer)
 
     def _linear(self, x: Node, part: str, layer: int | None = None) -> Node:
+        product, bias = op.matmul(x, self._matrix(part, layer), False, True), self._parts.bias(part, layer)
+        return product if bias is None else op.add(product, bias[np.newaxis])
+
+    def _matrix(self, part: str, layer: int | None) -> Node:
+        if self._int8:
+            levels, zeros, scales = map(self._constant, self._int8.get(part, layer))
+            return op.multiply(op.subtract(op.convert(levels, ov.Type.f32), op.convert(zeros, ov.Type.f32)), scales)
         matrix = op.convert(self._constant(self._parts.matrix(part, layer)), ov.Type.f32)
         # Without this mark the conversion is folded, and compiling holds every weight in float32.
         matrix.get_rt_info()["decompression_0"] = ""
-        product, bias = op.matmul(x, matrix, False, True), self._parts.bias(part, layer)
-        return product if bias is None else op.add(product, bias[np.newaxis])
+        return matrix
 
     def _norm(self, x: Node, part: str, layer: int | None = None) -> Node:
         """Over the last axis, if the family has this norm."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import openvino as ov
 import openvino.opset15 as op
 from numpy.typing import NDArray
+from openvino._offline_transformations import paged_attention_transformation
 from openvino.op import _PagedAttentionExtension
 
 from tokenseam.checkpoint.architecture import Architecture
@@ -15,15 +16,18 @@ from tokenseam.errors import TokenseamError
 from tokenseam.runtimes.interface import Chunk
 from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE, Node, cache_names, parameter
 
+LAYOUT_NAMES = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins", "max_context_len")
+_CACHE_INPUTS = {"k": 3, "v": 4}
+_SLIDING_WINDOW_INPUT = 10
+
 
 class PagedAttention:
     """Adds attention to a graph, layer by layer. `parameters` are the graph inputs that it needs."""
 
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = architecture
-        names = ["past_lens", "subsequence_begins", "block_indices", "block_indices_begins"]
-        self._layout = [parameter(name, [-1]) for name in names]
-        self._max_context_len = parameter("max_context_len", [])
+        self._layout = [parameter(name, [-1]) for name in LAYOUT_NAMES[:-1]]
+        self._max_context_len = parameter(LAYOUT_NAMES[-1], [])
         self.parameters = [*self._layout, self._max_context_len]
         self.results: list[Node] = []
 
@@ -63,17 +67,45 @@ class PagedAttention:
         return op.reshape(attention.output(0), [-1, shape.heads * shape.head_size], False)
 
     def inputs(self, chunks: Sequence[Chunk], positions: NDArray[np.int32]) -> dict[str, Any]:
-        """Where each chunk's tokens lie in the batch and in the cache."""
-        ends = [chunk.cache.length + len(chunk.ids) for chunk in chunks]
-        blocks = [chunk.cache.blocks[: -(-end // BLOCK_SIZE)] for chunk, end in zip(chunks, ends, strict=True)]
-        values = {
-            "past_lens": [chunk.cache.length for chunk in chunks],
-            "subsequence_begins": [0, *accumulate(len(chunk.ids) for chunk in chunks)],
-            "block_indices": list(chain.from_iterable(blocks)),
-            "block_indices_begins": [0, *accumulate(map(len, blocks))],
-            "max_context_len": max(ends),
-        }
-        return {name: np.array(value, np.int32) for name, value in values.items()}
+        return batch_layout(chunks)
 
     def store(self, chunks: Sequence[Chunk], request: Any, storage: NDArray[Any]) -> None:
         """The operation has written the cache itself."""
+
+
+def batch_layout(chunks: Sequence[Chunk]) -> dict[str, Any]:
+    """Where each chunk's tokens lie in the batch and in the cache."""
+    ends = [chunk.cache.length + len(chunk.ids) for chunk in chunks]
+    blocks = [chunk.cache.blocks[: -(-end // BLOCK_SIZE)] for chunk, end in zip(chunks, ends, strict=True)]
+    values = {
+        "past_lens": [chunk.cache.length for chunk in chunks],
+        "subsequence_begins": [0, *accumulate(len(chunk.ids) for chunk in chunks)],
+        "block_indices": list(chain.from_iterable(blocks)),
+        "block_indices_begins": [0, *accumulate(map(len, blocks))],
+        "max_context_len": max(ends),
+    }
+    return {name: np.array(value, np.int32) for name, value in values.items()}
+
+
+class PagedLayer(NamedTuple):
+    cache_shapes: dict[str, tuple[int, int]]
+    """The heads of each cache, and their size."""
+    sliding: bool
+
+
+def page_attention(model: Any) -> list[PagedLayer]:
+    """Replace an exported model's attention and its state, in place."""
+    paged_attention_transformation(model)
+    layers = []
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "PagedAttentionExtension":
+            info, window = node.get_rt_info(), node.input_value(_SLIDING_WINDOW_INPUT).node
+            shapes = {
+                node.input_value(index).any_name: (
+                    info[f"num_{part}_heads"].astype(int),
+                    info[f"{part}_head_size"].astype(int),
+                )
+                for part, index in _CACHE_INPUTS.items()
+            }
+            layers.append(PagedLayer(shapes, window.get_type_name() != "Constant" or bool(window.data.any())))
+    return layers

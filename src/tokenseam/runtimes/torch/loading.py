@@ -19,8 +19,8 @@ def load(
     dtype: str,
     max_model_len: int | None,
     threads: int | None,
-    trust_remote_code: bool,
     size_cache: Callable[[int, int], int],
+    trust_remote_code: bool,
 ) -> tuple[Runtime, str, int]:
     """The runtime, its dtype and its window. `size_cache` gives the tokens for (window, bytes a token)."""
     device = choose_device()

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
-from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
@@ -15,17 +14,17 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers.quantizers.auto import AutoHfQuantizer
 
+from tokenseam.checkpoint.adapter import read_adapter
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.settings import size
+from tokenseam.checkpoint.settings import WINDOW_NAMES, stated_window
+from tokenseam.checkpoint.weights import weight_paths
 from tokenseam.errors import TokenseamError, UnsupportedError, first_line
 from tokenseam.params import check_number
+from tokenseam.runtimes.torch.adapter import merge_adapter
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # For a model whose config sets no limit, as with Mamba and BLOOM.
 DEFAULT_WINDOW = 2048
-
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_WINDOW_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length", "model_max_length")
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +37,8 @@ def choose_dtype(dtype: str, device: torch.device) -> str:
     if dtype == "auto":
         return "bfloat16" if _computes_in_bfloat16(device) else "float32"
     name = "float16" if dtype == "half" else dtype
+    if name == "int8":
+        raise UnsupportedError("only the default runtime quantizes to int8")
     if name not in DTYPES:
         raise TokenseamError(f"there is no dtype {dtype!r}: use auto, {' or '.join(DTYPES)}")
     return name
@@ -71,9 +72,7 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 
 def read_window(config: Any, max_model_len: int | None) -> int:
     text = config.get_text_config()
-    # Some configs write -1 for no limit.
-    stated = {name: value for name in _WINDOW_NAMES if (value := getattr(text, name, None)) not in (None, -1)}
-    trained = size(stated, next(iter(stated))) if stated else None
+    trained = stated_window({name: getattr(text, name, None) for name in WINDOW_NAMES})
     if max_model_len is not None:
         check_number("max_model_len", max_model_len, Integral, 2, trained or 2**24)
     elif trained is None:
@@ -85,10 +84,11 @@ class Model:
     def __init__(
         self, checkpoint: Checkpoint, config: Any, dtype: str, device: torch.device, trust_remote_code: bool
     ) -> None:
-        folder = _fetch_weights(checkpoint)
+        adapter = read_adapter(checkpoint)
+        weight_paths(checkpoint)
         with _explained(checkpoint):
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                folder,
+                checkpoint.path("config.json").parent,
                 config=config,
                 dtype=DTYPES[dtype],
                 device_map=device,
@@ -101,6 +101,8 @@ class Model:
             )
         module, report = loaded
         _check_weights(checkpoint.name, report)
+        if adapter:
+            merge_adapter(module, adapter)
         self.name = checkpoint.name
         self.module: Any = module.eval()
         self.device = device
@@ -140,21 +142,6 @@ def _computes_in_bfloat16(device: torch.device) -> bool:
         capabilities = torch.cpu.get_capabilities()
         return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def _fetch_weights(checkpoint: Checkpoint) -> Path:
-    """The folder, once it holds the one set of weights that transformers prefers."""
-    for name in _WEIGHTS:
-        if name in checkpoint.files:
-            return checkpoint.path(name).parent
-        if (index := f"{name}.index.json") in checkpoint.files:
-            weight_map = checkpoint.config(index).get("weight_map")
-            if not isinstance(weight_map, dict):
-                raise TokenseamError(f"{index} of {checkpoint.name} has no weight_map: restore the file")
-            for shard in sorted(set(map(str, weight_map.values()))):
-                checkpoint.path(shard)
-            return checkpoint.path(index).parent
-    raise TokenseamError(f"{checkpoint.name} has no {' or '.join(_WEIGHTS)}: name a model with its weights")
 
 
 def _check_weights(model: str, report: dict[str, Any]) -> None:

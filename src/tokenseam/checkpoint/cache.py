@@ -1,0 +1,10 @@
+"""Where tokenseam keeps what it can make again."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TOKENSEAM_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tokenseam"

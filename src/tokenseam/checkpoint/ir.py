@@ -1,0 +1,48 @@
+"""The files of an OpenVINO IR, and the window that its config allows."""
+
+import logging
+from numbers import Integral
+from typing import Any
+
+from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.settings import stated_window
+from tokenseam.errors import TokenseamError
+from tokenseam.params import check_number
+
+MODEL_XML = "openvino_model.xml"
+MODEL_BIN = "openvino_model.bin"
+
+log = logging.getLogger(__name__)
+
+
+def read_window(checkpoint: Checkpoint, max_model_len: int | None, graph_slides: bool) -> int:
+    config = checkpoint.config("config.json")
+    if isinstance(config.get("text_config"), dict):
+        config |= config["text_config"]
+    trained = stated_window(config)
+    if max_model_len is not None:
+        check_number("max_model_len", max_model_len, Integral, 2, trained or 2**24)
+    elif trained is None:
+        raise TokenseamError(f"{checkpoint.name} has no config.json that states its window: give --max-model-len")
+    window = max_model_len or trained or 0
+    for limit, why in _limits(config, graph_slides):
+        if isinstance(limit, int) and 0 < limit < window:
+            problem = f"{checkpoint.name} is exact only up to {limit} tokens, since {why}"
+            if max_model_len is not None:
+                raise TokenseamError(f"{problem}: lower max_model_len, or name its source model")
+            log.warning("%s, so that is the window.", problem)
+            window = limit
+    return window
+
+
+def _limits(config: dict[str, Any], graph_slides: bool) -> list[tuple[object, str]]:
+    limits = []
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if isinstance(rope, dict) and "long_factor" in rope:
+        short = (config | rope).get("original_max_position_embeddings")
+        limits.append((short, "its graph picks LongRoPE's factors by the longest sequence of a batch"))
+    kinds = config.get("layer_types") or ["sliding_attention"]
+    if config.get("use_sliding_window", True) and "sliding_attention" in kinds and not graph_slides:
+        limits.append((config.get("sliding_window"), "its sliding window is lost when its attention is paged"))
+    limits.append((config.get("attention_chunk_size"), "its attention's chunks are lost when it is paged"))
+    return limits

@@ -1,0 +1,60 @@
+"""Loads a checkpoint on OpenVINO: a graph built from its weights, or the IR that it holds."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tokenseam.checkpoint import ir
+from tokenseam.checkpoint.adapter import read_adapter
+from tokenseam.checkpoint.architecture import read_architecture
+from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.parts import Parts
+from tokenseam.checkpoint.weights import Weights, weight_paths
+from tokenseam.errors import TokenseamError
+from tokenseam.runtimes.interface import Runtime
+from tokenseam.runtimes.openvino.capped_attention import CappedAttention
+from tokenseam.runtimes.openvino.exported import Exported
+from tokenseam.runtimes.openvino.graph import Graph
+from tokenseam.runtimes.openvino.paged_attention import PagedAttention
+from tokenseam.runtimes.openvino.precision import choose_precision
+from tokenseam.runtimes.openvino.runtime import OpenVinoRuntime
+
+SizeCache = Callable[[int, int], int]
+"""The tokens that the cache holds, for (window, bytes a token)."""
+
+
+def load_weights(
+    checkpoint: Checkpoint, dtype: str, max_model_len: int | None, threads: int | None, size_cache: SizeCache
+) -> tuple[Runtime, str, int]:
+    """The runtime, its dtype and its window."""
+    shape = read_architecture(checkpoint, max_model_len)
+    precision = choose_precision(dtype, "int8" if dtype == "int8" else None)
+    capacity = size_cache(shape.window, shape.cached_values * precision.element_type.size)
+    if capacity < shape.window:
+        shape = read_architecture(checkpoint, capacity)
+    if adapter := read_adapter(checkpoint):
+        shape = replace(shape, vocab_size=adapter.vocab_size or shape.vocab_size)
+    parts = Parts(shape, Weights(checkpoint.name, weight_paths(checkpoint)), adapter, precision.name == "bfloat16")
+    int8 = None
+    if dtype == "int8":
+        from tokenseam.checkpoint.int8 import Int8Matrices
+
+        int8 = Int8Matrices(checkpoint, parts)
+    attention = CappedAttention(shape, precision.element_type) if shape.attention_cap else PagedAttention(shape)
+    graph = Graph(shape, parts, attention, int8)
+    return OpenVinoRuntime(graph, precision, threads, capacity), precision.name, shape.window
+
+
+def load_ir(
+    checkpoint: Checkpoint, dtype: str, max_model_len: int | None, threads: int | None, size_cache: SizeCache
+) -> tuple[Runtime, str, int]:
+    graph = Exported(checkpoint)
+    if dtype == "int8" != graph.quantized:
+        raise TokenseamError(
+            f"{checkpoint.name} is an IR, which runs as it is, and its weights are not int8: "
+            "leave the dtype out, or name its source model"
+        )
+    precision = choose_precision(dtype, graph.quantized)
+    window = ir.read_window(checkpoint, max_model_len, graph.sliding)
+    values = sum(heads * size for heads, size in graph.cache_shapes.values())
+    capacity = size_cache(window, values * precision.element_type.size)
+    return OpenVinoRuntime(graph, precision, threads, capacity), precision.name, min(window, capacity)

@@ -1,0 +1,37 @@
+"""Merges a LoRA adapter into a model that transformers has loaded."""
+
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from tokenseam.checkpoint.adapter import Adapter
+from tokenseam.checkpoint.weights import as_float32
+from tokenseam.errors import TokenseamError
+
+
+def merge_adapter(model: Any, adapter: Adapter) -> None:
+    if getattr(model, "is_quantized", False):
+        raise TokenseamError(
+            f"the base of {adapter.name} is quantized: name its 16-bit original in adapter_config.json"
+        )
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if not adapter.changes(name):
+            continue
+        adapter.mark_used(name)
+        path, _, field = name.rpartition(".")
+        module, shape = model.get_submodule(path), list(weight.shape)
+        if module in tables:
+            shape[0] = adapter.vocab_size or shape[0]
+        whole = adapter.replacement(name, *shape)
+        values = weight.detach().float().cpu().numpy() if whole is None else as_float32(whole)
+        if isinstance(module, Conv1D):
+            values = adapter.merge(name, values.T, slice(None), len(values.T)).T
+        else:
+            values = adapter.merge(name, values, slice(None), len(values))
+        # A new parameter, since a tied one may change as the embedding and not as the head.
+        setattr(module, field, torch.nn.Parameter(torch.from_numpy(values).to(weight), requires_grad=False))
+    adapter.check_all_used()
+    if len(tables[0].weight) < (adapter.vocab_size or 0):
+        raise TokenseamError(f"the adapter {adapter.name} adds tokens to the head alone: save its embedding too")

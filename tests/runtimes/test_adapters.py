@@ -1,0 +1,144 @@
+"""A LoRA adapter's folder runs as PEFT runs it, unmerged."""
+
+import json
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from architectures import assert_close, expected_logits, load, our_logits, save_random
+from byte_model import TEMPLATE, write_byte_model
+from safetensors.torch import load_file
+
+from tokenseam import LLM, Codec, TokenseamError
+from tokenseam.checkpoint.weights import as_bfloat16
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+LINEAR = {"target_modules": "all-linear"}
+ADAPTERS = {
+    "plain": ("qwen3", {"target_modules": ["q_proj", "v_proj"]}),
+    "stacked projections": ("phi3", LINEAR),
+    "transposed projections": ("gpt2", LINEAR),
+    "rsLoRA": ("mistral", LINEAR | {"use_rslora": True}),
+    "DoRA": ("phi3", LINEAR | {"use_dora": True}),
+    "DoRA, transposed": ("gpt2", LINEAR | {"use_dora": True}),
+    "patterns": ("mistral", LINEAR | {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"1\.mlp\..*_proj": 3}}),
+    "trained biases": ("llama with biases", LINEAR | {"bias": "all"}),
+    "a tied embedding alone": ("llama", {"target_modules": ["embed_tokens"]}),
+    "a tied head alone": ("llama", {"target_modules": ["lm_head"]}),
+    "tying kept": ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "whole modules": ("gemma3", LINEAR | {"modules_to_save": ["lm_head", "input_layernorm"]}),
+    "whole and tied": ("llama", LINEAR | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+}
+
+
+def save_adapter(model, folder, **options):
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **options)).eval()
+    for tensor in tuned.parameters():
+        if tensor.requires_grad:
+            tensor.data += 0.1 * torch.randn_like(tensor)
+    tuned.save_pretrained(folder)
+    return tuned
+
+
+def edit_adapter(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(write_byte_model(tmp_path / "base"))
+    save_adapter(base, tmp_path / "adapter", **LINEAR)
+    return tmp_path / "adapter"
+
+
+@pytest.mark.parametrize("backend", ["openvino", "torch"])
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_logits_equal_pefts(tmp_path, name, backend):
+    family, options = ADAPTERS[name]
+    base = save_random(tmp_path / "base", family)
+    before = expected_logits(base)
+    expected = expected_logits(save_adapter(base, tmp_path / "adapter", **options))
+    assert np.abs(expected - before).max() > 0.1
+    assert_close(our_logits(load(tmp_path / "adapter", backend=backend)), expected)
+
+
+@pytest.mark.parametrize("backend", ["openvino", "torch"])
+def test_added_tokens(tmp_path, backend):
+    base = save_random(tmp_path / "base", "llama")
+    base.resize_token_embeddings(100, mean_resizing=False)
+    tuned = save_adapter(base, tmp_path / "adapter", modules_to_save=["embed_tokens", "lm_head"], **LINEAR)
+    ids = [1, 99, 5, 98]
+    assert_close(our_logits(load(tmp_path / "adapter", backend=backend), ids), expected_logits(tuned, ids))
+
+
+def test_a_pickled_adapter(adapter):
+    expected = our_logits(load(adapter))
+    torch.save(load_file(adapter / "adapter_model.safetensors"), adapter / "adapter_model.bin")
+    (adapter / "adapter_model.safetensors").unlink()
+    assert_close(our_logits(load(adapter)), expected)
+
+
+def test_int8_is_made_from_the_merged_weights(adapter):
+    tuned, base = our_logits(load(adapter)), our_logits(load(adapter.with_name("base"), dtype="int8"))
+    for _ in ("made", "read back"):
+        ours = our_logits(load(adapter, dtype="int8"))
+        assert np.abs(ours - tuned).mean() < np.abs(base - tuned).mean() / 5
+
+
+def test_merged_weights_are_rounded_to_bfloat16_as_torch_rounds():
+    values = np.append(np.random.default_rng(0).normal(size=999), [1 + 2**-8, 1 + 3 * 2**-8]).astype(np.float32)
+    assert (as_bfloat16(values) == torch.tensor(values).bfloat16().view(torch.uint16).numpy()).all()
+
+
+def test_the_adapters_tokenizer_and_stop_ids_outrank_the_bases(adapter):
+    base = adapter.with_name("base")
+    (base / "chat_template.jinja").write_text("base")
+    assert Codec.load(adapter).chat_template == "base"
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(base / file, adapter)
+    (adapter / "generation_config.json").write_text('{"eos_token_id": 10}')
+    (adapter / "config.json").write_text('{"quantization_config": {"load_in_4bit": true}}')
+    llm = LLM(adapter, cache_size=0.01)
+    assert (llm.codec.chat_template, llm.backend) == (TEMPLATE, "openvino")
+    assert 10 in llm.codec.stop_token_ids
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"base_model_name_or_path": None}, "names no base model"),
+        ({"base_model_name_or_path": "/no/such/base"}, "set base_model_name_or_path"),
+        ({"peft_type": "IA3"}, "peft_type 'IA3', which is not supported"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights 'pissa'"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
+        ({"lora_alpha": "high"}, "wrong lora_alpha"),
+        ({"alpha_pattern": {"(": 2}}, "alpha_pattern"),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged(adapter, changes, message):
+    edit_adapter(adapter, **changes)
+    with pytest.raises(TokenseamError, match=message):
+        load(adapter)
+
+
+@pytest.mark.parametrize("backend", ["openvino", "torch"])
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [({"num_hidden_layers": 1}, r"changes layers\.1\..* which the base lacks"), ({"intermediate_size": 32}, "factors")],
+)
+def test_the_wrong_base(adapter, backend, other, message):
+    write_byte_model(adapter.with_name("base"), **other)
+    with pytest.raises(TokenseamError, match=f"does not fit .*{message}"):
+        load(adapter, backend=backend)
+
+
+def test_an_adapter_beside_whole_weights_is_not_applied_twice(adapter):
+    shutil.copy(adapter.with_name("base") / "model.safetensors", adapter)
+    with pytest.raises(TokenseamError, match="merged in already"):
+        load(adapter)

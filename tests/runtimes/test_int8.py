@@ -1,0 +1,79 @@
+"""int8 weights stay close to the originals, and their file on disk is never stale or half written."""
+
+import numpy as np
+import pytest
+from architectures import edit_config, expected_logits, load, our_logits, save_random
+from tiny_model import write_tiny_llama
+
+from tokenseam import TokenseamError
+from tokenseam.checkpoint import int8
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENSEAM_CACHE", str(tmp_path / "cache"))
+    return write_tiny_llama(tmp_path / "model", 100)
+
+
+def logits(folder):
+    return our_logits(load(folder, dtype="int8"), [1, 2, 3])
+
+
+def kept(folder):
+    return [path for path in folder.with_name("cache").rglob("*") if path.is_file() and path.name != "lock"]
+
+
+def test_each_weight_is_within_half_a_step():
+    matrix = np.random.default_rng(0).normal(size=(1500, 40)).astype(np.float32)
+    matrix[0], matrix[1], matrix[2] = 0, np.abs(matrix[1]) + 5, -3
+    levels, zeros, scales = int8.quantize(matrix)
+    assert (np.abs((levels.astype(np.float32) - zeros) * scales - matrix) <= scales * 0.501).all()
+    assert (scales[3:, 0] <= np.ptp(matrix[3:], axis=1) / 254).all()
+
+
+@pytest.mark.parametrize("name", ["llama with biases", "phi3", "gemma2", "gpt2"])
+def test_logits_stay_close(tmp_path, name):
+    expected = expected_logits(save_random(tmp_path, name))
+    error = np.abs(our_logits(load(tmp_path, dtype="int8")) - expected).mean()
+    assert 1e-4 < error < 0.05 * expected.std()
+
+
+def test_a_second_load_reads_the_file(folder, monkeypatch):
+    first = logits(folder)
+    monkeypatch.delattr(int8, "quantize")
+    assert (logits(folder) == first).all()
+
+
+def test_new_weights_replace_the_file(folder):
+    first = logits(folder)
+    write_tiny_llama(folder, 100, seed=1)
+    ours = logits(folder)
+    assert np.abs(ours - our_logits(load(folder), [1, 2, 3])).mean() < np.abs(ours - first).mean() / 10
+    assert len(kept(folder)) == 1
+
+
+def test_a_truncated_file_is_made_again(folder):
+    first = logits(folder)
+    (path,) = kept(folder)
+    path.write_bytes(path.read_bytes()[:-9])
+    assert (logits(folder) == first).all()
+
+
+def test_a_failed_write_leaves_nothing_and_the_model_runs(folder, monkeypatch, caplog):
+    def fill_the_disk(tensors, path):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(int8, "save_file", fill_the_disk)
+        first = logits(folder)
+    assert "No space left on device" in caplog.text
+    assert not kept(folder)
+    assert (logits(folder) == first).all()
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_torch_never_stands_in_unquantized(folder, backend):
+    edit_config(folder, hidden_act="relu2")
+    with pytest.raises(TokenseamError, match="relu2" if backend == "auto" else "quantizes"):
+        load(folder, backend=backend, dtype="int8")
