@@ -78,6 +78,10 @@ def peak_mib(engine, args, dtype, load, round_number):
     else:
         run = partial(run_genai, peers.genai_paged(args.ir, dtype, args.threads, cache_tokens))
     work(run, load, round_number)
+    return peak_so_far()
+
+
+def peak_so_far():
     # getrusage would report the parent's peak, which a child inherits.
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 

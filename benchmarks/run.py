@@ -21,6 +21,7 @@ BENCHMARKS = {
     "scoring": ["data"],
     "generation": ["ir"],
     "decoding": ["ir"],
+    "quantization": [],
     "ban_leaks": [],
     "text": [],
     "streaming": [],

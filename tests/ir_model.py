@@ -42,11 +42,8 @@ def export_ir(folder, bits=None, stateful=True):
     def with_past(new, name):
         if stateful:
             info = VariableInfo()
-            info.data_shape, info.data_type, info.variable_id = (
-                ov.PartialShape([-1, kv_heads, -1, size]),
-                ov.Type.f32,
-                name,
-            )
+            info.data_shape = ov.PartialShape([-1, kv_heads, -1, size])
+            info.data_type, info.variable_id = ov.Type.f32, name
             variable = Variable(info)
             past = op.read_value(np.zeros((1, kv_heads, 0, size), np.float32), variable)
             new = op.concat([op.gather(past, beams, 0), new], 2)

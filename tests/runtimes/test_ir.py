@@ -66,6 +66,12 @@ def test_the_window_ends_where_the_graph_would_go_wrong(folder, caplog, config):
         load(folder, max_model_len=41)
 
 
+def test_a_soft_cap_that_the_export_lost_is_pointed_out(folder, caplog):
+    edit_config(folder, attn_logit_softcapping=50)
+    load(folder)
+    assert "lacks the soft cap" in caplog.text
+
+
 def test_the_window_must_be_known(folder):
     (folder / "config.json").unlink()
     with pytest.raises(TokenseamError, match="give --max-model-len"):
@@ -91,7 +97,7 @@ def test_an_ir_is_not_quantized_again(folder):
         load(folder, dtype="int8")
 
 
-@pytest.mark.parametrize("name", ["llama 3", "mistral", "qwen3", "phi3", "gemma2", "gemma3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama 3", "mistral", "qwen2", "qwen3", "phi3", "gemma3", "gpt2"])
 def test_real_exports(tmp_path, name):
     exporter = os.environ.get("OPTIMUM_CLI")
     if not exporter:
@@ -99,4 +105,6 @@ def test_real_exports(tmp_path, name):
     model = save_random(tmp_path / "source", name)
     options = ["--task", "text-generation-with-past", "--weight-format", "fp32", "--disable-convert-tokenizer"]
     subprocess.run([exporter, "export", "openvino", "-m", tmp_path / "source", *options, tmp_path / "ir"], check=True)
-    assert_close(our_logits(load(tmp_path / "ir")), expected_logits(model))
+    loaded = load_runtime(find_checkpoint(tmp_path / "ir"), dtype="float32", cache_size=0.01)
+    assert loaded.window == 256
+    assert_close(our_logits(loaded.runtime), expected_logits(model))

@@ -1,4 +1,4 @@
-"""The files of an OpenVINO IR, and the window that its config allows."""
+"""The files of an OpenVINO IR, and where its graph falls short of its config."""
 
 import logging
 from numbers import Integral
@@ -19,6 +19,9 @@ def read_window(checkpoint: Checkpoint, max_model_len: int | None, graph_slides:
     config = checkpoint.config("config.json")
     if isinstance(config.get("text_config"), dict):
         config |= config["text_config"]
+    if config.get("attn_logit_softcapping"):
+        # Only attention without a cap can be paged, and the exporter drops the cap to write that kind.
+        log.warning("%s lacks the soft cap on attention that its source has, so their logits differ.", checkpoint.name)
     trained = stated_window(config)
     if max_model_len is not None:
         check_number("max_model_len", max_model_len, Integral, 2, trained or 2**24)
