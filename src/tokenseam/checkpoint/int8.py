@@ -77,7 +77,7 @@ class Int8Matrices:
         return Weights(model, [path], _TYPES)
 
     def _quantize_all(self) -> dict[str, NDArray[Any]]:
-        tensors = {}
+        tensors: dict[str, NDArray[Any]] = {}
         for part, layer in self._parts.linears():
             matrix = quantize(self._parts.matrix(part, layer))
             if not np.isfinite(matrix.scales).all():
