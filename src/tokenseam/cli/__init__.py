@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from tokenseam.cli.chat import chat
+from tokenseam.cli.check import check
 from tokenseam.cli.evaluate import evaluate
 from tokenseam.cli.generate import generate
 from tokenseam.cli.serve import serve
@@ -28,6 +29,7 @@ app.command()(chat)
 app.command()(tokens)
 app.command("eval")(evaluate)
 app.command()(serve)
+app.command()(check)
 
 
 def _print_version(wanted: bool) -> None:

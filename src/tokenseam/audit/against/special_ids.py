@@ -1,0 +1,56 @@
+"""BOS, the stop ids and the markers must be the source's."""
+
+from tokenseam.audit.against.vocabulary import RESTORE
+from tokenseam.audit.corpus import QUESTION
+from tokenseam.audit.differences import counted
+from tokenseam.audit.findings import Evidence, Finding
+from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.subject import Subject
+
+
+@probe("against-special-ids", "what is added to plain text")
+def added(model: Subject, source: Subject) -> Findings:
+    edges = [(each.added_bos(), list(each.files.vocabulary.suffix_ids)) for each in (model, source)]
+    if edges[0] != edges[1]:
+        yield Finding(
+            "error",
+            f"Plain text gets another BOS or EOS than in {source.name}, so every completion starts from other ids.",
+            Evidence(repr(QUESTION), *(each.tokens(each.codec.encode(QUESTION)) for each in (source, model))),
+            f"Give add_bos_token, add_eos_token and their ids the source's values. {RESTORE}",
+        )
+
+
+@probe("against-special-ids", "the stop ids")
+def stop_ids(model: Subject, source: Subject) -> Findings:
+    # llama.cpp knows some ends by their spelling, which a GGUF file then need not name.
+    own, original = sorted({*model.declared_stop_ids, *model.files.vocabulary.end_ids}), source.declared_stop_ids
+    if lost := [token for token in original if token not in own]:
+        yield Finding(
+            # A fine-tune may have learnt to end otherwise, but then its template says so.
+            "error" if model.end_of_turn in lost or not own else "warning",
+            f"{source.name} stops on {source.named(lost)}, and this model's files do not. Where the model still "
+            "writes that, generation runs on.",
+            Evidence("the stop ids", source.tokens(original), model.tokens(own) if own else "none"),
+            "Add the ids to eos_token_id in generation_config.json. A GGUF file has room for three: "
+            "tokenizer.ggml.eos_token_id, eot_token_id and eom_token_id.",
+        )
+
+
+@probe("against-special-ids", "the control tokens")
+def markers(model: Subject, source: Subject) -> Findings:
+    own, table = model.files.vocabulary.markers, model.codec.table
+    lost = [
+        spelling
+        for spelling, token in source.files.vocabulary.markers.items()
+        if token in source.codec.table.control_ids
+        and table.bytes_of(token) == spelling.encode()
+        and spelling not in own
+    ]
+    if lost:
+        yield Finding(
+            "error",
+            f"This vocabulary holds {counted(len(lost), 'control token')} of {source.name} as ordinary text, so a "
+            "template's markers are split into pieces.",
+            Evidence(repr(lost[0]), source.tokens_of(lost[0]), model.tokens_of(lost[0])),
+            RESTORE,
+        )

@@ -1,0 +1,48 @@
+"""Where two encoders or two vocabularies part, and the least input that shows it."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from tokenseam.audit.findings import Evidence
+from tokenseam.audit.subject import Subject
+
+Encoder = Callable[[str], list[int]]
+
+
+def least_text(texts: Iterable[str], shows: Callable[[str], bool]) -> str | None:
+    """The first text that shows a fault, cut down at both ends in twice the logarithm of its length in trials."""
+    text = next(filter(shows, texts), None)
+    if text is None:
+        return None
+    for at_end in (True, False):
+        step = 2 ** (len(text).bit_length() - 1)
+        while step:
+            shorter = text[:-step] if at_end else text[step:]
+            # Blank text is a case of its own in most tokenizers, and would not be the fault that was found.
+            if shorter.strip() and shorter[0].isspace() <= text[0].isspace() and shows(shorter):
+                text = shorter
+            step //= 2
+    return text
+
+
+def encoding_difference(
+    subject: Subject, expected: Encoder, actual: Encoder, texts: Iterable[str], other: Subject | None = None
+) -> Evidence | None:
+    """`other` spells the actual ids, where they are not the subject's."""
+    text = least_text(texts, lambda text: expected(text) != actual(text))
+    if text is None:
+        return None
+    return Evidence(repr(text), subject.tokens(expected(text)), (other or subject).tokens(actual(text)))
+
+
+def respelled_ids(ours: Sequence[bytes], theirs: Sequence[bytes]) -> list[int]:
+    """The ids that both vocabularies have, and spell differently."""
+    return [token for token, pair in enumerate(zip(ours, theirs, strict=False)) if all(pair) and pair[0] != pair[1]]
+
+
+def spelling_difference(ids: Sequence[int], expected: Subject, actual: Subject) -> Evidence:
+    shown = list(ids[:3])
+    return Evidence(f"the ids {shown}", expected.tokens(shown), actual.tokens(shown))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

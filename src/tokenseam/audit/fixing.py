@@ -1,0 +1,120 @@
+"""`--fix`: a new folder with the model's vocabulary and its configs and template mended. The source is only read."""
+
+import difflib
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+
+from tokenseam.audit.findings import Draft, Report
+from tokenseam.audit.probes import run_probes
+from tokenseam.audit.subject import Subject, open_subject
+from tokenseam.checkpoint.files import read_text
+from tokenseam.errors import TokenseamError
+from tokenseam.text.model_files import ModelFiles
+
+_BESIDE = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_JINJA = "chat_template.jinja"
+# One mend can bring another fault to light, as a new template does its end of turn.
+_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Fixed:
+    folder: str
+    diff: str
+    mended: list[str]
+    """Codes that a check of the new folder no longer finds."""
+    left: list[str]
+    """The codes of its errors and warnings."""
+
+
+def text_files(files: ModelFiles) -> dict[str, Path]:
+    """By name, the vocabulary and the configs: what a tokenizer needs, and neither weights nor code."""
+    vocabulary = PurePosixPath(files.vocabulary_file)
+    if str(vocabulary) not in files.source.files:
+        raise TokenseamError(f"{vocabulary} lies apart from the model's configs: put it in their folder")
+    merges = [str(vocabulary.with_name("merges.txt"))] if vocabulary.name == "vocab.json" else []
+    wanted = [(files.source, file) for file in (str(vocabulary), *merges, *_BESIDE)] + [(files.model, "config.json")]
+    return {PurePosixPath(file).name: holder.path(file) for holder, file in wanted if file in holder.files}
+
+
+def check_destination(model: Subject, folder: Path) -> None:
+    if model.is_gguf:
+        raise TokenseamError(
+            "--fix writes a folder's configs, which a GGUF file lacks: mend its source, and convert it"
+        )
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise TokenseamError(f"{folder} exists already: give --fix a new folder")
+        if folder.resolve().is_relative_to(Path(model.name).expanduser().resolve()):
+            raise TokenseamError(f"{folder} is inside the model, which --fix leaves untouched: give a folder outside")
+    except OSError as error:
+        raise TokenseamError(f"cannot use {folder} ({error.strerror}): give --fix another folder") from error
+
+
+def write_fixed(model: Subject, report: Report, folder: Path, eos_token: list[str] | None, skip: set[str]) -> Fixed:
+    files = model.files
+    # Once there is a generation_config.json, transformers no longer looks for these ids in config.json.
+    ids = {key: value for key, value in files.model.config("config.json").items() if key.endswith("_token_id")}
+    draft = Draft(
+        dict(files.generation_config or {key: value for key, value in ids.items() if value is not None}),
+        dict(files.config.options),
+        dict(model.templates.by_name) if model.templates else {},
+    )
+    # No mend bears on these, and the scratch folder has neither the other vocabularies nor the weights.
+    unchanged = {"tokenizer-mismatch", "vocab-size"}
+    with TemporaryDirectory() as scratch:
+        for name, path in text_files(files).items():
+            shutil.copyfile(path, Path(scratch, name))
+        for rounds_left in reversed(range(_ROUNDS)):
+            written = _contents(draft)
+            for name, text in written.items():
+                Path(scratch, name).write_text(text, encoding="utf-8", newline="\n")
+            after = run_probes(Report(), "model", open_subject(scratch, eos_token=eos_token), skip=skip | unchanged)
+            mend = next((each.mend for each in after.findings if each.mend), None)
+            if not (mend and rounds_left):
+                break
+            mend(draft)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for path in Path(scratch).iterdir():
+                shutil.copyfile(path, folder / path.name)
+        except OSError as error:
+            raise TokenseamError(f"cannot write {folder} ({error.strerror}): give --fix another folder") from error
+    still = [each for each in report.findings if each.code in unchanged or each.code not in after.tried]
+    left = {each.code for each in (*after.findings, *still) if each.severity != "note"}
+    mended = {each.code for each in report.findings} & set(after.passed)
+    diff = "".join(_diff(model, folder, name, text) for name, text in written.items())
+    return Fixed(str(folder), diff, sorted(mended), sorted(left))
+
+
+def _contents(draft: Draft) -> dict[str, str]:
+    """Engines read a template from either of two files, so both get it. Only the config can hold several."""
+    config, templates = dict(draft.tokenizer_config), draft.templates
+    is_single = list(templates) == ["default"]
+    if is_single and "chat_template" in config:
+        config["chat_template"] = templates["default"]
+    elif templates and not is_single:
+        config["chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
+    contents = {"generation_config.json": _json(draft.generation_config), "tokenizer_config.json": _json(config)}
+    return contents | ({_JINJA: templates["default"]} if is_single else {})
+
+
+def _json(config: object) -> str:
+    return json.dumps(config, indent=2, ensure_ascii=False) + "\n"
+
+
+def _diff(model: Subject, folder: Path, name: str, text: str) -> str:
+    """JSON is compared in one layout, so that only what changes shows."""
+    files = model.files
+    if name != _JINJA:
+        config = files.generation_config if name == "generation_config.json" else files.config.options
+        old = _json(config) if config else ""
+    elif name in files.source.files:
+        old = read_text(files.source.path(name))
+    else:
+        old = model.templates.by_name.get("default", "") if model.templates and not model.is_template_given else ""
+    lines = difflib.unified_diff(old.splitlines(), text.splitlines(), f"{model.name}/{name}", str(folder / name), n=1)
+    return "".join(line.removesuffix("\n") + "\n" for line in lines)

@@ -1,0 +1,1 @@
+"""Probes of one model's files. Each takes a `Subject`."""

@@ -1,0 +1,21 @@
+"""Banned words and stop words, encoded as if they were prompts."""
+
+from tokenseam.audit.findings import Evidence, Finding
+from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.subject import Subject
+
+_WORD = "the"
+
+
+@probe("ban-special-tokens", "a word's default encoding")
+def ban_special_tokens(model: Subject) -> Findings:
+    bare, default = model.encode(_WORD), model.codec.encode(_WORD)
+    if bare != default:
+        yield Finding(
+            "warning",
+            f"The default encoding of a word {'starts with BOS' if model.added_bos() else 'ends with EOS'}. A ban or "
+            "a stop sequence made from it never matches, so the word is still written.",
+            Evidence(repr(_WORD), model.tokens(bare), model.tokens(default)),
+            "Encode such words with add_special_tokens=False, both bare and after a space, as "
+            "Codec.bad_words_token_ids does. --server shows whether a server's bans hold.",
+        )

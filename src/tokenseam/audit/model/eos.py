@@ -1,0 +1,113 @@
+"""What ends a generation. Most engines read one file for it, and none reads the template."""
+
+from tokenseam.audit.corpus import ANSWERED, shown
+from tokenseam.audit.findings import Draft, Evidence, Finding, Mend
+from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.subject import Subject
+
+_STOP_IDS = "the stop ids"
+
+
+@probe("eos-missing", _STOP_IDS)
+def missing(model: Subject) -> Findings:
+    declared, known = model.declared_stops, list(model.codec.stop_sources)
+    if not declared:
+        yield Finding(
+            "error",
+            "No end-of-sequence token is named by generation_config.json, config.json, the tokenizer's configs, "
+            "rt_info or GGUF metadata. Every generation runs on to its limit.",
+            Evidence(_STOP_IDS, model.tokens(known) if known else "at least one", "none"),
+            _how_to_stop(model) if known else "Name the model's with --eos-token, and add --fix to write it down.",
+            _stop_on_all(model) if known else None,
+        )
+    elif list(declared) == [model.files.vocabulary_file] and not model.files.vocabulary.mistral_tokenizer:
+        yield Finding(
+            "warning",
+            f"No config names an end-of-sequence token, which only the kind of {model.files.vocabulary_file} implies. "
+            "An engine that reads the configs never stops, or stops on an id of its own, such as 2.",
+            Evidence(_STOP_IDS, model.tokens(known), "none"),
+            _how_to_stop(model),
+            _stop_on_all(model),
+        )
+
+
+@probe("eos-missing", "stop tokens that the vocabulary lacks")
+def unknown(model: Subject) -> Findings:
+    files, known = model.files, list(model.codec.stop_sources)
+    given = (files.generation_config or files.model.config("config.json")).get("eos_token_id")
+    ids = [] if given is None else given if isinstance(given, list) else [given]
+    by_id = "generation_config.json" if files.generation_config else "config.json"
+    wrong = [(by_id, each) for each in ids if not files.is_id(each)]
+    wrong += [(file, each) for file, each in files.config.eos_tokens.items() if files.id_of(each) is None]
+    for file, value in wrong[:1]:
+        yield Finding(
+            "error",
+            f"{file} names {value!r:.80} as end of sequence, which is no token of this vocabulary. The model cannot "
+            "write it, so an engine that waits for it never stops.",
+            Evidence(file, model.tokens(known) if known else "a token", f"{value!r:.80}"),
+            f"Name the model's own in {file}.",
+            _stop_on_all(model) if known else None,
+        )
+
+
+@probe("eos-conflict", _STOP_IDS)
+def conflict(model: Subject) -> Findings:
+    """generation_config.json may list more than the others, since it leads wherever it names any."""
+    declared = model.declared_stops
+    if not declared:
+        raise Skip("no file names a stop id")
+    leader = next((file for file in ("generation_config.json", "config.json") if file in declared), min(declared))
+    union = model.declared_stop_ids
+    if set(union) != set(declared[leader]):
+        yield Finding(
+            "warning",
+            "The files disagree about the end of sequence: "
+            + "; ".join(f"{file} has {model.named(ids)}" for file, ids in declared.items())
+            + ". Each engine reads some of them, so a reply that ends in one runs on in another.",
+            Evidence(f"{_STOP_IDS} in {leader}", model.tokens(union), model.tokens(declared[leader])),
+            _how_to_stop(model),
+            _stop_on_all(model),
+        )
+
+
+@probe("eos-end-of-turn", "the token that closes a turn")
+def end_of_turn(model: Subject) -> Findings:
+    model.render(ANSWERED, False)
+    declared = model.declared_stop_ids
+    if (last := model.end_of_turn) is not None and last not in declared:
+        yield Finding(
+            # llama.cpp also stops on the usual spellings of an end of turn.
+            "warning" if model.is_gguf else "error",
+            f"The chat template closes the assistant's turn with {model.named([last])}, which no config stops on. "
+            "Replies run on into invented turns" + (", unless the engine knows that token." if model.is_gguf else "."),
+            Evidence(
+                f"{_STOP_IDS} after {shown(ANSWERED)}",
+                model.tokens([*declared, last]),
+                model.tokens(declared) if declared else "none",
+            ),
+            _how_to_stop(model),
+            _stop_on_all(model),
+        )
+
+
+def _stop_ids(model: Subject) -> list[int]:
+    """The end of turn comes first, for engines that keep one id."""
+    return sorted(model.codec.stop_sources, key=lambda token: token != model.end_of_turn)
+
+
+def _how_to_stop(model: Subject) -> str:
+    ids = _stop_ids(model)
+    if model.is_gguf:
+        return f"Convert the model again with eos_token_id {ids[0]}, or set tokenizer.ggml.eot_token_id to it."
+    return f"Set eos_token_id to {ids} in generation_config.json, or send vLLM those as stop_token_ids."
+
+
+def _stop_on_all(model: Subject) -> Mend:
+    def mend(draft: Draft) -> None:
+        files, ids = model.files, _stop_ids(model)
+        draft.generation_config["eos_token_id"] = ids if len(ids) > 1 else ids[0]
+        # A sound eos_token stays, since templates write it.
+        if files.id_of(files.config.named.get("eos_token")) is None:
+            draft.tokenizer_config["eos_token"] = files.spelling_of(ids[0])
+
+    return mend

@@ -1,0 +1,75 @@
+"""The tokenizers that other engines make of a model's files. They are slow to import, and run only where installed."""
+
+import importlib
+import os
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tokenseam.audit.corpus import TEXTS
+from tokenseam.audit.differences import Encoder, encoding_difference
+from tokenseam.audit.findings import Finding
+from tokenseam.audit.fixing import text_files
+from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.subject import Subject
+from tokenseam.checkpoint.rt_info import TOKENIZER_XML
+from tokenseam.errors import first_line
+
+
+@probe("tokenizer-mismatch", "AutoTokenizer")
+def auto_tokenizer(model: Subject) -> Findings:
+    if model.is_gguf:
+        return
+    if not find_spec("transformers"):
+        raise Skip("transformers is not installed")
+    if model.files.config.options.get("auto_map"):
+        raise Skip("the tokenizer is the model's own code, which check never runs")
+    # In a folder of these files alone, it has nothing to download and no code to run.
+    with TemporaryDirectory() as folder:
+        for name, path in text_files(model.files).items():
+            shutil.copyfile(path, Path(folder, name))
+        try:
+            transformers: Any = importlib.import_module("transformers")
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise Skip(f"transformers cannot load the tokenizer ({first_line(error)[:200]})") from error
+    if len(tokenizer) < len(model.codec.table.token_bytes) / 2:
+        raise Skip(f"transformers does not read {model.files.vocabulary_file}")
+    yield from _compared(
+        model,
+        tokenizer.encode,
+        f"AutoTokenizer of transformers {transformers.__version__}",
+        "vLLM, lm-eval and most training code",
+        'Send ids in place of text. Or, beside a tokenizer.json, set tokenizer_class to "PreTrainedTokenizerFast" in '
+        "tokenizer_config.json, and check again.",
+    )
+
+
+@probe("tokenizer-mismatch", TOKENIZER_XML)
+def exported_tokenizer(model: Subject) -> Findings:
+    if TOKENIZER_XML not in model.files.model.files:
+        return
+    if not find_spec("openvino_tokenizers"):
+        raise Skip("openvino-tokenizers is not installed")
+    graph, _ = (model.files.model.path(file) for file in (TOKENIZER_XML, TOKENIZER_XML.replace(".xml", ".bin")))
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    try:
+        importlib.import_module("openvino_tokenizers")  # It teaches OpenVINO its operations.
+        compiled = importlib.import_module("openvino").Core().compile_model(graph, "CPU")
+    except Exception as error:
+        raise Skip(f"OpenVINO cannot load it ({first_line(error)[:200]})") from error
+    yield from _compared(
+        model,
+        lambda text: compiled([text])["input_ids"][0].tolist(),
+        TOKENIZER_XML,
+        "OpenVINO GenAI",
+        "Give the pipeline ids in place of text, or convert the tokenizer again from one that agrees with the file.",
+    )
+
+
+def _compared(model: Subject, encode: Encoder, name: str, users: str, fix: str) -> Findings:
+    if evidence := encoding_difference(model, model.codec.encode, encode, TEXTS):
+        message = f"{name} gives other ids than {model.files.vocabulary_file} does. These are the ids in {users}."
+        yield Finding("warning", message, evidence, fix)

@@ -1,0 +1,29 @@
+"""Markers that a template writes for some other vocabulary."""
+
+import re
+
+from tokenseam.audit.corpus import ANSWERED, FOLLOWED_UP
+from tokenseam.audit.findings import Evidence, Finding
+from tokenseam.audit.model.template import REPLACE, use_declared_format
+from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.subject import Subject
+
+# [INST], <<SYS>> and <think> are left out, since many models were trained on them as text.
+_MARKER = re.compile(r"<[|｜][^\s<>|｜]+[|｜]>|</?s>|<[be]os>|<(?:start|end)_of_\w+>|<reserved_\d+>")
+
+
+@probe("template-unknown-marker", "the template's markers")
+def unknown_marker(model: Subject) -> Findings:
+    written = _MARKER.findall(model.render(FOLLOWED_UP) + model.render(ANSWERED, False))
+    if unknown := [each for each in dict.fromkeys(written) if each not in model.files.vocabulary.markers]:
+        # Some models, such as Zephyr, did learn their role markers as text. But their turns end in a real token.
+        can_end = model.end_of_turn is not None
+        effect = "That is right only if the model was trained so." if can_end else "No token ends the assistant's turn."
+        yield Finding(
+            "warning" if can_end else "error",
+            f"The chat template writes {', '.join(unknown[:5])}, which this vocabulary splits into text: the template "
+            f"may be another model's. {effect}",
+            Evidence(repr(unknown[0]), "one token", model.tokens_of(unknown[0])),
+            f"{REPLACE} If a fine-tune added these tokens, use the tokenizer that it saved.",
+            use_declared_format(model),
+        )

@@ -1,0 +1,28 @@
+"""Text that does not come back from its ids."""
+
+from unicodedata import normalize
+
+from tokenseam.audit.corpus import TEXTS
+from tokenseam.audit.differences import least_text
+from tokenseam.audit.findings import Evidence, Finding
+from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.subject import Subject
+
+
+@probe("roundtrip", "encoding, then decoding")
+def roundtrip(model: Subject) -> Findings:
+    def back(text: str) -> str:
+        return model.codec.decode(model.encode(text))
+
+    def essence(text: str) -> str:
+        """Composing an accent loses nothing, and a first space cannot be told from the dummy one."""
+        return normalize("NFC", text.removeprefix(" ") if model.codec.table.dummy_space else text)
+
+    if text := least_text(TEXTS, lambda text: essence(back(text)) != essence(text)):
+        yield Finding(
+            "warning",
+            f"Some text changes on its way through the vocabulary: {text!r} comes back as {back(text)!r}. "
+            "The model cannot see or copy such text exactly.",
+            Evidence(repr(text), repr(text), model.tokens_of(text)),
+            f"If the model was trained so, nothing. Otherwise restore its original {model.files.vocabulary_file}.",
+        )

@@ -1,0 +1,55 @@
+"""Ids that the model has no embedding for. A table with rows to spare is no fault."""
+
+import re
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from tokenseam.audit.differences import counted
+from tokenseam.audit.findings import Evidence, Finding
+from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.subject import Subject
+from tokenseam.checkpoint.gguf_metadata import own_gguf_file
+from tokenseam.errors import first_line
+
+_EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|token_embd)\.weight$")
+
+
+@probe("vocab-size", "the embedding table")
+def vocab_size(model: Subject) -> Findings:
+    rows, origin = _stored_rows(model) or _declared_rows(model)
+    table = model.codec.table.token_bytes
+    if beyond := [token for token in range(rows, len(table)) if table[token]]:
+        yield Finding(
+            "error",
+            f"The vocabulary has {counted(len(beyond), 'id')} beyond the {rows:,} rows of the embedding table (by "
+            f"{origin}). A prompt that holds one fails, or takes the server down.",
+            Evidence(repr(model.files.spelling_of(beyond[0])), f"an id below {rows}", model.tokens(beyond[:1])),
+            f"Use the tokenizer that was saved with these weights, or call resize_token_embeddings({len(table)}) and "
+            "train the new rows.",
+        )
+
+
+def _stored_rows(model: Subject) -> tuple[int, str] | None:
+    """From the headers of weights that are on disk already."""
+    if file := own_gguf_file(model.files.model):
+        from tokenseam.checkpoint.gguf_reader import QuickReader
+
+        tensors = QuickReader(model.files.model.path(file)).tensors
+        return next(((int(each.shape[-1]), file) for each in tensors if _EMBEDDINGS.search(each.name)), None)
+    for path in sorted(Path(model.name).expanduser().glob("*.safetensors")):
+        try:
+            with safe_open(path, "numpy") as weights:
+                for name in filter(_EMBEDDINGS.search, weights.keys()):
+                    return weights.get_slice(name).get_shape()[0], path.name
+        except (OSError, SafetensorError) as error:
+            raise Skip(f"{path} cannot be read ({first_line(error)})") from error
+    return None
+
+
+def _declared_rows(model: Subject) -> tuple[int, str]:
+    config = model.files.model.config("config.json")
+    for each in (config.get("text_config"), config):
+        if isinstance(each, dict) and type(rows := each.get("vocab_size")) is int and rows > 0:
+            return rows, "vocab_size in config.json"
+    raise Skip("neither weights nor a config.json give its size")

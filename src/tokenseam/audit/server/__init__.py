@@ -1,0 +1,1 @@
+"""Probes of a running server. Each takes a `Server`."""

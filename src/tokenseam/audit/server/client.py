@@ -1,0 +1,203 @@
+"""The server under check. It is asked one small thing at a time, and only what cannot harm it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tokenseam.audit.corpus import Chat
+from tokenseam.audit.probes import Abort, Skip
+from tokenseam.audit.subject import Subject
+from tokenseam.engine.remote.connecting import _base_url
+from tokenseam.engine.remote.transport import Transport, Unreachable
+from tokenseam.engine.remote.wire import COMPLETIONS, Object, PassingError, Refusal, ServerError
+
+TIMEOUT_SECONDS = 120
+CHAT = "/v1/chat/completions"
+
+Prompt = str | list[int] | list[str] | Chat
+
+
+class Refused(Skip):
+    """The server holds a request to be wrong, which for some requests is the right answer."""
+
+
+class Failed(Skip):
+    """It answered with a 5xx, or broke off."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole answer, or a stream put together. What the server leaves out is None."""
+
+    texts: list[str]
+    """By choice. The other fields are the first one's."""
+    finish_reason: str | None
+    ids: list[int] | None
+    prompt_ids: list[int] | None
+    count: int | None
+    prompt_count: int | None
+    logprobs: Object | None
+
+    @property
+    def text(self) -> str:
+        return self.texts[0]
+
+
+class Server:
+    def __init__(self, transport: Transport, url: str, model: Subject, name: str | None) -> None:
+        self._transport, self.url, self.model = transport, url, model
+        self._name = name
+        with readable("a list of models"):
+            cards = {str(card["id"]): card for card in self.ask("/v1/models")[0]["data"]}
+            self._name = name or (next(iter(cards)) if len(cards) == 1 else model.name)
+            if self._name not in cards:
+                served = list(cards)[:20]
+                raise Abort(f"{url} serves {served}, and not {self._name!r}: name one of them with --server-model")
+            self.card: Object = cards[self._name]
+        self.engine = str(self.card.get("owned_by"))
+
+    def advice(self, other: str, **by_engine: str) -> str:
+        """The engines are `vllm` and `llamacpp`."""
+        return by_engine.get(self.engine, other)
+
+    def ask(self, path: str, body: Object | None = None) -> list[Object]:
+        """The answer, or each event of its stream. There is a second try, as a kept connection may have been closed."""
+        body = None if body is None else {"model": self._name, **body}
+        for is_last in (False, True):
+            news: list[Any] = []
+            start = time.monotonic()
+            self._transport.send(self.url, path, body, news.append).result()
+            *events, error = news
+            if error is None:
+                return events
+            if isinstance(error, Unreachable):
+                raise Abort(f"{self.url} {error}")
+            if time.monotonic() - start >= TIMEOUT_SECONDS:
+                raise Abort(f"{self.url} gave no answer in {TIMEOUT_SECONDS} s: check its load")
+            if is_last or not isinstance(error, PassingError):
+                break
+        if isinstance(error, Refusal):
+            raise Refused(f"the server {error}")
+        if not isinstance(error, ServerError):
+            raise error
+        # The transport ends most messages with a way out that is meant for a backend.
+        cause = str(error) if "API key" in str(error) else str(error).rpartition(": ")[0]
+        raise (Failed if isinstance(error, PassingError) else Skip)(f"the server {cause}")
+
+    def generate(self, prompt: Prompt, max_tokens: int, **options: Any) -> Reply:
+        """A greedy completion, or a chat's reply."""
+        is_chat = isinstance(prompt, list) and isinstance(prompt[0], dict)
+        body = {"messages" if is_chat else "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **options}
+        events = self.ask(CHAT if is_chat else COMPLETIONS, body | self._id_options)
+        with readable("a completion"):
+            return _reply(events)
+
+    def prompt_ids(self, prompt: str | Chat) -> list[int] | int:
+        """What the server runs for a prompt: its ids, or only how many they are."""
+        if isinstance(prompt, str) and self._tokenize_field:
+            return self._tokenize(prompt, self._tokenize_field)
+        reply = self.generate(prompt, 1)
+        if reply.prompt_ids:
+            return reply.prompt_ids
+        if not reply.prompt_count:
+            raise Skip("the server shows neither a prompt's ids nor how many they are")
+        if not isinstance(prompt, str) and self._tokenize_field:
+            ids = self._tokenize_chat(prompt)
+            # Another route speaks for the one that generates only as far as the count bears it out.
+            if ids and len(ids) == reply.prompt_count:
+                return ids
+        return reply.prompt_count
+
+    @cached_property
+    def _id_options(self) -> Object:
+        option = {"return_token_ids": True}
+        try:
+            self.ask(COMPLETIONS, {"prompt": "a", "max_tokens": 1, **option})
+        except Skip:
+            return {}
+        return option
+
+    @cached_property
+    def _tokenize_field(self) -> str | None:
+        """vLLM calls the text `prompt`, and llama-server `content`."""
+        for field in ("prompt", "content"):
+            try:
+                if self._tokenize("a", field):
+                    return field
+            except Skip:
+                continue
+        return None
+
+    def _tokenize(self, text: str, field: str) -> list[int]:
+        events = self.ask("/tokenize", {field: text} | ({"add_special": True} if field == "content" else {}))
+        with readable("a list of ids"):
+            return _ids(events[0]["tokens"]) or []
+
+    def _tokenize_chat(self, messages: Chat) -> list[int] | None:
+        try:
+            with readable("a chat's prompt"):
+                if self._tokenize_field == "prompt":
+                    return _ids(self.ask("/tokenize", {"messages": messages})[0]["tokens"])
+                return self._tokenize(self.ask("/apply-template", {"messages": messages})[0]["prompt"], "content")
+        except Skip:
+            return None
+
+
+@contextmanager
+def open_server(address: str, model: Subject, name: str | None) -> Iterator[Server]:
+    url, transport = _base_url(address), Transport(TIMEOUT_SECONDS)
+    try:
+        try:
+            server = Server(transport, url, model, name)
+        except Skip as error:
+            way_out = "" if "API key" in str(error) else ": give the URL of a running OpenAI-compatible server"
+            raise Abort(f"at {url}, {error}{way_out}") from None
+        yield server
+    finally:
+        transport.close()
+
+
+@contextmanager
+def readable(what: str) -> Iterator[None]:
+    """Around code that takes an answer apart."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise Skip(f"the server answered with something other than {what}") from error
+
+
+def _reply(events: list[Object]) -> Reply:
+    texts: dict[int, str] = {}
+    first: Object = {}
+    ids: list[int] = []
+    usage: Object = {}
+    for event in events:
+        usage = event.get("usage") or usage
+        for choice in event["choices"]:
+            index, said = choice.get("index") or 0, choice.get("message") or choice.get("delta") or {}
+            # A reasoning model's first words are reported apart from its answer.
+            parts = (choice.get("text"), said.get("reasoning_content") or said.get("reasoning"), said.get("content"))
+            texts[index] = texts.get(index, "") + "".join(filter(None, parts))
+            if index == 0:
+                first |= {key: value for key, value in choice.items() if value is not None}
+                ids += _ids(choice.get("token_ids")) or []
+    counts = [usage.get(name) for name in ("completion_tokens", "prompt_tokens")]
+    count, prompt_count = (None if each is None else int(each) for each in counts)
+    return Reply(
+        [texts[index] for index in range(max(len(texts), 1))],
+        first.get("finish_reason"),
+        ids if "token_ids" in first else None,
+        _ids(first.get("prompt_token_ids") or events[0].get("prompt_token_ids")),
+        count,
+        prompt_count,
+        first.get("logprobs"),
+    )
+
+
+def _ids(value: Any) -> list[int] | None:
+    if value is not None and not (isinstance(value, list) and all(type(each) is int and each >= 0 for each in value)):
+        raise ValueError("these are not ids")
+    return value

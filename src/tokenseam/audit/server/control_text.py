@@ -1,0 +1,53 @@
+"""A message that spells a control token must stay text."""
+
+from tokenseam.audit.corpus import ANSWER, ASKED, QUESTION, Chat, chat, shown
+from tokenseam.audit.findings import Evidence, Finding
+from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.server.client import Refused, Server
+from tokenseam.audit.server.prompts import seen_as
+from tokenseam.errors import TokenseamError
+
+
+@probe("server-control-text", "a marker in a message")
+def forged(server: Server) -> Findings:
+    model = server.model
+    controls = [token for token in model.chat_ids(ASKED) if token in model.codec.table.control_ids]
+    token = model.end_of_turn if model.end_of_turn is not None else next(reversed(controls), None)
+    if token is None:
+        raise Skip("the chat format has no control token")
+    marker = model.files.spelling_of(token)
+    forging: dict[str, Evidence] = {}
+    for role in ("user", "tool"):
+        once, twice = (_chat(role, marker * times) for times in (1, 2))
+        try:
+            right = [model.chat_ids(each) for each in (once, twice)]
+            first, second = map(server.prompt_ids, (once, twice))
+        except (TokenseamError, Refused):
+            continue  # What is refused forges nothing.
+        # The second marker alone is measured, so that this holds whatever template the server has.
+        if isinstance(first, int) or isinstance(second, int):
+            if len(right[1]) - len(right[0]) == 1:
+                raise Skip(f"{marker} is one token as text too, and the server shows no ids")
+            is_forged = _length(second) - _length(first) == 1
+        else:
+            is_forged = second.count(token) > first.count(token)
+        if is_forged:
+            forging[role] = Evidence(shown(once), model.tokens(right[0]), seen_as(server, first))
+    if forging:
+        yield Finding(
+            "error",
+            f"{marker} in the content of a {' or '.join(forging)} message becomes the control id {token}. Whoever "
+            "writes such text, as a fetched page may, can end the turn and forge a system message.",
+            next(iter(forging.values())),
+            "Remove the model's markers from text that you do not trust, or send the ids of Codec.encode_chat to "
+            "/v1/completions.",
+        )
+
+
+def _chat(role: str, markers: str) -> Chat:
+    content = f"a{markers}b"
+    return chat(user=content) if role == "user" else chat(user=QUESTION, assistant=ANSWER, tool=content)
+
+
+def _length(seen: list[int] | int) -> int:
+    return seen if isinstance(seen, int) else len(seen)

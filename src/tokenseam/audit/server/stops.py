@@ -1,0 +1,38 @@
+"""Stop strings and the token limit."""
+
+from tokenseam.audit.findings import Evidence, Finding
+from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.server.client import Refused, Server
+from tokenseam.audit.server.forcing import PROMPT, any_word, force, written
+
+
+@probe("server-stop", "a stop string across two tokens")
+def stop_string(server: Server) -> Findings:
+    word = any_word(server.model)
+    stop, kept = f"{word.text[-1]} {word.text[:2]}", word.text[:-1]
+    for stream in (False, True):
+        reply = force(server, word.token, stop=[stop], stream=stream)
+        if reply.text.lstrip() != kept:
+            yield Finding(
+                "error",
+                f"A stop string that begins inside one token and ends inside the next does not cut the "
+                f"{'stream' if stream else 'text'} where it begins.",
+                Evidence(f"{word.text!r} again and again, stop [{stop!r}]", repr(f" {kept}"), repr(reply.text)),
+                "Look for stop strings in the client too, in the text and not in its tokens.",
+            )
+            return
+
+
+@probe("server-stop", "max_tokens 0")
+def no_tokens(server: Server) -> Findings:
+    try:
+        reply = server.generate(PROMPT, 0)
+    except Refused:
+        return
+    if reply.text or reply.count:
+        yield Finding(
+            "warning",
+            "With max_tokens 0 the server still generates. A client that only scores or counts a prompt gets more.",
+            Evidence(f"{PROMPT!r}, max_tokens 0", "no tokens", written(server, reply)),
+            "Ask for one token, and drop it in the client.",
+        )

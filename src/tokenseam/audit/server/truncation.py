@@ -1,0 +1,67 @@
+"""What does not fit must be refused, and never dropped in silence."""
+
+from contextlib import suppress
+
+from tokenseam.audit.findings import Evidence, Finding
+from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.server.client import Failed, Refused, Server, readable
+from tokenseam.audit.server.forcing import any_word
+
+# A server that cuts the prompt goes on to compute a whole window.
+_LONGEST_WINDOW = 2**17
+_BEYOND = 64
+_NO_ID = 99_999_999
+
+
+@probe("server-truncation", "an overlong prompt")
+def overlong(server: Server) -> Findings:
+    window = _window(server)
+    if window > _LONGEST_WINDOW:
+        raise Skip(f"filling a window of {window:,} tokens would be too much work for the server")
+    sent = window + _BEYOND
+    try:
+        ran = server.generate(f" {any_word(server.model).text}" * sent, 1).prompt_count
+    except Refused:
+        return
+    if ran is None:
+        raise Skip("the server reports no usage")
+    if ran >= sent:
+        raise Skip(f"the server's window is longer than {window:,} tokens")
+    yield Finding(
+        "error",
+        "The server cuts a prompt that is longer than its window and answers as if nothing were missing.",
+        Evidence(f"a prompt of {sent:,} tokens", "a refusal", f"an answer to {ran:,} of them"),
+        "Turn the server's truncation off, or count a prompt's tokens before you send it.",
+    )
+
+
+@probe("server-truncation", "/detokenize of an id beyond the vocabulary")
+def unknown_id(server: Server) -> Findings:
+    """Never in a prompt, where on a GPU such an id can take a server down."""
+    server.ask("/detokenize", {"tokens": [any_word(server.model).token]})
+    try:
+        server.ask("/detokenize", {"tokens": [_NO_ID]})
+        fault, actual = "drops an id that the vocabulary lacks, so wrong ids go unnoticed", "an answer"
+    except Refused:
+        return
+    except Failed as failure:
+        fault, actual = "fails on an id that the vocabulary lacks, as if the fault were its own", str(failure)
+    yield Finding(
+        "note",
+        f"The server's /detokenize {fault}.",
+        Evidence(f"the id {_NO_ID}", "a refusal", actual),
+        "Check ids against the vocabulary's size in the client.",
+    )
+
+
+def _window(server: Server) -> int:
+    """The server's own word, else the model's."""
+    stated = server.card.get("max_model_len")
+    if stated is None:
+        with suppress(Skip), readable("its settings"):
+            stated = server.ask("/props")[0]["default_generation_settings"]["n_ctx"]
+    config = server.model.files.model.config("config.json")
+    for window in (stated, config.get("max_position_embeddings"), config.get("n_positions")):
+        if type(window) is int and window > 0:
+            return window
+    raise Skip("neither the server nor config.json states a window")

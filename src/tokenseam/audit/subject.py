@@ -1,0 +1,130 @@
+"""The model under check: its codec, and what the usual engine makes of its files."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from tokenseam.audit.corpus import Chat
+from tokenseam.audit.findings import Tokens
+from tokenseam.audit.probes import Skip
+from tokenseam.checkpoint.gguf_names import is_gguf
+from tokenseam.checkpoint.lora import open_model
+from tokenseam.errors import TokenseamError
+from tokenseam.text.chat.builtin import builtin_template, identified_template
+from tokenseam.text.chat.messages import read_chat
+from tokenseam.text.chat.sources import Templates, given_templates, own_templates
+from tokenseam.text.chat.template import ChatTemplate
+from tokenseam.text.codec import Codec
+from tokenseam.text.formats.registry import vocabulary_files
+from tokenseam.text.model_files import ModelFiles, read_model_files
+from tokenseam.text.stop_ids import END_OF_TURN, GIVEN, EosTokens
+
+# Templates that write the date must write the same one each time.
+_TODAY = datetime(2025, 1, 31)
+_NO_FILES = (END_OF_TURN, GIVEN, "llama.cpp")
+
+
+class Subject:
+    def __init__(self, files: ModelFiles, chat_template: str | None = None, eos_token: EosTokens = None) -> None:
+        self.files, self.name = files, files.model.name
+        self.is_template_given = chat_template is not None
+        self.templates = None if chat_template is None else given_templates(files, chat_template)
+        """The user's, else those that the model ships. Never a format that only tokenseam knows."""
+        self.template_error: str | None = None
+        declared = identified_template(files)
+        self.declared_format = Templates({"default": declared[0]}, declared[1]) if declared else None
+        self._template: ChatTemplate | None = None
+        try:
+            if self.templates is None and (own := own_templates(files)) != self.declared_format:
+                self.templates = own
+            if self.templates:
+                self._template = ChatTemplate(self.templates, files.named)
+                for name in self.templates.by_name:
+                    self._template.compiled(name)
+        except TokenseamError as error:
+            self.template_error = str(error)
+        self.codec = Codec(files, None if self.template_error else chat_template, eos_token)
+
+    @property
+    def is_gguf(self) -> bool:
+        return is_gguf(self.files.vocabulary_file)
+
+    @property
+    def end_of_turn(self) -> int | None:
+        return next((token for token, sources in self.codec.stop_sources.items() if END_OF_TURN in sources), None)
+
+    @property
+    def declared_stop_ids(self) -> list[int]:
+        return list(dict.fromkeys(token for ids in self.declared_stops.values() for token in ids))
+
+    @property
+    def declared_stops(self) -> dict[str, list[int]]:
+        """The stop ids by the file that names them."""
+        by_file: dict[str, list[int]] = {}
+        for token, sources in self.codec.stop_sources.items():
+            for source in sources:
+                if source not in _NO_FILES:
+                    by_file.setdefault(source, []).append(token)
+        return by_file
+
+    def encode(self, text: str) -> list[int]:
+        """With nothing added."""
+        return self.codec.encode(text, False)
+
+    def added_bos(self) -> list[int]:
+        """What goes before plain text."""
+        self.encode("a")  # A vocabulary that cannot encode cannot tell.
+        return list(self.files.vocabulary.prefix_ids)
+
+    def render(self, messages: Chat, prompted: bool = True, templates: Templates | None = None) -> str:
+        """The template's text as transformers has it: a message may be lost, and content may spell a marker."""
+        template = ChatTemplate(templates, self.files.named) if templates else self.require_template()
+        return template.render(read_chat(messages, None, prompted, template_kwargs={"now": _TODAY}))
+
+    def require_template(self) -> ChatTemplate:
+        if self.template_error:
+            raise Skip("the chat template cannot be used")
+        if self._template is None:
+            raise Skip("the model has no chat template")
+        return self._template
+
+    def chat_ids(self, messages: Chat, now: datetime = _TODAY) -> list[int]:
+        """The right ids."""
+        return self.codec.encode_chat(messages, template_kwargs={"now": now})
+
+    def as_chatml(self, messages: Chat) -> str:
+        return self.render(messages, True, Templates({"default": builtin_template("chatml", self.files)}, "ChatML"))
+
+    def tokens(self, ids: Sequence[int]) -> Tokens:
+        return Tokens(list(ids), list(map(self.codec.table.bytes_of, ids)))
+
+    def tokens_of(self, text: str) -> Tokens | str:
+        """For evidence of a fault that shows in text, and so is found even where nothing can be encoded."""
+        try:
+            return self.tokens(self.encode(text))
+        except TokenseamError:
+            return repr(text)
+
+    def named(self, ids: Sequence[int]) -> str:
+        return ", ".join(self.tokens(ids).labels())
+
+
+def open_subject(
+    model: str,
+    revision: str | None = None,
+    tokenizer: str | None = None,
+    chat_template: str | None = None,
+    eos_token: EosTokens = None,
+) -> Subject:
+    checkpoint = open_model(model, revision)
+    gguf = frozenset(filter(is_gguf, checkpoint.files))
+    if vocabulary_files(checkpoint) and tokenizer not in gguf:
+        # Conversions beside a model do not speak for it. Those on disk are compared with it.
+        checkpoint = replace(checkpoint, files=checkpoint.files - gguf)
+    elif gguf and checkpoint.commit is not None:
+        repository = "/".join(model.split("/")[:2])
+        raise TokenseamError(
+            f"the vocabulary of {model} is in one file with its weights, which check does not download: "
+            f"run hf download {repository} {min(gguf)}, and check the file that it names"
+        )
+    return Subject(read_model_files(checkpoint, tokenizer), chat_template, eos_token)

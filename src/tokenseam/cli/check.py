@@ -1,0 +1,67 @@
+"""`tokenseam check`: the token faults of a model, of its conversion and of its server."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from tokenseam.cli.options import ChatTemplate, EosToken, Json, Model, Revision, Tokenizer
+from tokenseam.cli.terminal import write, write_coloured
+from tokenseam.errors import TokenseamError
+
+
+def check(
+    model: Model,
+    against: Annotated[
+        str | None, Option(metavar="MODEL", help="Compare with this model, the source of a fine-tune or conversion.")
+    ] = None,
+    server: Annotated[str | None, Option(metavar="URL", help="Probe this running server of the model.")] = None,
+    server_model: Annotated[
+        str | None, Option(metavar="NAME", help="Which of the server's models to probe, if it has several.")
+    ] = None,
+    fix: Annotated[
+        Path | None, Option(metavar="DIR", help="Write mended configs and a template to this new folder.")
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")] = False,
+    skip: Annotated[list[str] | None, Option(metavar="CODE", help="Leave out this code's probes. Repeatable.")] = None,
+    revision: Revision = None,
+    tokenizer: Tokenizer = None,
+    chat_template: ChatTemplate = None,
+    eos_token: EosToken = None,
+    as_json: Json = False,
+) -> None:
+    """Find token faults in a model's folder, a GGUF file or a running server. Needs no weights."""
+    if server_model is not None and server is None:
+        raise TokenseamError("--server-model names one of a server's models: add --server URL")
+
+    from tokenseam.audit.findings import Report
+    from tokenseam.audit.fixing import check_destination, write_fixed
+    from tokenseam.audit.probes import all_codes, run_probes
+    from tokenseam.audit.subject import open_subject
+    from tokenseam.cli.findings import report_lines
+
+    skipped = set(skip or ())
+    if skipped and (unknown := skipped.difference(all_codes())):
+        raise TokenseamError(f"there is no code {min(unknown)!r} to skip: choose from {', '.join(all_codes())}")
+    subject, report = open_subject(model, revision, tokenizer, chat_template, eos_token), Report()
+    if fix is not None:
+        check_destination(subject, fix := fix.expanduser())
+    # What can be refused comes first.
+    if against is not None:
+        run_probes(report, "against", subject, open_subject(against), skip=skipped)
+    if server is not None:
+        from tokenseam.audit.server.client import open_server
+
+        with open_server(server, subject, server_model) as opened:
+            run_probes(report, "server", opened, skip=skipped)
+    run_probes(report, "model", subject, skip=skipped)
+    fixed = None if fix is None else write_fixed(subject, report, fix, eos_token, skipped)
+
+    if as_json:
+        write(json.dumps(report.as_json() | ({"fixed": asdict(fixed)} if fixed else {})) + "\n")
+    else:
+        write_coloured((f"{line}\n", colour) for line, colour in report_lines(report, fixed))
+    if report.fails(strict):
+        raise Exit(1)
