@@ -1,4 +1,4 @@
-"""Fills a request's unset options from the model's generation_config.json, and turns them into the engine's."""
+"""Fills a request's unset options from generation_config.json or a GGUF file, and turns them into the engine's."""
 
 import logging
 import secrets
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.gguf_metadata import own_gguf_file, read_gguf_metadata
 from tokenseam.engine.sampling import Sampling, sparse_bias
 from tokenseam.errors import TokenseamError
 from tokenseam.params import SamplingParams
@@ -22,7 +23,7 @@ _NEUTRAL = {
     "no_repeat_ngram_size": 0,
     "length_penalty": 1.0,
 }
-# Settings of transformers that change its output and have no effect here, each with the value that turns it off.
+# Settings of transformers or llama.cpp that change the output and have no effect here, each with its value for off.
 _NOT_APPLIED = {
     "num_beams": 1,
     "typical_p": 1,
@@ -37,28 +38,44 @@ _NOT_APPLIED = {
     "stop_strings": [],
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
+    "xtc_probability": 0,
+    "mirostat": 0,
+    "penalty_last_n": -1,
+    "sequence": "",
 }
+_GGUF_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
 log = logging.getLogger(__name__)
 
 
 def read_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    config = {name: value for name, value in checkpoint.config("generation_config.json").items() if value is not None}
+    origin, config = _read_settings(checkpoint)
     defaults = {name: config.get(name, neutral) for name, neutral in _NEUTRAL.items()}
     if not isinstance(samples := config.get("do_sample", True), bool):
-        raise TokenseamError(
-            f"generation_config.json of {checkpoint.name}: do_sample must be true or false, not {samples!r}"
-        )
+        raise TokenseamError(f"{origin} of {checkpoint.name}: do_sample must be true or false, not {samples!r}")
     if not samples:
         defaults["temperature"] = 0.0
     try:
         SamplingParams(**{name: value for name, value in defaults.items() if name != "length_penalty"})
         SamplingParams(num_beams=2, length_penalty=defaults["length_penalty"])
     except TokenseamError as error:
-        raise TokenseamError(f"generation_config.json of {checkpoint.name}: {error}") from error
+        raise TokenseamError(f"{origin} of {checkpoint.name}: {error}") from error
     if ignored := [name for name, off in _NOT_APPLIED.items() if config.get(name, off) != off]:
-        log.warning("generation_config.json of %s sets %s, which is not applied.", checkpoint.name, ", ".join(ignored))
+        log.warning("%s of %s sets %s, which is not applied.", origin, checkpoint.name, ", ".join(ignored))
     return defaults
+
+
+def _read_settings(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
+    if "generation_config.json" in checkpoint.files or not (file := own_gguf_file(checkpoint)):
+        config = checkpoint.config("generation_config.json")
+        return "generation_config.json", {name: value for name, value in config.items() if value is not None}
+    # Fractions are stored in 32 bits, which makes 0.699999988 of 0.7.
+    config = {
+        _GGUF_NAMES.get(name, name): float(f"{value:.6g}") if isinstance(value, float) else value
+        for name, value in read_gguf_metadata(checkpoint, file, "general.sampling.").items()
+    }
+    suppressed = read_gguf_metadata(checkpoint, file).get("ggml.suppress_tokens", [])
+    return "GGUF metadata", config | {"suppress_tokens": suppressed}
 
 
 def resolve(params: SamplingParams, defaults: dict[str, Any], name: str) -> Any:

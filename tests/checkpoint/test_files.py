@@ -5,7 +5,11 @@ from tiny_model import write_tiny_llama
 
 from tokenseam import TokenseamError
 from tokenseam.checkpoint.files import find_checkpoint
-from tokenseam.checkpoint.weights import Weights
+from tokenseam.checkpoint.weights import Weights, weight_paths
+
+
+def read_weights(checkpoint):
+    return Weights(checkpoint.name, weight_paths(checkpoint))
 
 
 @pytest.mark.parametrize(
@@ -42,17 +46,17 @@ def test_a_broken_link_is_not_taken_for_an_absent_file(tmp_path):
 def test_weights_that_git_has_not_fetched(tmp_path):
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     with pytest.raises(TokenseamError, match="git lfs pull"):
-        Weights(find_checkpoint(tmp_path))
+        read_weights(find_checkpoint(tmp_path))
 
 
 def test_weights_under_another_name_are_pointed_out(tmp_path):
     (tmp_path / "model (1).safetensors").touch()
     with pytest.raises(TokenseamError, match=r"rename model \(1\)"):
-        Weights(find_checkpoint(tmp_path))
+        read_weights(find_checkpoint(tmp_path))
 
 
 def test_weights_that_cannot_be_read_are_not_called_truncated(tmp_path):
     checkpoint = find_checkpoint(write_tiny_llama(tmp_path, 100))
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(TokenseamError, match="cannot read"):
-        Weights(checkpoint)
+        read_weights(checkpoint)

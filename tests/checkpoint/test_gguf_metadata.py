@@ -1,9 +1,14 @@
+import gguf_models
+import numpy as np
 import pytest
+from byte_model import END, USER, write_byte_model
 from gguf import GGUFEndian, GGUFReader, GGUFWriter, TokenType
-from vocabularies import user, write_byte_level
+from gguf_models import byte_metadata
+from vocabularies import user
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.checkpoint.files import find_checkpoint
+from tokenseam.checkpoint.gguf_header import read_header
 from tokenseam.checkpoint.gguf_metadata import gguf_files
 from tokenseam.checkpoint.gguf_reader import QuickReader
 
@@ -38,17 +43,20 @@ def test_a_gguf_file_gives_its_table_stop_ids_and_templates(tmp_path):
 
 
 def test_its_metadata_joins_another_tokenizer(tmp_path):
-    other = write_byte_level(tmp_path / "other", tokenizer_config={"eos_token": "<|endoftext|>"})
-    codec = Codec.load(write_gguf(tmp_path / "model.gguf"), tokenizer=other)
-    assert codec.stop_token_ids == {0, 1, 2}
-    assert codec.encode_chat(user("the")) == codec.encode("the")
+    source = write_byte_model(tmp_path / "source")
+    template = {"tokenizer.chat_template": "{{ messages[0].content }}"}
+    metadata = byte_metadata(source) | template | {"tokenizer.ggml.eot_token_id": USER}
+    (source / "tokenizer_config.json").unlink()
+    codec = Codec.load(gguf_models.write_gguf(tmp_path / "model.gguf", metadata), tokenizer=source)
+    assert codec.stop_token_ids == {END, USER}
+    assert codec.encode_chat(user("the")) == codec.encode("the", False)
 
 
 def test_several_files_need_a_choice(tmp_path):
-    for name in ("a-00001-of-00002", "a-00002-of-00002", "b", "mmproj-b"):
+    for name in ("a-00001-of-00002", "a-00002-of-00002", "b", "mmproj-b", "b.mmproj-f16", "imatrix", "._b"):
         (tmp_path / f"{name}.gguf").touch()
     assert gguf_files(find_checkpoint(tmp_path)) == ["a-00001-of-00002.gguf", "b.gguf"]
-    with pytest.raises(TokenseamError, match="2 GGUF files: name one"):
+    with pytest.raises(TokenseamError, match=r"2 GGUF files: name one, such as /.*/a-00001"):
         Codec.load(tmp_path)
 
 
@@ -58,6 +66,27 @@ def test_the_quick_reader_reads_what_the_packages_own_does(tmp_path, endianess):
     quick, own = QuickReader(path).fields, GGUFReader(path).fields
     assert {key: field.contents() for key, field in quick.items()} == {key: own[key].contents() for key in own}
     assert len(quick["tokenizer.ggml.scores"].data) == 1, "the package no longer calls the method that we replace"
+
+
+@pytest.mark.parametrize("endianess", GGUFEndian)
+def test_the_header_is_what_the_package_reads(tmp_path, endianess):
+    metadata = {"text": "写", "flag": True, "count": 7, "share": 0.5, "texts": ["a", ""], "shares": [1.5, -2.0]}
+    tensors = {"matrix": np.ones((2, 3), np.float32), "row": np.ones(4, np.float16)}
+    path = gguf_models.write_gguf(tmp_path / "model.gguf", metadata, tensors, endianess=endianess)
+    header = read_header(path)
+    assert header.metadata == {"general.architecture": "llama"} | metadata
+    assert header.shapes == {tensor.name: tuple(tensor.shape) for tensor in GGUFReader(path).tensors}
+    assert read_header(write_gguf(tmp_path / "nested.gguf", endianess)).metadata["nested"] == [[1, 2], [3]]
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [(b"version https://git-lfs", "git lfs pull"), (b"<html>", "does not start with GGUF"), (b"GGUF\1", "version 1")],
+)
+def test_other_files_under_the_name_are_told_apart(tmp_path, start, message):
+    (path := tmp_path / "MODEL.GGUF").write_bytes(start.ljust(99, b"\0"))
+    with pytest.raises(TokenseamError, match=message):
+        Codec.load(path)
 
 
 def test_a_file_cut_anywhere_is_refused(tmp_path):

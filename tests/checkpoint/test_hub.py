@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from byte_model import BOS, write_byte_model
+from gguf_models import write_gguf_model
 
 from tokenseam.checkpoint.files import find_checkpoint
 
@@ -83,3 +84,16 @@ def test_the_cache_serves_when_the_hub_fails(tmp_path, status):
     (cached / "refs" / "main").write_text(commit)
     with hub_that_answers(status) as hub:
         assert load_codec("a/b", HF_HUB_CACHE=str(tmp_path), **hub) == str([BOS, *b"Hi"])
+
+
+def test_one_of_several_gguf_files_is_named_after_the_id(tmp_path):
+    cached, commit = tmp_path / "models--a--b", "0" * 40
+    (folder := cached / "snapshots" / commit / "f32").mkdir(parents=True)
+    (folder.parent / "other.gguf").touch()
+    write_gguf_model(write_byte_model(tmp_path / "source"), folder / "b.gguf", split_max_tensors=12)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    offline, named = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}, "a/b/f32/b-00001-of-00002.gguf"
+    assert f"name one, such as {named}" in load_codec("a/b", **offline)
+    assert load_codec(named, **offline) == str([BOS, *b"Hi"])
+    assert "a/b has no c.gguf: name one of f32/b-00001-of-00002.gguf, other.gguf" in load_codec("a/b/c.gguf", **offline)

@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from byte_model import BOS, END, SIZE, write_byte_model
+from gguf_models import write_gguf_model
 from random_models import save_random_model
 from serving import serve_pipeline
 
@@ -42,6 +43,11 @@ def on_a_server(folder):
         yield LLM(folder, served.url)
 
 
+@contextmanager
+def on_llamacpp(folder):
+    yield LLM(write_gguf_model(folder, folder / "model.gguf"), "llamacpp", **OPTIONS)
+
+
 def on_torch(device):
     @contextmanager
     def load(folder):
@@ -61,6 +67,9 @@ BACKENDS = {
     "torch, windows and sinks": Backend(on_torch("cpu"), "gpt_oss"),
     "torch, hybrid": Backend(on_torch("cpu"), "lfm2"),
     "torch, recurrent": Backend(on_torch("cpu"), "mamba"),
+    "llamacpp": Backend(on_llamacpp),
+    "llamacpp, hybrid": Backend(on_llamacpp, "lfm2"),
+    "llamacpp, recurrent": Backend(on_llamacpp, "mamba"),
     "remote": Backend(on_a_server),
     "cuda": Backend(on_torch("cuda")),
     "cuda, hybrid": Backend(on_torch("cuda"), "lfm2"),
@@ -77,7 +86,9 @@ def backend(request):
 def folder(backend, tmp_path_factory):
     folder = write_byte_model(tmp_path_factory.mktemp("model"))
     if backend.model != "llama":
-        save_random_model(folder, backend.model, vocab_size=SIZE, bos_token_id=BOS, eos_token_id=END)
+        # llama.cpp runs only a Mamba that is twice as wide inside.
+        sizes = {"vocab_size": SIZE, "intermediate_size": 64}
+        save_random_model(folder, backend.model, bos_token_id=BOS, eos_token_id=END, **sizes)
     return folder
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenseam.checkpoint.gguf_names import is_gguf, is_gguf_model, shards
 from tokenseam.errors import TokenseamError
 
 
@@ -39,7 +40,7 @@ class Checkpoint:
 
 
 def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    """Open a folder, a single file such as a GGUF, or a Hub id."""
+    """Open a folder, a single file such as a GGUF, a Hub id, or one GGUF file there as owner/name/file.gguf."""
     name = os.fspath(model)
     try:
         path = Path(name).expanduser()
@@ -48,11 +49,10 @@ def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
         reason = error.strerror if isinstance(error, OSError) else "no such home folder"
         raise TokenseamError(f"no model at '{name[:200]}' ({reason}): give a readable folder, or a Hub id") from error
     if not name or not exists:
-        if not isinstance(model, str) or not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        is_too_deep = name.count("/") > 1 and not is_gguf(name)
+        if not isinstance(model, str) or not name or name.startswith((".", "/", "~")) or is_too_deep:
             raise TokenseamError(f"no model at '{name}': give an existing folder, or a Hub id such as owner/name")
-        from tokenseam.checkpoint.hub import open_hub_model
-
-        return Checkpoint(name, *open_hub_model(name, revision))
+        return _on_the_hub(name, revision)
     if revision is not None:
         raise TokenseamError(f"{name} is on disk, and a revision applies to Hub ids only: leave the revision out")
     if path.name.startswith("models--") and (path / "snapshots").is_dir():
@@ -61,11 +61,26 @@ def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
     if path.is_file():
         if path.name == "config.json" or path.suffix == ".safetensors":
             raise TokenseamError(f"{name} is one file of a model: give its folder, {path.parent}")
-        return Checkpoint(name, frozenset([path.name]), path.parent.joinpath)
+        present = (file for file in shards(path.name) if path.with_name(file).exists())
+        return Checkpoint(name, frozenset(present), path.parent.joinpath)
     # Tokenizers and templates lie at most one folder down, as in original/ and additional_chat_templates/.
     # A broken link is listed, so that an optional file is not taken to be absent.
     found = [file for pattern in ("*", "*/*") for file in path.glob(pattern) if not file.is_dir()]
     return Checkpoint(name, frozenset(file.relative_to(path).as_posix() for file in found), path.joinpath)
+
+
+def _on_the_hub(name: str, revision: str | None) -> Checkpoint:
+    from tokenseam.checkpoint.hub import open_hub_model
+
+    if name.count("/") < 2:
+        return Checkpoint(name, *open_hub_model(name, revision))
+    owner, repository, file = name.split("/", 2)
+    files, fetch, commit = open_hub_model(f"{owner}/{repository}", revision)
+    if file not in files:
+        offered = sorted(filter(is_gguf_model, files))
+        way_out = f"name one of {', '.join(offered[:30])}" if offered else "name a model that has GGUF files"
+        raise TokenseamError(f"{owner}/{repository} has no {file}: {way_out}")
+    return Checkpoint(name, files.intersection(shards(file)), fetch, commit)
 
 
 def read_text(path: Path) -> str:

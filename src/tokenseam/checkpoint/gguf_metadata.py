@@ -1,18 +1,15 @@
-"""What a GGUF file says about its tokenizer."""
+"""Which of a checkpoint's GGUF files is the model, and what it says about its tokenizer."""
 
-import re
-import struct
 from typing import Any
 
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.errors import TokenseamError, first_line
-
-# Only the first shard holds metadata, and a projector is not a language model.
-_NOT_A_MODEL = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$|(^|/)mmproj")
+from tokenseam.checkpoint.gguf_header import read_header
+from tokenseam.checkpoint.gguf_names import is_gguf_model
+from tokenseam.errors import TokenseamError
 
 
 def gguf_files(checkpoint: Checkpoint) -> list[str]:
-    return sorted(file for file in checkpoint.files if file.endswith(".gguf") and not _NOT_A_MODEL.search(file))
+    return sorted(filter(is_gguf_model, checkpoint.files))
 
 
 def own_gguf_file(checkpoint: Checkpoint) -> str | None:
@@ -22,16 +19,21 @@ def own_gguf_file(checkpoint: Checkpoint) -> str | None:
     return files[0] if len(files) == 1 and not is_spare else None
 
 
-def read_gguf_metadata(checkpoint: Checkpoint, file: str) -> dict[str, Any]:
-    """The values under `tokenizer.`, without that prefix. Merges and scores, which only tokenizing needs, are left."""
-    from tokenseam.checkpoint.gguf_reader import QuickReader
+def require_gguf_file(checkpoint: Checkpoint) -> str:
+    if file := own_gguf_file(checkpoint):
+        return file
+    name, files = checkpoint.name, gguf_files(checkpoint)
+    if not files:
+        raise TokenseamError(f"{name} holds no GGUF model, or lacks its first shard: name a .gguf file or its folder")
+    held = f"{len(files)} GGUF files" if len(files) > 1 else "other weights beside its GGUF file"
+    example = next((file for file in files if "q4_k_m" in file.lower()), files[0])
+    raise TokenseamError(f"{name} holds {held}: name one, such as {name.rstrip('/')}/{example}")
 
-    path = checkpoint.path(file)
-    try:
-        return {
-            key.removeprefix("tokenizer."): field.contents()
-            for key, field in QuickReader(path).fields.items()
-            if key.startswith("tokenizer.") and not key.endswith((".merges", ".scores"))
-        }
-    except (OSError, ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
-        raise TokenseamError(f"{path} is not a whole GGUF file ({first_line(error)}): download it again") from error
+
+def read_gguf_metadata(checkpoint: Checkpoint, file: str, prefix: str = "tokenizer.") -> dict[str, Any]:
+    """The values under a prefix, without it. Merges and scores, which only llama.cpp needs, are left."""
+    return {
+        key.removeprefix(prefix): value
+        for key, value in read_header(checkpoint.path(file)).metadata.items()
+        if key.startswith(prefix) and not key.endswith((".merges", ".scores"))
+    }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,3 +69,10 @@ class Runtime(Protocol):
 
     def check_integrity(self, caches: Sequence[Cache]) -> None:
         """Raise AssertionError unless these caches account for all the room in use."""
+
+
+@runtime_checkable
+class Narrow(Protocol):
+    """A runtime in which only so many caches can grow side by side. More would keep recomputing one another's past."""
+
+    max_sequences: int

@@ -18,7 +18,7 @@ from tokenseam.text.chat.template import ChatTemplate
 from tokenseam.text.chat.turns import Samples, end_of_turn, render_samples, turn_ids
 from tokenseam.text.control import control_markers, special_ids, written_ids
 from tokenseam.text.formats.vocabulary import PartsEncoder
-from tokenseam.text.model_files import Location, ModelFiles, read_model_files
+from tokenseam.text.model_files import Location, ModelFiles, check_vocabulary_fits, read_model_files
 from tokenseam.text.pairs import cut_choices, fit_context
 from tokenseam.text.stop_ids import END_OF_TURN, NONE_FOUND, EosTokens, declared_stop_sources
 from tokenseam.text.table import TokenTable
@@ -82,7 +82,9 @@ class Codec:
         else:
             _check_location(model, "model")
             checkpoint = find_checkpoint(model, revision)
-        return cls(read_model_files(checkpoint, tokenizer), chat_template, eos_token, allow_control_text)
+        files = read_model_files(checkpoint, tokenizer)
+        check_vocabulary_fits(files)
+        return cls(files, chat_template, eos_token, allow_control_text)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt's ids. Markers in it count, and one that begins with BOS gets no second."""

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
-from tokenseam.checkpoint.gguf_metadata import gguf_files, own_gguf_file, read_gguf_metadata
+from tokenseam.checkpoint.gguf_metadata import gguf_files, own_gguf_file, read_gguf_metadata, require_gguf_file
+from tokenseam.checkpoint.gguf_names import is_gguf
 from tokenseam.checkpoint.rt_info import read_rt_info
 from tokenseam.errors import TokenseamError
 from tokenseam.text.formats.config import TokenizerConfig, read_tokenizer_config
-from tokenseam.text.formats.gguf_tokens import gguf_vocabulary
+from tokenseam.text.formats.gguf_tokens import check_fit
 from tokenseam.text.formats.registry import load_vocabulary, vocabulary_files
 from tokenseam.text.formats.vocabulary import Vocabulary
 
@@ -68,14 +69,24 @@ def read_model_files(model: Checkpoint, tokenizer: Location | None = None) -> Mo
         model, tokenizer = find_checkpoint(path.parent), path.name
     source, holder, file = _choose_vocabulary(model, tokenizer)
     config = read_tokenizer_config(source)
-    gguf_holder, gguf_file = (holder, file) if file.endswith(".gguf") else (model, own_gguf_file(model))
+    gguf_holder, gguf_file = (holder, file) if is_gguf(file) else (model, own_gguf_file(model))
     gguf = read_gguf_metadata(gguf_holder, gguf_file) if gguf_file else {}
-    if file.endswith(".gguf"):
-        name, vocabulary = "GGUF", gguf_vocabulary(file, gguf)
+    if is_gguf(file):
+        from tokenseam.text.formats.gguf_vocabulary import gguf_vocabulary
+
+        name, vocabulary = "GGUF", gguf_vocabulary(holder.path(file), gguf)
     else:
         chosen, vocabulary = load_vocabulary(holder, file, config)
         name = chosen.name
     return ModelFiles(model, source, config, vocabulary, file, name, gguf, read_rt_info(model) or read_rt_info(source))
+
+
+def check_vocabulary_fits(files: ModelFiles) -> None:
+    """A GGUF file lists its tokens, so a vocabulary from elsewhere can be held against them."""
+    if file := own_gguf_file(files.model):
+        own = read_gguf_metadata(files.model, file)
+        if files.vocabulary_format != "GGUF" or own.get("ggml.tokens") != files.gguf["ggml.tokens"]:
+            check_fit(files.vocabulary, files.vocabulary_file, file, own)
 
 
 def _vocabulary_among_its_files(model: Checkpoint) -> Path | None:
@@ -96,10 +107,8 @@ def _choose_vocabulary(model: Checkpoint, tokenizer: Location | None) -> tuple[C
     source = model if tokenizer is None else find_checkpoint(tokenizer)
     if files := vocabulary_files(source):
         return source, source, files[0]
-    if len(files := gguf_files(source)) == 1:
-        return source, source, files[0]
-    if files:
-        raise TokenseamError(f"{source.name} holds {len(files)} GGUF files: name one, such as {files[0]}")
+    if gguf_files(source):
+        return source, source, require_gguf_file(source)
     raise TokenseamError(
         f"{source.name} has no vocabulary (tokenizer.json, a SentencePiece, tiktoken or Tekken file, or vocab.json): "
         "name a model that has it with --tokenizer"

@@ -11,6 +11,7 @@ from tokenseam.text.model_files import ModelFiles
 EosTokens = str | int | Sequence[str | int] | None
 
 GIVEN = "--eos-token"
+LLAMA_CPP = "llama.cpp"
 END_OF_TURN = "the chat template's end of turn"
 NONE_FOUND = (
     "no end-of-sequence token is named by generation_config.json, config.json, the tokenizer's configs, rt_info, "
@@ -38,6 +39,7 @@ def _from_files(files: ModelFiles) -> Iterator[tuple[str, int]]:
         ("config.json", inner.get("eos_token_id") if isinstance(inner, dict) else None),
         (f"rt_info of {TOKENIZER_XML}", int(exported) if exported and _is_number(exported) else exported),
         *(("GGUF metadata", files.gguf.get(f"ggml.{name}_token_id")) for name in ("eos", "eot", "eom")),
+        (LLAMA_CPP, list(files.vocabulary.end_ids)),
     ]
     spellings = files.config.eos_tokens
     if not spellings and not files.gguf and "eos_token" in files.vocabulary.named:

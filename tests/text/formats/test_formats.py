@@ -41,6 +41,7 @@ def llama_cpp_cases(shared, name):
         ("qwen-7b-chat", None, "qwen2"),
         (GPT2, None, "gpt-2"),
         (GPT2, "vocab.json", "gpt-2"),
+        *((f"gguf/ggml-vocab-{name}.gguf", None, name) for name in ("llama-spm", "phi-3", "deepseek-coder", "gpt-2")),
     ],
 )
 def test_ids_equal_llama_cpps(shared, real, folder, file, name):

@@ -1,41 +1,79 @@
-"""The tokens in a GGUF file's metadata. They give the table, and so decoding, but they do not encode."""
+"""The tokens in a GGUF file's metadata. They give the table, and so decoding. Encoding is llama.cpp's."""
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import re
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 from tokenseam.errors import TokenseamError
 from tokenseam.text.formats.vocabulary import Vocabulary, byte_level_bytes, spaced_bytes
 
+SPELLED_KINDS = ("llama", "gpt2", "gemma4")
+# What converters call the rows of an embedding table that lie beyond the vocabulary.
+_PADDING = re.compile(r"\[PAD\d+\]|<dummy\d+>")
 
-def gguf_vocabulary(file: str, metadata: Mapping[str, Any]) -> Vocabulary:
-    from gguf import TokenType
 
-    def refuse(*_: object) -> NoReturn:
-        raise TokenseamError(f"text cannot be encoded from {file} alone: name the original model with --tokenizer")
+class _Type(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
 
-    kind, pieces = metadata.get("ggml.model"), metadata.get("ggml.tokens")
-    if kind not in ("llama", "gpt2") or not pieces:
-        refuse()
+
+class GgufTokens(NamedTuple):
+    pieces: Sequence[str]
+    token_bytes: Sequence[bytes]
+    markers: dict[str, int]
+    special_ids: frozenset[int]
+
+
+def read_tokens(file: str, metadata: Mapping[str, Any]) -> GgufTokens:
+    pieces = metadata.get("ggml.tokens", [])
+    if not isinstance(pieces, list) or not all(isinstance(piece, str) for piece in pieces[:1]):
+        raise TokenseamError(f"the tokens of {file} are not a list of texts: convert the model again")
+    types = metadata.get("ggml.token_type") or [_Type.NORMAL] * len(pieces)
+    if not isinstance(types, list) or len(types) != len(pieces):
+        raise TokenseamError(f"{file} does not give a type for each of its tokens: convert the model again")
+    # Some vocabularies with merges are spelled as SentencePiece's are.
+    is_byte_level = metadata.get("ggml.model") == "gpt2" and ("▁", _Type.NORMAL) not in zip(pieces, types, strict=True)
+    special_types, whole_types = {_Type.CONTROL, _Type.UNKNOWN}, {_Type.CONTROL, _Type.UNKNOWN, _Type.USER_DEFINED}
     token_bytes, markers, special_ids = [], {}, set()
-    types = metadata.get("ggml.token_type") or [TokenType.NORMAL] * len(pieces)
-    if len(types) != len(pieces):
-        raise TokenseamError(f"{file} has {len(pieces)} tokens and {len(types)} token types: convert the model again")
     for token, (piece, token_type) in enumerate(zip(pieces, types, strict=True)):
-        if token_type in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED):
+        if token_type in whole_types:
             markers[piece] = token
             token_bytes.append(piece.encode())
-            if token_type != TokenType.USER_DEFINED:
+            if token_type in special_types:
                 special_ids.add(token)
+        elif token_type == _Type.UNUSED and _PADDING.fullmatch(piece):
+            token_bytes.append(b"")
         else:
-            is_byte = token_type == TokenType.BYTE
-            token_bytes.append(byte_level_bytes(piece) if kind == "gpt2" else spaced_bytes(piece, is_byte))
-    own = {name: metadata.get(f"ggml.{name}_id") for name in ("bos_token", "eos_token")}
-    return Vocabulary(
-        token_bytes=token_bytes,
-        markers=markers,
-        special_ids=frozenset(special_ids),
-        encode=refuse,
-        parts_encoder=refuse,
-        dummy_space=metadata.get("ggml.add_space_prefix", kind == "llama"),
-        named={name: pieces[token] for name, token in own.items() if token in range(len(pieces))},
-    )
+            token_bytes.append(byte_level_bytes(piece) if is_byte_level else spaced_bytes(piece, True))
+    return GgufTokens(pieces, token_bytes, markers, frozenset(special_ids))
+
+
+def check_fit(vocabulary: Vocabulary, origin: str, file: str, metadata: Mapping[str, Any]) -> None:
+    """Refuse a vocabulary from elsewhere whose ids do not mean what those of the model's GGUF file do."""
+    own, added = read_tokens(file, metadata), set(vocabulary.markers.values())
+    is_spelled = metadata.get("ggml.model") in SPELLED_KINDS
+    rows = zip_longest(own.pieces, own.token_bytes, vocabulary.token_bytes) if own.pieces else ()
+    for token, (piece, ours, theirs) in enumerate(rows):
+        if ours == theirs or (piece and not is_spelled and not (piece.isascii() and piece.isalnum())):
+            continue
+        if piece is None or _PADDING.fullmatch(piece):
+            # A tokenizer may add tokens that the weights never got, such as one for images.
+            fits = not theirs or token in added
+        else:
+            # Converters rewrite the spaces in added tokens, and lose those that are part of a character.
+            fits = token in added and ("\ufffd" in piece or _plain(ours) == _plain(theirs))
+        if not fits:
+            raise TokenseamError(
+                f"{origin} does not fit {file}: id {token} is {theirs or None!r:.60} there and {ours or None!r:.60} "
+                "in the file. Give --tokenizer the model that the file was made from, or name the file alone"
+            )
+
+
+def _plain(data: bytes) -> bytes:
+    return data.replace("▁".encode(), b" ")

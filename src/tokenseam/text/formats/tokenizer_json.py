@@ -13,7 +13,15 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenseam.checkpoint.files import Checkpoint, read_text
 from tokenseam.text.formats.config import FLAGS, TokenizerConfig
 from tokenseam.text.formats.families import added_tokens, edge_ids, find_family
-from tokenseam.text.formats.vocabulary import PartsEncoder, Vocabulary, by_id, byte_level_bytes, spaced_bytes
+from tokenseam.text.formats.vocabulary import (
+    PartsEncoder,
+    Vocabulary,
+    by_id,
+    byte_level_bytes,
+    single_ids,
+    spaced_bytes,
+    spelled_out,
+)
 from tokenseam.text.markers import Part
 
 
@@ -110,10 +118,10 @@ def _parts_encoder(
     meant = {twin.token_to_id(entry.content): [token] for token, entry in entries.items()}
 
     # The model may hold a marker among its own pieces, and reach it from text. Such a one is spelled out.
-    singles = {data: token for token, data in enumerate(token_bytes) if len(data) <= 4 and token not in forbidden}
+    singles = single_ids(token_bytes, forbidden)
     for token in forbidden - {_unknown_id(tokenizer)}:
         if tokenizer.model.id_to_token(token) is not None:
-            meant[token] = _spelled_out(token_bytes[token], singles) or [token]
+            meant[token] = spelled_out(token_bytes[token], singles) or [token]
 
     def encode(parts: Sequence[Part]) -> list[int]:
         text = "".join(part if isinstance(part, str) else aliases[part] for part in parts)
@@ -126,12 +134,6 @@ def _unknown_id(tokenizer: Tokenizer) -> Any:
     if isinstance(tokenizer.model, models.Unigram):
         return _state(tokenizer.model)["unk_id"]
     return tokenizer.token_to_id(tokenizer.model.unk_token or "")
-
-
-def _spelled_out(data: bytes, ids: dict[bytes, int]) -> list[int] | None:
-    characters = [character.encode() for character in data.decode(errors="replace")]
-    pieces = [piece for each in characters for piece in ([each] if each in ids else [bytes([b]) for b in each])]
-    return [ids[piece] for piece in pieces] if all(piece in ids for piece in pieces) else None
 
 
 def _without_dummy_space(step: Any) -> Any:

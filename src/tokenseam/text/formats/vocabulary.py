@@ -25,6 +25,8 @@ class Vocabulary:
     suffix_ids: Sequence[int] = ()
     named: Mapping[str, str] = field(default_factory=dict)
     """The `bos_token` and `eos_token` that the format itself defines, for where the configs name none."""
+    end_ids: Sequence[int] = ()
+    """For a GGUF file, the special ids that llama.cpp ends a generation on."""
     mistral_tokenizer: Callable[[], Any] | None = None
     """For Mistral's own files, what opens them in mistral-common, which writes their chats."""
 
@@ -55,6 +57,18 @@ def by_id(spelled: Mapping[int, bytes]) -> list[bytes]:
     if not spelled or min(spelled) < 0 or max(spelled) > 2 * len(spelled) + 100_000:
         raise ValueError("its ids are missing, negative or far beyond its size")
     return [spelled.get(token, b"") for token in range(max(spelled) + 1)]
+
+
+def single_ids(token_bytes: Sequence[bytes], forbidden: frozenset[int]) -> dict[bytes, int]:
+    """The ids that are short enough to be one character or byte."""
+    return {data: token for token, data in enumerate(token_bytes) if len(data) <= 4 and token not in forbidden}
+
+
+def spelled_out(data: bytes, ids: Mapping[bytes, int]) -> list[int] | None:
+    """An id for each character, or else for each of its bytes."""
+    characters = [character.encode() for character in data.decode(errors="replace")]
+    pieces = [piece for each in characters for piece in ([each] if each in ids else [bytes([b]) for b in each])]
+    return [ids[piece] for piece in pieces] if all(piece in ids for piece in pieces) else None
 
 
 _PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}

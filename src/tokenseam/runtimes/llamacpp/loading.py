@@ -1,0 +1,108 @@
+"""Loads a GGUF model in llama.cpp."""
+
+import os
+from collections.abc import Callable
+from numbers import Integral
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+
+from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.gguf_header import Header, read_header
+from tokenseam.checkpoint.gguf_library import GgufModel
+from tokenseam.checkpoint.gguf_metadata import require_gguf_file
+from tokenseam.checkpoint.gguf_names import shards
+from tokenseam.errors import TokenseamError, UnsupportedError
+from tokenseam.params import check_number
+from tokenseam.runtimes.interface import Runtime
+from tokenseam.runtimes.llamacpp.context import CACHE_TYPES, MAX_SEQUENCES, Context, Run, is_recurrent
+from tokenseam.runtimes.llamacpp.runtime import LlamaCppRuntime
+
+# A recurrent state has its full size from the first token. The cache holds one for this many tokens of its capacity.
+TOKENS_PER_STATE = 1024
+MIN_STATES = 4
+# Stands for the ids and the bookkeeping.
+_MIN_BYTES_PER_TOKEN = 64
+
+
+def load(
+    checkpoint: Checkpoint,
+    dtype: str,
+    max_model_len: int | None,
+    threads: int | None,
+    size_cache: Callable[[int, int], int],
+) -> tuple[Runtime, str, int]:
+    """The runtime, its dtype and its window. `size_cache` gives the tokens for (window, bytes a token)."""
+    dtype = "float16" if dtype == "half" else dtype
+    if dtype not in ("auto", *CACHE_TYPES):
+        raise TokenseamError(
+            f"a GGUF file's weights run as they are, and dtype {dtype!r} is no precision for its cache: "
+            f"use auto, {', '.join(CACHE_TYPES)}, or a file of the type that you want"
+        )
+    cache_type, threads = "float16" if dtype == "auto" else dtype, threads or _count_cores()
+    paths = [checkpoint.path(file) for file in shards(require_gguf_file(checkpoint))]
+    headers = list(map(read_header, paths))
+    model = _open_causal(checkpoint.name, paths[0], headers[0])
+    window = llama_cpp.llama_model_n_ctx_train(model.handle)
+    if max_model_len is not None:
+        check_number("max_model_len", max_model_len, Integral, 2, window)
+        window = int(max_model_len)
+
+    capacity = size_cache(window, _bytes_per_token(model, cache_type, threads))
+    window = min(window, capacity)
+    states = max(capacity // TOKENS_PER_STATE, MIN_STATES) if is_recurrent(model) else MAX_SEQUENCES
+    sequences = min(states, MAX_SEQUENCES)
+    capacity = min(capacity, sequences * window)
+    # llama.cpp picks LongRoPE's factors by the size of its cache, and it is the window that must decide.
+    if (short_window := _short_rope_window(headers)) and window <= short_window:
+        capacity = min(capacity, short_window)
+    context = Context(model, capacity, sequences, cache_type, threads)
+    runtime = LlamaCppRuntime(context, capacity, llama_cpp.llama_model_n_params(model.handle))
+    return runtime, _file_type(model) + ("" if dtype == "auto" else f" with a {dtype} cache"), window
+
+
+def _open_causal(name: str, path: Path, header: Header) -> GgufModel:
+    metadata = header.metadata
+    if metadata.get("general.type") == "adapter":
+        raise UnsupportedError(f"{name} is a LoRA adapter in GGUF, which runs only once it is merged into its base")
+    model = GgufModel(path)
+    if (
+        not metadata.get(f"{metadata['general.architecture']}.attention.causal", True)
+        or llama_cpp.llama_model_has_encoder(model.handle)
+        or llama_cpp.llama_model_is_diffusion(model.handle)
+    ):
+        raise UnsupportedError(f"{name} is not a causal language model")
+    return model
+
+
+def _bytes_per_token(model: GgufModel, cache_type: str, threads: int) -> int:
+    """Measured, since what a cache holds differs from one architecture and layer to the next."""
+    trial, sizes = Context(model, 2, 1, cache_type, threads), []
+    for position in range(2):
+        trial.decode([Run(0, position, np.zeros(1, np.int32))])
+        sizes.append(trial.bytes_of(0))
+    state = sizes[0] // TOKENS_PER_STATE if trial.is_recurrent else 0
+    return max(sizes[1] - sizes[0] + state, _MIN_BYTES_PER_TOKEN)
+
+
+def _short_rope_window(headers: list[Header]) -> int | None:
+    if not any("rope_factors_long.weight" in header.shapes for header in headers):
+        return None
+    metadata = headers[0].metadata
+    family = metadata["general.architecture"]
+    return int(metadata.get(f"{family}.rope.scaling.original_context_length", metadata[f"{family}.context_length"]))
+
+
+def _file_type(model: GgufModel) -> str:
+    number = llama_cpp.llama_model_ftype(model.handle) & ~llama_cpp.LLAMA_FTYPE_GUESSED
+    names = (name for name, value in vars(llama_cpp).items() if name.startswith("LLAMA_FTYPE_") and value == number)
+    return next((name.split("_", 3)[3] for name in names), f"GGUF type {number}")
+
+
+def _count_cores() -> int:
+    """llama.cpp's threads wait for one another by spinning, so two on one core are slower than one."""
+    if not hasattr(os, "sched_getaffinity"):
+        return max((os.cpu_count() or 1) // 2, 1)
+    siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings") for cpu in os.sched_getaffinity(0)]
+    return len({file.read_text() if file.exists() else file for file in siblings})

@@ -1,0 +1,242 @@
+"""llama.cpp's limits, on tiny random models. What every backend must do is in test_conformance.py."""
+
+import logging
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from byte_model import BOS, END, SIZE, write_byte_model
+from gguf import LlamaFileType
+from gguf_models import byte_metadata, write_gguf, write_gguf_model
+from random_models import save_random_model
+from vocabularies import user
+
+from tokenseam import LLM, SamplingParams, TokenseamError
+from tokenseam.checkpoint.files import find_checkpoint
+from tokenseam.runtimes.interface import Chunk
+from tokenseam.runtimes.llamacpp import loading
+
+IDS = np.random.default_rng(0).integers(0, 256, 1200).tolist()
+OPTIONS = {"cache_size": 0.001, "threads": 1}
+GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+KINDS = {
+    "llama": {},
+    # llama.cpp takes GELU from a 16-bit table, so Gemma's logits are less exact.
+    "gemma2": {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 50.0},
+    "lfm2": {},
+    "mamba": {"intermediate_size": 64},
+    "phi3": {
+        "original_max_position_embeddings": 256,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "short_factor": [1.0] * 4,
+            "long_factor": [4.0] * 4,
+            "attention_factor": 1.0,
+        },
+    },
+}
+
+
+class Tiny:
+    def __init__(self, folder, kind):
+        self.folder = write_byte_model(folder)
+        if kind != "llama":
+            save_random_model(folder, kind, vocab_size=SIZE, bos_token_id=BOS, eos_token_id=END, **KINDS[kind])
+        self.file = write_gguf_model(folder, folder / "model.gguf")
+        self.tolerance = 0.01 if kind == "gemma2" else 0.001
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+    @torch.inference_mode()
+    def logprobs(self, ids):
+        return self._model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(1).numpy()
+
+    def runtime(self, capacity=2048, window=None):
+        return loading.load(find_checkpoint(self.file), "float32", window, 1, lambda *_: capacity)[0]
+
+    def step(self, runtime, *growths):
+        """Run each (cache, ids that it should hold, new ids) at once, and check all the logits."""
+        for each, held, new in growths:
+            assert runtime.reserve(each, len(held + new))
+        results = runtime.forward([Chunk(each, new, logit_rows=len(new)) for each, _, new in growths])
+        for (_, held, new), result in zip(growths, results, strict=True):
+            ours = torch.tensor(result.logits).log_softmax(1).numpy()
+            assert np.abs(ours - self.logprobs(held + new)[len(held) :]).max() < self.tolerance
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return cache(lambda kind="llama": Tiny(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2", "mamba"])
+def test_random_forks_and_cuts_over_few_sequences_and_cells(tiny, kind, monkeypatch):
+    monkeypatch.setattr(loading, "MAX_SEQUENCES", 6)
+    monkeypatch.setattr(loading, "MIN_STATES", 6)
+    model, rng = tiny(kind), random.Random(0)
+    runtime, held = model.runtime(512), {}
+    for _ in range(25):
+        for parent in rng.choices([None, *held], k=3):
+            ids = held[parent][: rng.choice([999, rng.randrange(150)])] if parent else []
+            held[runtime.fork(parent, len(ids)) if parent else runtime.new_cache()] = ids
+        cut = rng.choice(list(held))
+        held[cut] = held[cut][: rng.choice([-1, -3, 20])]
+        runtime.truncate(cut, len(held[cut]))
+        growths = [(each, held[each], rng.choices(range(3), k=rng.choice([1, 1, 2, 40]))) for each in held]
+        growths = [(each, ids, new) for each, ids, new in growths[-4:] if runtime.reserve(each, len(ids + new))]
+        model.step(runtime, *growths)
+        held = {each: held[each] for each in rng.sample(list(held), len(held))}
+        held |= {each: ids + new for each, ids, new in growths}
+        while len(held) > 10 or runtime.free_tokens < 64:
+            runtime.release(gone := next(iter(held)))
+            del held[gone]
+        runtime.check_integrity(list(held))
+    assert runtime.sequences.replayed_tokens
+
+
+def test_a_chunk_longer_than_a_batch(tiny):
+    model = tiny()
+    runtime, expected = model.runtime(), model.logprobs(IDS[:1030])
+    short, long = runtime.new_cache(), runtime.new_cache()
+    assert runtime.reserve(short, 3)
+    assert runtime.reserve(long, 1030)
+    targets = [(0, 5), (508, 6), (508, 7), (509, 6), (1025, 8)]
+    _, result = runtime.forward([Chunk(short, IDS[:3]), Chunk(long, IDS[:1030], 20, targets)])
+    assert [each.value for each in result.logprobs] == pytest.approx([expected[at] for at in targets], abs=0.001)
+    assert torch.tensor(result.logits).log_softmax(1).numpy() == pytest.approx(expected[-20:], abs=0.001)
+
+
+def test_more_forks_than_llama_cpp_has_sequences_share_their_start(tiny):
+    model = tiny()
+    runtime = model.runtime(16_384)
+    model.step(runtime, (parent := runtime.new_cache(), [], IDS[:40]))
+    forks = [runtime.fork(parent, 35) for _ in range(300)]
+    for length in (36, 37):
+        assert all(runtime.reserve(fork, length) for fork in forks)
+        results = runtime.forward([Chunk(fork, [number % 7], 1) for number, fork in enumerate(forks)])
+    ours = torch.tensor(np.concatenate([result.logits for result in results])).log_softmax(1).numpy()
+    expected = np.stack([model.logprobs([*IDS[:35], token, token])[-1] for token in range(7)])
+    assert np.abs(ours - expected[np.arange(300) % 7]).max() < 0.001
+    assert runtime.sequences.replayed_tokens == 0
+    runtime.check_integrity([parent, *forks])
+
+
+def test_forks_that_lost_their_shared_cells_run_in_turn(tiny):
+    """Each was last run from a copy of its own, and the two copies do not fit together."""
+    model = tiny("lfm2")
+    runtime = model.runtime(256)
+    first = runtime.new_cache()
+    model.step(runtime, (first, [], IDS[:200]))
+    early, late = runtime.fork(first, 150), runtime.fork(first, 200)
+    runtime.release(first)
+    model.step(runtime, (late, IDS[:200], [1]), (early, IDS[:150], [2]))
+    model.step(runtime, (late, [*IDS[:200], 1], [3]), (early, [*IDS[:150], 2], [4]))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2", "mamba"])
+def test_scoring_and_sampling_replay_nothing(tiny, kind):
+    llm = LLM(tiny(kind).file, **OPTIONS | {"cache_size": 0.01})
+    starts = [[*IDS[:30], *IDS[100 * number : 100 * number + 20]] for number in range(1, 4)]
+    llm.score([(start, choice) for start in starts for choice in ([1, 2], [3, 4, 5], [3, 4, 6, 7])])
+    llm.generate(IDS[500:530], SamplingParams(n=3, seed=0, max_tokens=5, ignore_eos=True))
+    assert llm._pipeline.engine.runtime.sequences.replayed_tokens == 0
+
+
+def test_no_more_tracks_run_than_a_recurrent_model_has_states_for(tiny):
+    llm = LLM(tiny("lfm2").file, **OPTIONS)
+    engine = llm._pipeline.engine
+    assert engine.runtime.max_sequences < 12
+    llm.generate([IDS[start : start + 9] for start in range(12)], GREEDY)
+    assert engine.runtime.sequences.replayed_tokens == 0
+
+
+def test_a_wrong_draft_costs_a_recurrent_model_only_the_accepted_ids(tiny):
+    model = tiny("mamba")
+    runtime, ids = model.runtime(8192), IDS[:50]
+    model.step(runtime, (only := runtime.new_cache(), [], ids))
+    for token in range(5):
+        model.step(runtime, (only, ids, [token, 8, 9]))
+        runtime.truncate(only, len(ids := [*ids, token]))
+    assert runtime.sequences.replayed_tokens == 4
+
+
+@pytest.mark.parametrize(("window", "length"), [(256, 100), (1024, 300)])
+def test_the_window_and_not_the_cache_settles_longrope(tiny, window, length):
+    model = tiny("phi3")
+    runtime = model.runtime(4096, window)
+    model.step(runtime, (runtime.new_cache(), [], IDS[:length]))
+
+
+def test_a_file_alone_chats_as_its_source_does_and_llama_cpp_prints_nothing(tiny, capfd):
+    model = tiny()
+    capfd.readouterr()
+    ours = LLM(model.file, dtype="float32", **OPTIONS).chat(user("hello <|end|>"), GREEDY)[0]
+    assert capfd.readouterr() == ("", "")
+    theirs = LLM(model.folder, "openvino", "float32", **OPTIONS).chat(user("hello <|end|>"), GREEDY)[0]
+    assert (ours.prompt_token_ids, ours.outputs[0].token_ids) == (theirs.prompt_token_ids, theirs.outputs[0].token_ids)
+
+
+def test_a_split_file_is_named_by_its_folder_or_any_shard(tiny, tmp_path):
+    write_gguf_model(tiny().folder, tmp_path / "model.gguf", split_max_tensors=8)
+    files = sorted(tmp_path.iterdir())
+    expected = LLM(tiny().file, **OPTIONS).generate("Hi", GREEDY)[0].outputs[0].token_ids
+    for name in (tmp_path, files[0], files[2]):
+        assert LLM(name, **OPTIONS).generate("Hi", GREEDY)[0].outputs[0].token_ids == expected
+    files[1].unlink()
+    with pytest.raises(TokenseamError, match=r"has no model-00002-of-00003\.gguf"):
+        LLM(files[0], **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "token_bytes"),
+    [("auto", "", 256), ("bfloat16", " with a bfloat16 cache", 256), ("float32", " with a float32 cache", 512)],
+)
+def test_dtype_is_the_precision_of_the_cache(tiny, tmp_path, dtype, name, token_bytes):
+    path = write_gguf_model(tiny().folder, tmp_path / "a.gguf", {"general.file_type": int(LlamaFileType.MOSTLY_Q4_K_M)})
+    asked = []
+    runtime, reported, window = loading.load(find_checkpoint(path), dtype, None, 1, lambda *a: asked.append(a) or 300)
+    assert (reported, window) == (f"Q4_K_M{name}", 300)
+    assert asked == [(2048, pytest.approx(token_bytes, abs=32))]
+    only = runtime.new_cache()
+    assert runtime.reserve(only, 20)
+    (result,) = runtime.forward([Chunk(only, IDS[:20], targets=[(19, 0)])])
+    assert result.logprobs[0].value == pytest.approx(tiny().logprobs(IDS[:20])[-1, 0], abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "options", "message"),
+    [
+        ({}, {"dtype": "int8"}, "int8"),
+        ({}, {"dtype": "Q4_K_M"}, "a file of the type that you want"),
+        ({}, {"max_model_len": 2049}, "max_model_len"),
+        ({"llama.attention.causal": False}, {}, "not a causal language model"),
+        ({"llama.pooling_type": 1}, {}, "an embedding model"),
+        ({"general.type": "adapter"}, {}, "LoRA adapter"),
+        ({"llama.feed_forward_length": 97}, {}, "cannot load .*wrong shape"),
+        ({"tokenizer.ggml.pre": "new"}, {}, "unknown pre-tokenizer type: 'new'.*upgrade llama-cpp-python"),
+    ],
+)
+def test_refusals(tiny, tmp_path, metadata, options, message):
+    with pytest.raises(TokenseamError, match=message):
+        LLM(write_gguf_model(tiny().folder, tmp_path / "model.gguf", metadata), **OPTIONS | options)
+
+
+def test_files_without_all_their_weights_are_refused(tiny, tmp_path):
+    (cut := tmp_path / "cut.gguf").write_bytes(tiny().file.read_bytes()[:-500])
+    with pytest.raises(TokenseamError, match=r"corrupted or incomplete.*download it again"):
+        LLM(cut, **OPTIONS)
+    with pytest.raises(TokenseamError, match="unknown model architecture: 'new'"):
+        LLM(write_gguf(tmp_path / "new.gguf", byte_metadata(tiny().folder), family="new"), **OPTIONS)
+
+
+def test_the_files_sampling_defaults_apply_or_are_named(tiny, tmp_path, caplog):
+    settings = {"temp": 0.7, "top_k": 1, "penalty_repeat": 1.1, "mirostat": 2}
+    metadata = {f"general.sampling.{name}": value for name, value in settings.items()}
+    with caplog.at_level(logging.WARNING):
+        llm = LLM(write_gguf_model(tiny().folder, tmp_path / "model.gguf", metadata), **OPTIONS)
+    assert llm._pipeline.defaults.items() >= {"temperature": 0.7, "top_k": 1, "repetition_penalty": 1.1}.items()
+    assert "sets mirostat, which is not applied" in caplog.text
+    outputs = llm.generate("Hi", SamplingParams(n=2, max_tokens=6, ignore_eos=True))[0].outputs
+    assert outputs[0].token_ids == outputs[1].token_ids
