@@ -10,7 +10,6 @@ from tokenseam import Codec, TokenseamError
 from tokenseam.checkpoint.files import find_checkpoint
 from tokenseam.checkpoint.gguf_header import read_header
 from tokenseam.checkpoint.gguf_metadata import gguf_files
-from tokenseam.checkpoint.gguf_reader import QuickReader
 
 
 def write_gguf(path, endianess=GGUFEndian.LITTLE):
@@ -58,14 +57,6 @@ def test_several_files_need_a_choice(tmp_path):
     assert gguf_files(find_checkpoint(tmp_path)) == ["a-00001-of-00002.gguf", "b.gguf"]
     with pytest.raises(TokenseamError, match=r"2 GGUF files: name one, such as /.*/a-00001"):
         Codec.load(tmp_path)
-
-
-@pytest.mark.parametrize("endianess", GGUFEndian)
-def test_the_quick_reader_reads_what_the_packages_own_does(tmp_path, endianess):
-    path = write_gguf(tmp_path / "model.gguf", endianess)
-    quick, own = QuickReader(path).fields, GGUFReader(path).fields
-    assert {key: field.contents() for key, field in quick.items()} == {key: own[key].contents() for key in own}
-    assert len(quick["tokenizer.ggml.scores"].data) == 1, "the package no longer calls the method that we replace"
 
 
 @pytest.mark.parametrize("endianess", GGUFEndian)

@@ -5,6 +5,7 @@ A new backend is a row of BACKENDS.
 
 from collections.abc import Callable
 from contextlib import contextmanager
+from shutil import copytree
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import transformers
 from byte_model import BOS, END, SIZE, write_byte_model
 from gguf_models import write_gguf_model
+from ir_model import export_ir
 from random_models import save_random_model
 from serving import serve_pipeline
 
@@ -35,6 +37,12 @@ class Backend(NamedTuple):
 @contextmanager
 def on_openvino(folder):
     yield LLM(folder, "openvino", **OPTIONS)
+
+
+@contextmanager
+def as_an_ir(folder):
+    export_ir(copy := copytree(folder, folder.with_name(f"{folder.name}-ir")))
+    yield LLM(copy, "openvino", **OPTIONS)
 
 
 @contextmanager
@@ -63,6 +71,7 @@ def on_torch(device):
 
 BACKENDS = {
     "openvino": Backend(on_openvino),
+    "openvino, IR": Backend(as_an_ir),
     "torch": Backend(on_torch("cpu")),
     "torch, windows and sinks": Backend(on_torch("cpu"), "gpt_oss"),
     "torch, hybrid": Backend(on_torch("cpu"), "lfm2"),

@@ -45,7 +45,9 @@ class Guesses:
 
 
 def step_cost(tokens: int, dtype: str) -> float:
-    return 1 + (tokens - 1) * (FLOAT32_ROW_COST if dtype == "float32" and tokens > FLOAT32_CHEAP_ROWS else ROW_COST)
+    # Quantized weights leave less waiting on memory, so they are costed as float32 is.
+    is_cheap = dtype in ("bfloat16", "float16") or tokens <= FLOAT32_CHEAP_ROWS
+    return 1 + (tokens - 1) * (ROW_COST if is_cheap else FLOAT32_ROW_COST)
 
 
 def draft_length(acceptance: float, load: int, draft_cost: float, limit: int, dtype: str) -> int:

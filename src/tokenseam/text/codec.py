@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
+from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.lora import open_model
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.text.chat.messages import Chat, checked_text, read_chat
 from tokenseam.text.chat.mistral import encode_mistral_chat
@@ -81,7 +82,7 @@ class Codec:
             checkpoint = model
         else:
             _check_location(model, "model")
-            checkpoint = find_checkpoint(model, revision)
+            checkpoint = open_model(model, revision)
         files = read_model_files(checkpoint, tokenizer)
         check_vocabulary_fits(files)
         return cls(files, chat_template, eos_token, allow_control_text)
