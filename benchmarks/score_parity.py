@@ -10,8 +10,7 @@ from typing import NamedTuple
 import peers
 import psutil
 
-from tokenseam import LLM
-from tokenseam.evaluation.adapter import Adapter
+from tokenseam import LLM, TokenseamLM
 
 TASKS = ["arc_easy", "arc_challenge", "mmlu_anatomy"]
 
@@ -24,7 +23,7 @@ class Parity(NamedTuple):
 
 
 def compare(llm, peer, requests):
-    ours = Adapter(llm, progress=False).loglikelihood(requests)
+    ours = TokenseamLM(llm, progress=False).loglikelihood(requests)
     theirs = peer.loglikelihood(requests, disable_tqdm=True)
     gaps = [abs(mine[0] - other[0]) for mine, other in zip(ours, theirs, strict=True)]
     allowed = [0.002 + 0.0001 * len(llm.codec.encode_pair(*request.args)[1]) for request in requests]

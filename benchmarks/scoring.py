@@ -11,8 +11,7 @@ from typing import NamedTuple
 import peers
 from harness import alternate, report, timed
 
-from tokenseam import LLM
-from tokenseam.evaluation.adapter import Adapter
+from tokenseam import LLM, TokenseamLM
 from tokenseam.runtimes.torch.model import choose_device
 
 
@@ -40,7 +39,7 @@ def measure(row, llm, model, args):
         for size in args.batch_sizes or row.batch_sizes
     }
     theirs = sized[peers.fastest("lm-eval's batch size", {size: partial(sized[size], trial) for size in sized})]
-    ours = Adapter(llm, progress=False).loglikelihood
+    ours = TokenseamLM(llm, progress=False).loglikelihood
     ours(trial)
 
     before = llm.stats

@@ -153,6 +153,29 @@ def test_scores(llm, codec):
     assert llm.score([]) == []
 
 
+def test_a_long_scoring_call_is_held_in_slices_and_still_runs_each_prefix_once(llm, monkeypatch):
+    shared = [[7] * 30, [8] * 30]
+    questions = [([*shared[number % 2], 100 + number, 9], [[1, 2], [3, 4]]) for number in range(40)]
+    whole = llm.score_choices(questions)
+    computed = llm.stats.computed_tokens
+    assert computed == 2 * 30 + 40 * 4
+
+    monkeypatch.setattr("tokenseam.llm.SLICE_TOKENS", 100)
+    monkeypatch.setattr("tokenseam.llm.SLICES_AT_ONCE", 3)
+    llm.reset_prefix_cache()
+    progress = []
+    assert llm.score_choices(questions, progress.append) == whole
+    # Of a prefix that an earlier slice has run, each of the other 18 runs just the last token again.
+    assert (llm.stats.computed_tokens - computed, sum(progress)) == (computed + 18, 80)
+
+    unread = iter(questions)
+    stream = llm.score_stream(unread)
+    index, scores = next(stream)
+    assert (scores, len(list(unread))) == (whole[index], 40 - 3 * 2)
+    stream.close()
+    assert_idle(llm)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

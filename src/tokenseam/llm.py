@@ -1,11 +1,13 @@
 """LLM: generation, chat and scoring for callers in Python."""
 
 import threading
+from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenseam.engine.engine import MAX_TRACKS
 from tokenseam.engine.requests import Request, Stats
@@ -24,6 +26,36 @@ Text = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Conversation = Sequence[Mapping[str, Any]]
 Stream = Generator[Result, None, None]
+Progress = Callable[[int], object] | None
+
+# The engine holds this many slices of a scoring call, each of about this many tokens, however long the call is. What
+# two slices share comes from the prefix cache.
+SLICE_TOKENS = 16_384
+SLICES_AT_ONCE = 8
+
+
+class _Question(NamedTuple):
+    context: "array[int]"
+    choices: list[list[int]]
+    dropped: int
+    """How many of the context's ids did not fit the window."""
+
+
+class _Slice(Scoring):
+    def __init__(self, questions: list[tuple[int, _Question]]) -> None:
+        contexts = [(each.context.tolist(), each.choices) for _, each in questions]
+        super().__init__([(context, choice) for context, choices in contexts for choice in choices])
+        self._questions = questions
+        self._reported = 0
+
+    def take(self) -> tuple[int, list[tuple[int, list[Score]]]]:
+        """How many more choices have finished and, once all have, each question's number and scores."""
+        newly, self._reported = self.finished - self._reported, self.finished
+        items = iter(self.items)
+        return newly, [
+            (number, [Score(item.logprob, item.is_greedy, each.dropped) for item in islice(items, len(each.choices))])
+            for number, each in (self._questions if self.done else ())
+        ]
 
 
 class LLM:
@@ -133,33 +165,36 @@ class LLM:
             self._chat_jobs(messages, params, tools, documents, continue_final_message, template_kwargs)
         )
 
-    def score(
-        self, pairs: Iterable[tuple[Text, Text]], on_progress: Callable[[int], object] | None = None
-    ) -> list[Score]:
+    def score(self, pairs: Iterable[tuple[Text, Text]], on_progress: Progress = None) -> list[Score]:
         """The log-probability of each (context, continuation). `on_progress` hears how many have just finished."""
         questions = [(context, [continuation]) for context, continuation in map(_pair, pairs)]
         return [score for (score,) in self.score_choices(questions, on_progress)]
 
     def score_choices(
-        self, questions: Iterable[tuple[Text, Sequence[Text]]], on_progress: Callable[[int], object] | None = None
+        self, questions: Iterable[tuple[Text, Sequence[Text]]], on_progress: Progress = None
     ) -> list[list[Score]]:
         """Like `score` for each (context, continuations), with one cut between the context and all its choices."""
-        encoded = [self._question_ids(context, choices) for context, choices in map(_pair, questions)]
-        request = Scoring([(context, choice) for context, choices, _ in encoded for choice in choices])
-        reported = 0
-        with closing(self._drive([request], lambda _: request.finished)) as progress:
-            for finished in progress:
-                if on_progress and finished > reported:
-                    on_progress(finished - reported)
-                    reported = finished
-        items = iter(request.items)
-        return [
-            [Score(item.logprob, item.is_greedy, dropped) for _, item in zip(choices, items, strict=False)]
-            for _, choices, dropped in encoded
-        ]
+        by_prefix = sorted(enumerate(map(self._question, questions)), key=lambda numbered: numbered[1].context)
+        scores = dict(self._scores(by_prefix, on_progress))
+        return [scores[number] for number in range(len(scores))]
 
-    def _question_ids(self, context: Text, choices: Sequence[Text]) -> tuple[list[int], list[list[int]], int]:
-        """The context's ids, each choice's, and how many of the former did not fit the window."""
+    def score_stream(
+        self, questions: Iterable[tuple[Text, Sequence[Text]]], on_progress: Progress = None
+    ) -> Generator[tuple[int, list[Score]], None, None]:
+        """Each question's index and scores as it finishes. The questions are read only as the engine has room."""
+        return self._scores(enumerate(map(self._question, questions)), on_progress)
+
+    def _scores(
+        self, questions: Iterable[tuple[int, _Question]], on_progress: Progress
+    ) -> Generator[tuple[int, list[Score]], None, None]:
+        with closing(self._drive(_slices(questions), _Slice.take, SLICES_AT_ONCE)) as news:
+            for finished, scores in news:
+                if on_progress and finished:
+                    on_progress(finished)
+                yield from scores
+
+    def _question(self, question: tuple[Text, Sequence[Text]]) -> _Question:
+        context, choices = _pair(question)
         if isinstance(choices, str) or not _is_list(choices) or not len(choices):
             raise TokenseamError("a question's continuations must be a list of at least one")
         parts: list[Any] = [context, *choices]
@@ -172,7 +207,7 @@ class LLM:
         if not context_ids:
             raise TokenseamError("a context given as ids is empty: nothing is added to ids, so give at least one")
         fitted = self.codec.fit_choices(context_ids, choices_ids, self.max_model_len)
-        return fitted, choices_ids, len(context_ids) - len(fitted)
+        return _Question(array("I", fitted), choices_ids, len(context_ids) - len(fitted))
 
     def _prompt_ids(self, prompts: Any) -> list[Sequence[int]]:
         single = not _is_list(prompts) or (len(prompts) and isinstance(prompts[0], Integral))
@@ -221,20 +256,23 @@ class LLM:
         with closing(self._drive(list(by_request), lambda request: by_request[request].take())) as news:
             yield from filter(None, news)
 
-    def _drive(self, requests: list[Request], read: Callable[[Request], Any]) -> Generator[Any, None, None]:
+    def _drive(
+        self, requests: Iterable[Request], read: Callable[[Any], Any], at_once: int | None = None
+    ) -> Generator[Any, None, None]:
         """Step the engine until the requests are done, and yield what `read` makes of each that may have news."""
         engine = self._pipeline.engine
-        open_requests = dict.fromkeys(requests)
+        waiting = iter(requests)
+        open_requests: dict[Request, None] = {}
         last_step = None
         try:
-            while open_requests:
+            while (fresh := list(islice(waiting, at_once and at_once - len(open_requests)))) or open_requests:
+                open_requests |= dict.fromkeys(fresh)
                 with self._turn():
                     self._cancel_abandoned()
-                    if last_step is None:
-                        for request in requests:
-                            engine.add(request)
+                    for request in fresh:
+                        engine.add(request)
                     # Where another caller has stepped or reset the engine meanwhile, any request may have news.
-                    undisturbed = last_step == engine.stats.steps and engine.busy
+                    undisturbed = not fresh and last_step == engine.stats.steps and engine.busy
                     moved = [
                         each for each in (engine.step() if undisturbed else open_requests) if each in open_requests
                     ]
@@ -258,6 +296,19 @@ class LLM:
     def _cancel_abandoned(self) -> None:
         while self._abandoned:
             self._pipeline.engine.cancel(self._abandoned.pop())
+
+
+def _slices(questions: Iterable[tuple[int, _Question]]) -> Iterator[_Slice]:
+    held: list[tuple[int, _Question]] = []
+    tokens = 0
+    for number, question in questions:
+        held.append((number, question))
+        tokens += sum(len(question.context) + len(choice) for choice in question.choices)
+        if tokens >= SLICE_TOKENS:
+            yield _Slice(held)
+            held, tokens = [], 0
+    if held:
+        yield _Slice(held)
 
 
 def _is_list(value: Any) -> bool:

@@ -1,12 +1,16 @@
 import json
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
-import lm_eval.tasks
 import pytest
 from byte_model import write_quiz
-from lm_eval.tasks import TaskManager
+from lm_eval.tasks._index import TaskIndex
 
 from tokenseam import TokenseamError
+from tokenseam.evaluation.harness import read_keywords
+from tokenseam.evaluation.settings import Seeds, Settings, read_seeds
+from tokenseam.evaluation.task_index import cached_index
 from tokenseam.evaluation.tasks import load_tasks
 
 
@@ -16,43 +20,87 @@ from tokenseam.evaluation.tasks import load_tasks
         ({"dataset_path": "example/absent"}, None, "example/absent is not in"),
         ({"test_split": "absent"}, None, "cannot load"),
         ({"unsafe_code": True}, None, "runs code"),
+        ({"output_type": "generate_until", "generation_kwargs": {"typical_p": 0.5}}, None, "quiz: .* typical_p"),
         ({}, 4, "3 examples to draw from, not 4"),
         ({}, -1, "num_fewshot"),
     ],
 )
 def test_a_task_that_cannot_run_is_refused(tmp_path, overrides, shots, cause):
     with pytest.raises(TokenseamError, match=cause):
-        load_tasks([str(write_quiz(tmp_path, **overrides))], shots, tmp_path)
+        load_tasks([str(write_quiz(tmp_path, **overrides))], Settings(num_fewshot=shots, data=tmp_path))
 
 
 def test_a_missing_folder_is_refused(tmp_path):
     with pytest.raises(TokenseamError, match="not a folder"):
-        load_tasks(["arc_easy"], data=tmp_path / "absent")
+        load_tasks(["arc_easy"], Settings(data=tmp_path / "absent"))
 
 
 @pytest.fixture
 def own_tasks(monkeypatch, tmp_path):
-    """lm-eval's own tasks become ARC and the quiz, which are quick to index."""
-    folders = [Path(lm_eval.tasks.__file__).with_name("arc"), write_quiz(tmp_path / "own").parent]
-    monkeypatch.setattr(
-        "tokenseam.evaluation.tasks.TaskManager",
-        lambda include_defaults: TaskManager(include_path=folders if include_defaults else [], include_defaults=False),
-    )
-    return folders[1]
+    """lm-eval's own tasks become the quiz, which is quick to index."""
+    folder = write_quiz(tmp_path / "own").parent
+    monkeypatch.setattr("tokenseam.evaluation.tasks.OWN_TASKS", folder)
+    monkeypatch.setenv("TOKENSEAM_CACHE", str(tmp_path / "cache"))
+    return folder
 
 
 def test_a_groups_file_may_list_lm_evals_own_tasks(own_tasks, tmp_path, capsys):
     (group := tmp_path / "mine.yaml").write_text(json.dumps({"group": "mine", "task": ["quiz"]}))
-    assert load_tasks([str(group)], data=own_tasks)["group_map"] == {"mine": ["quiz"]}
+    assert load_tasks([str(group)], Settings(data=own_tasks))["group_map"] == {"mine": ["quiz"]}
     assert "Generating" not in capsys.readouterr().err
 
 
 def test_a_file_that_is_named_like_a_task_does_not_hide_it(own_tasks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("quiz").touch()  # As `--tasks quiz > quiz` does.
-    assert list(load_tasks(["quiz"], data=own_tasks)["tasks"]) == ["quiz"]
+    assert list(load_tasks(["quiz"], Settings(data=own_tasks))["tasks"]) == ["quiz"]
 
 
 def test_a_misspelled_task_gets_a_suggestion(own_tasks):
-    with pytest.raises(TokenseamError, match="did you mean arc_easy"):
-        load_tasks(["ARC-Easy"])
+    with pytest.raises(TokenseamError, match="did you mean quiz"):
+        load_tasks(["Quizz"], Settings())
+
+
+def test_the_index_is_lm_evals_and_is_built_again_only_when_a_file_changes(own_tasks):
+    (own_tasks / "all.yaml").write_text(json.dumps({"group": "all", "task": ["quiz"]}))
+    write_quiz(own_tasks, tag="small")
+    expected = {name: replace(entry, cfg=None) for name, entry in TaskIndex.build([own_tasks]).items()}
+    assert cached_index(own_tasks) == expected
+    with patch.object(TaskIndex, "build", side_effect=AssertionError):
+        assert cached_index(own_tasks) == expected
+    write_quiz(own_tasks, task="renamed")
+    assert set(cached_index(own_tasks)) == {"all", "renamed"}
+
+
+def test_a_cache_that_cannot_be_written_costs_a_warning(own_tasks, tmp_path, caplog):
+    (tmp_path / "cache").touch()
+    assert list(cached_index(own_tasks)) == ["quiz"]
+    assert "cannot write" in caplog.text
+
+
+def test_an_included_task_takes_the_place_of_lm_evals_and_that_is_said(own_tasks, tmp_path, caplog):
+    folder = write_quiz(tmp_path / "mine", description="Mine. ").parent
+    loaded = load_tasks(["qu*"], Settings(data=own_tasks, include_paths=[folder]))
+    assert loaded["tasks"]["quiz"].config.description == "Mine. "
+    assert "takes the place of lm-eval's own quiz" in caplog.text
+
+
+def test_unsafe_code_loads_once_it_is_confirmed(tmp_path):
+    task = str(write_quiz(tmp_path, unsafe_code=True))
+    assert list(load_tasks([task], Settings(data=tmp_path, confirm_run_unsafe_code=True))["tasks"]) == ["quiz"]
+
+
+def test_keywords_are_read_as_lm_eval_reads_them():
+    texts = ['temperature=0.5,until=["a,b","c"]', '{"do_sample": true}']
+    assert read_keywords("--gen-kwargs", texts) == {"temperature": 0.5, "until": ["a,b", "c"], "do_sample": True}
+    for wrong in ("temperature", "{'a': 1}", "[" * 100_000):
+        with pytest.raises(TokenseamError, match="cannot read --gen-kwargs"):
+            read_keywords("--gen-kwargs", [wrong])
+
+
+def test_seeds_are_read_as_lm_eval_reads_them():
+    assert [read_seeds(text) for text in ("7", "1,2,3", "0,1234,1234,1234")] == [(7,) * 4, (1, 2, 3, 1234), Seeds()]
+    assert read_seeds("1,None,2,3") != read_seeds("1,None,2,3")
+    for wrong in ("", "1,2", "-1", "4294967296", "one"):
+        with pytest.raises(TokenseamError, match="is no seed"):
+            read_seeds(wrong)

@@ -1,38 +1,140 @@
-"""`tokenseam eval`: lm-eval's tasks on a model."""
+"""`tokenseam eval`: lm-eval's tasks or a user's own questions, on one model or on several to compare them."""
 
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
+import typer
 
-from tokenseam.checkpoint.files import find_checkpoint
-from tokenseam.cli.options import Json, ModelOptions, expand_groups
-from tokenseam.cli.terminal import write
-from tokenseam.errors import import_extra
+from tokenseam.checkpoint.lora import open_model
+from tokenseam.cli.evaluate_options import (
+    ComparedModels,
+    ComparisonOptions,
+    RunOptions,
+    TaskOptions,
+    with_lm_eval_flags,
+)
+from tokenseam.cli.options import Json, expand_groups
+from tokenseam.cli.terminal import notify, write
+from tokenseam.errors import TokenseamError, import_extra
+
+if TYPE_CHECKING:
+    from tokenseam.evaluation.graded import Suite
+    from tokenseam.evaluation.run import Evaluation
+    from tokenseam.evaluation.settings import Settings
 
 
+@with_lm_eval_flags
 @expand_groups
 def evaluate(
-    loading: ModelOptions,
-    tasks: Annotated[
-        list[str], Option(metavar="A,B", help="lm-eval's tasks, groups, tags or patterns, or task YAML files.")
-    ],
-    num_fewshot: Annotated[int | None, Option(help="Examples before each question.", show_default="the task's")] = None,
-    limit: Annotated[int | None, Option(help="Only the first this many documents of each task.")] = None,
-    data: Annotated[
-        Path | None, Option(metavar="DIR", help="Read each data set from DIR/owner/name, with no network.")
-    ] = None,
+    loading: ComparedModels,
+    asking: TaskOptions,
+    comparing: ComparisonOptions,
+    running: RunOptions,
     as_json: Json = False,
 ) -> None:
-    """Score a model on lm-eval's tasks."""
-    import_extra("lm_eval", "eval", "tokenseam eval")
-    find_checkpoint(loading.model, loading.revision)  # The tasks load first, and a large group takes a minute.
-    from tokenseam.evaluation.report import as_json_text, as_table
-    from tokenseam.evaluation.run import run_tasks
+    """Score a model on lm-eval's tasks or on your own questions, and compare models or backends."""
+    from tokenseam.evaluation import output, run, table
+    from tokenseam.evaluation.lineup import line_up
+    from tokenseam.evaluation.settings import read_date
 
-    names = [name.strip() for name in ",".join(tasks).split(",") if name.strip()]
-    with redirect_stdout(sys.stderr):  # lm-eval and its tasks print as they go.
-        results = run_tasks(loading.model, loading.load, names, num_fewshot=num_fewshot, limit=limit, data=data)
-    write(as_json_text(results) if as_json else as_table(results))
+    if running.log_samples and not (running.output or as_json):
+        raise TokenseamError("--log-samples has nowhere to write: add --output DIR or --json")
+    against = {
+        "model": comparing.against,
+        "revision": comparing.against_revision,
+        "backend": comparing.against_backend,
+        "dtype": comparing.against_dtype,
+    }
+    entrants = line_up(
+        loading.keywords(), loading.backend or [], loading.dtype or [], comparing.pair_encoding or [], against
+    )
+    _check_gate(comparing.fail_on_drop, len(entrants))
+    plan = run.Plan(
+        output=running.output,
+        keep_samples=running.log_samples or running.output is not None,
+        today=read_date(asking.template_date),
+        workers=running.workers,
+        ray_address=running.ray_address,
+    )
+    with redirect_stdout(sys.stderr):  # lm-eval, its tasks and Ray print as they go.
+        settings = _settings(asking)
+        # The tasks load first, and a large group takes a minute.
+        for model, revision in dict.fromkeys((each.options["model"], each.options["revision"]) for each in entrants):
+            open_model(model, revision)
+        evaluation = run.evaluate(_suites(asking, settings), entrants, settings, plan)
+    try:
+        write(output.as_json(evaluation, running.log_samples) if as_json else table.as_text(evaluation))
+    finally:
+        if running.output:
+            output.write_output(evaluation, running.output)
+            notify(f"wrote results.json, samples.jsonl and report.html to {running.output}")
+    if comparing.fail_on_drop is not None:
+        _gate(evaluation, comparing.fail_on_drop)
+
+
+def _settings(asking: TaskOptions) -> "Settings":
+    from tokenseam.evaluation.settings import Settings, read_seeds
+
+    if not (asking.tasks or asking.questions):
+        raise TokenseamError("there is nothing to ask: give --tasks a name such as arc_easy, or --questions a file")
+    if asking.answers_as and not asking.questions:
+        raise TokenseamError("--answers-as applies to --questions: leave it out")
+    if not asking.apply_chat_template and (asking.fewshot_as_multiturn or asking.template_date):
+        raise TokenseamError("--fewshot-as-multiturn and --template-date apply to chats: add --apply-chat-template")
+    gen_kwargs, metadata = {}, {}
+    if asking.tasks:
+        import_extra("lm_eval", "eval", "--tasks")
+        from tokenseam.evaluation.harness import read_keywords
+
+        gen_kwargs = read_keywords("--gen-kwargs", asking.gen_kwargs or [])
+        metadata = read_keywords("--metadata", asking.metadata or [])
+    elif asking.gen_kwargs or asking.metadata or asking.include_path or asking.data:
+        raise TokenseamError("--gen-kwargs, --metadata, --include-path and --data apply to --tasks: leave them out")
+    return Settings(
+        num_fewshot=asking.num_fewshot,
+        limit=asking.limit,
+        apply_chat_template=asking.apply_chat_template,
+        fewshot_as_multiturn=asking.fewshot_as_multiturn is not False,
+        system_instruction=asking.system_instruction,
+        gen_kwargs=gen_kwargs,
+        seeds=read_seeds(asking.seed),
+        data=asking.data,
+        include_paths=asking.include_path or (),
+        metadata=metadata,
+        confirm_run_unsafe_code=asking.confirm_run_unsafe_code,
+    )
+
+
+def _suites(asking: TaskOptions, settings: "Settings") -> list["Suite"]:
+    from tokenseam.evaluation.questions import QuestionSuite
+
+    suites: list[Suite] = [QuestionSuite(path, settings, asking.answers_as) for path in asking.questions or ()]
+    if asking.tasks:
+        from tokenseam.evaluation.harness import TaskSuite
+
+        suites.append(TaskSuite([name.strip() for name in ",".join(asking.tasks).split(",") if name.strip()], settings))
+    return suites
+
+
+def _check_gate(most: float | None, runs: int) -> None:
+    if most is not None and runs < 2:
+        raise TokenseamError("--fail-on-drop has nothing to compare: add --against, or a second --backend")
+    if most is not None and not 0 <= most < 1:
+        raise TokenseamError(f"--fail-on-drop is {most:g}: give a number from 0 to below 1, such as 0.01 for one point")
+
+
+def _gate(evaluation: "Evaluation", most: float) -> None:
+    from tokenseam.evaluation.comparison import drops
+
+    baseline = evaluation.runs[0]
+    if not baseline.measures:
+        raise TokenseamError("--fail-on-drop has no score to judge: name a task that has a metric")
+    failures = [(each.label, *drop) for each in evaluation.comparisons for drop in drops(baseline, each, most)]
+    for label, measure, change in failures:
+        notify(
+            f"failed: {measure.name} {measure.title} went from {change.baseline:.4f} to {change.score:.4f} under "
+            f"{label}, which is more than --fail-on-drop {most:g} allows"
+        )
+    if failures:
+        raise typer.Exit(1)

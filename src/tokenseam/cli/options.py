@@ -18,17 +18,28 @@ from typer import Argument, Option
 if TYPE_CHECKING:
     from tokenseam.llm import LLM
 
-_model = functools.partial(Option, rich_help_panel="Model")
+model_option = functools.partial(Option, rich_help_panel="Model")
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id such as owner/name, or a model's folder.")]
-Revision = Annotated[str | None, _model(help="A branch, tag or commit on the Hub.")]
-Tokenizer = Annotated[str | None, _model(metavar="MODEL", help="Take the vocabulary from this Hub id or folder.")]
-ChatTemplate = Annotated[str | None, _model(metavar="FILE", help="A Jinja chat template, in place of the model's.")]
+BACKENDS = "What runs the model: auto, openvino, torch, llamacpp, or servers' URLs separated by commas."
+DTYPES = "The precision: auto, float32, bfloat16, float16 or int8. auto never quantizes."
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A Hub id such as owner/name, a model's folder, a GGUF file, an OpenVINO IR folder or a LoRA adapter.",
+    ),
+]
+Revision = Annotated[str | None, model_option(help="A branch, tag or commit on the Hub.")]
+Tokenizer = Annotated[str | None, model_option(metavar="MODEL", help="Take the vocabulary from this Hub id or folder.")]
+ChatTemplate = Annotated[
+    str | None, model_option(metavar="FILE", help="A Jinja chat template, in place of the model's.")
+]
 EosToken = Annotated[
-    list[str] | None, _model(metavar="TOKEN", help="An end-of-sequence token that the configs lack. Repeatable.")
+    list[str] | None, model_option(metavar="TOKEN", help="An end-of-sequence token that the configs lack. Repeatable.")
 ]
 AllowControlText = Annotated[
-    bool, _model("--allow-control-text", help="Let messages spell control tokens. Only for text that you trust.")
+    bool, model_option("--allow-control-text", help="Let messages spell control tokens. Only for text that you trust.")
 ]
 System = Annotated[str | None, Option(metavar="TEXT", help="The system message.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -39,28 +50,28 @@ class ModelOptions:
     """What every command that runs a model takes. The names are `LLM`'s."""
 
     model: Model
-    backend: Annotated[
-        str, _model(help="What runs the model: auto, openvino, torch, or servers' URLs separated by commas.")
-    ] = "auto"
+    backend: Annotated[str, model_option(help=BACKENDS)] = "auto"
     backend_model: Annotated[
-        str | None, _model(metavar="NAME", help="Which of a remote backend's models to use, if it has several.")
+        str | None, model_option(metavar="NAME", help="Which of a remote backend's models to use, if it has several.")
     ] = None
     backend_timeout: Annotated[
-        float | None, _model(metavar="SECONDS", help="How long a remote backend may be silent.", show_default="300")
+        float | None,
+        model_option(metavar="SECONDS", help="How long a remote backend may be silent.", show_default="300"),
     ] = None
-    dtype: Annotated[str, _model(help="The precision, such as float32 or bfloat16. auto never quantizes.")] = "auto"
+    dtype: Annotated[str, model_option(help=DTYPES)] = "auto"
     revision: Revision = None
     tokenizer: Tokenizer = None
     chat_template: ChatTemplate = None
     eos_token: EosToken = None
     allow_control_text: AllowControlText = False
     trust_remote_code: Annotated[
-        bool, _model("--trust-remote-code", help="Let the torch backend run the Python code among a model's files.")
+        bool,
+        model_option("--trust-remote-code", help="Let the torch backend run the Python code among a model's files."),
     ] = False
-    max_model_len: Annotated[int | None, _model(help="The window in tokens.", show_default="the model's")] = None
-    threads: Annotated[int | None, _model(help="Threads to compute on.", show_default="all cores")] = None
-    cache_size: Annotated[float | None, _model(metavar="GIB", help="The most memory for cached tokens.")] = None
-    max_num_seqs: Annotated[int, _model(help="The most sequences in one step, or at each remote backend.")] = 256
+    max_model_len: Annotated[int | None, model_option(help="The window in tokens.", show_default="the model's")] = None
+    threads: Annotated[int | None, model_option(help="Threads to compute on.", show_default="all cores")] = None
+    cache_size: Annotated[float | None, model_option(metavar="GIB", help="The most memory for cached tokens.")] = None
+    max_num_seqs: Annotated[int, model_option(help="The most sequences in one step, or at each remote backend.")] = 256
 
     def keywords(self) -> dict[str, Any]:
         return asdict(self)
@@ -76,10 +87,10 @@ class GeneratorOptions(ModelOptions):
     """The same, for the commands that generate."""
 
     draft_model: Annotated[
-        str | None, _model(metavar="MODEL", help="Speculate with this smaller model. The output is unchanged.")
+        str | None, model_option(metavar="MODEL", help="Speculate with this smaller model. The output is unchanged.")
     ] = None
     prompt_lookup: Annotated[
-        bool, _model("--prompt-lookup", help="Speculate by copying from the prompt. The output is unchanged.")
+        bool, model_option("--prompt-lookup", help="Speculate by copying from the prompt. The output is unchanged.")
     ] = False
 
 

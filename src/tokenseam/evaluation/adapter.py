@@ -1,113 +1,134 @@
-"""Answers lm-eval's three kinds of request with an `LLM`. Each kind is handed to the engine in one call."""
+"""`TokenseamLM`: tokenseam as a model for lm-eval."""
 
-import sys
+import hashlib
+import inspect
+import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby, islice
+from collections.abc import Mapping, Sequence
+from datetime import date
+from itertools import groupby
 from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval.models.utils import normalize_gen_kwargs
-from tqdm import tqdm
 
 from tokenseam.errors import TokenseamError
+from tokenseam.evaluation.examiner import Examiner, Source
+from tokenseam.evaluation.settings import read_date
+from tokenseam.evaluation.subject import codec_facts, local_subject
 from tokenseam.llm import LLM
 from tokenseam.params import SamplingParams
+from tokenseam.pipeline import Location
+from tokenseam.text.asking import ChatText
 
-# The generation_kwargs that mean the same to transformers and to SamplingParams.
+log = logging.getLogger(__name__)
+
+# The generation_kwargs that mean the same to transformers or vLLM and to SamplingParams.
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-_DECODING = ("repetition_penalty", "no_repeat_ngram_size", "num_beams", "length_penalty")
+_DECODING = (
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"),
+    *("num_beams", "length_penalty", "skip_special_tokens"),
+)
+# lm-eval's command passes these to every model, asked or not.
+_BATCHING = ("batch_size", "max_batch_size", "device")
 
 
-class Adapter(LM):  # type: ignore[misc]
-    def __init__(self, llm: LLM, progress: bool = True) -> None:
+class TokenseamLM(LM):  # type: ignore[misc]
+    """`pretrained` is a loaded `LLM`, or a model's name with any of `LLM`'s keywords."""
+
+    def __init__(
+        self,
+        pretrained: LLM | Location | Examiner,
+        *,
+        pair_encoding: str = "joint",
+        template_date: date | str | None = None,
+        seed: int = DEFAULT_OTHER_SEED,
+        progress: bool = True,
+        **options: Any,
+    ) -> None:
         super().__init__()
-        self._llm = llm
-        self._progress = progress
-        self.requests: Counter[str] = Counter()
-        """How many requests each task has made."""
-        self.cut_requests: Counter[str] = Counter()
-        """How many of them lost the start of their context to fit the window."""
+        if unused := [name for name in _BATCHING if options.pop(name, None) is not None]:
+            log.warning("tokenseam chooses its own batches and device, so %s has no effect.", " and ".join(unused))
+        is_loaded = isinstance(pretrained, LLM | Examiner)
+        if unknown := options.keys() - (() if is_loaded else inspect.signature(LLM).parameters.keys() - {"model"}):
+            which = "a model that is already loaded" if is_loaded else "tokenseam"
+            raise TokenseamError(f"{', '.join(sorted(unknown))} is no option for {which}: leave it out")
+        if not isinstance(pretrained, Examiner):
+            today = read_date(template_date)
+            subject = local_subject(pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options))
+            pretrained = Examiner(subject, pair_encoding=pair_encoding, today=today, progress=progress)
+        self._examiner = pretrained
+        self._seed = seed
+        self._wrote_chats = False
 
     def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
+        self._warn_of_changed_chats(requests)
         # Only one document's choices share a cut, so that no score depends on which other documents are run.
         questions = [
-            (context, [request.args[1] for request in choices])
-            for (_, _, context), choices in groupby(requests, lambda each: (each.task_name, each.doc_id, each.args[0]))
+            (source, context, [request.args[1] for request in choices])
+            for (source, context), choices in groupby(requests, lambda each: (_source(each), each.args[0]))
         ]
-        with self._bar("Scoring", len(requests)) as bar:
-            scores = [score for choices in self._llm.score_choices(questions, bar.update) for score in choices]
-        for request, score in zip(requests, scores, strict=True):
-            self._count(request, cut=score.dropped_tokens > 0)
-        return [(score.logprob, score.is_greedy) for score in scores]
+        return [score for choices in self._examiner.score(questions) for score in choices]
 
     def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
-        codec = self._llm.codec
-        documents = []
-        for request in requests:
-            start, ids = codec.encode_pair("", request.args[0])
-            bos = start if codec.encode("")[:1] == start else []
-            documents.append(list(rolling_windows(start, ids, self._llm.max_model_len, bos)))
-            self._count(request, cut=False)
-        pairs = [pair for windows in documents for pair in windows]
-        with self._bar("Scoring windows", len(pairs)) as bar:
-            scores = iter(self._llm.score(pairs, bar.update) if pairs else ())
-        return [sum(score.logprob for score in islice(scores, len(windows))) for windows in documents]
+        return self._examiner.score_texts([(_source(request), request.args[0]) for request in requests])
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
-        params = [_params(request.args[1], DEFAULT_OTHER_SEED + number) for number, request in enumerate(requests)]
-        prompts = [self._prompt(request, each.max_tokens or 0) for request, each in zip(requests, params, strict=True)]
-        texts = [""] * len(requests)
-        with self._bar("Generating", len(requests)) as bar:
-            for piece in self._llm.generate_stream(prompts, params):
-                for output in piece.outputs:
-                    texts[piece.prompt_index] += output.text
-                    bar.update(output.finish_reason is not None)
-        return texts
+        self._warn_of_changed_chats(requests)
+        seen: Counter[Source] = Counter()
+        prompts = []
+        for request in requests:
+            source = _source(request)
+            seen[source] += 1
+            # A seed of its own, which does not depend on the other tasks or documents.
+            seed = int.from_bytes(hashlib.sha256(repr([self._seed, *source, seen[source]]).encode()).digest()[:7])
+            prompts.append((source, request.args[0], sampling_params(request.args[1], seed)))
+        return self._examiner.generate(prompts)
 
-    def _prompt(self, request: Instance, max_tokens: int) -> list[int]:
-        codec, window = self._llm.codec, self._llm.max_model_len
-        if max_tokens >= window:
-            raise TokenseamError(
-                f"{request.task_name} generates up to {max_tokens} tokens, which leaves no room for a prompt in the "
-                f"window of {window}: raise --max-model-len, or use a model with a longer window"
-            )
-        ids = codec.encode(request.args[0])
-        # A scored continuation's last token takes no place in the window, and a generated one does.
-        fitted = codec.fit_choices(ids, [range(max_tokens + 1)], window)
-        self._count(request, cut=len(fitted) < len(ids))
-        return fitted
+    def apply_chat_template(self, chat_history: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
+        self._wrote_chats = True
+        return self._examiner.asker.chat(chat_history, continues=not add_generation_prompt)
 
-    def _count(self, request: Instance, cut: bool) -> None:
-        self.requests[request.task_name] += 1
-        self.cut_requests[request.task_name] += cut
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str):
+            raise TokenseamError(f"a template is chosen as the model loads: pass it chat_template={chat_template!r}")
+        return self._examiner.subject.codec.chat_template if chat_template else None
 
-    def _bar(self, work: str, total: int) -> Any:
-        return tqdm(desc=work, total=total, disable=not self._progress, mininterval=0.2 if sys.stderr.isatty() else 30)
+    @property
+    def tokenizer_name(self) -> str:
+        """lm-eval caches rendered chats under this name."""
+        facts = repr([codec_facts(self._examiner.subject.codec), self._examiner.today])
+        return f"tokenseam-{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
 
+    def get_model_info(self) -> dict[str, Any]:
+        """`simple_evaluate` adds this to its results' "config"."""
+        return self._examiner.config() | {"requests": self._examiner.request_counts()}
 
-def rolling_windows(
-    start: list[int], ids: list[int], window: int, bos: list[int]
-) -> Iterator[tuple[list[int], list[int]]]:
-    """(context, continuation) pairs that score each id once: lm-eval's windows, except that each begins with `bos`."""
-    if ids:
-        yield start, ids[:window]
-    step = window - len(bos)
-    for first in range(window, len(ids), step):
-        end = min(first + step, len(ids))
-        yield bos + ids[end - step - 1 : first], ids[first:end]
+    def _warn_of_changed_chats(self, requests: Sequence[Instance]) -> None:
+        if self._wrote_chats:
+            plain = {each.task_name: each.args[0] for each in requests if not isinstance(each.args[0], ChatText)}
+            for task, text in plain.items():
+                if self._examiner.asker.spells_control(text):
+                    log.warning("%s edits its chats as text, so markers in their content count, as in lm-eval.", task)
 
 
-def _params(generation_kwargs: Mapping[str, Any], seed: int) -> SamplingParams:
-    given = dict(normalize_gen_kwargs(dict(generation_kwargs)))
+def sampling_params(generation_kwargs: Mapping[str, Any], seed: int) -> SamplingParams:
+    try:
+        given = dict(normalize_gen_kwargs(dict(generation_kwargs)))
+    except (TypeError, ValueError) as error:
+        raise TokenseamError(f"generation_kwargs holds a value of the wrong kind ({error}): correct it") from error
     if unknown := given.keys() - {"until", "max_gen_toks", "do_sample", *_SAMPLING, *_DECODING}:
         raise TokenseamError(
-            f"the task sets {', '.join(sorted(unknown))} in generation_kwargs, which is not supported: "
-            "run a copy of the task's YAML without it"
+            f"generation_kwargs sets {', '.join(sorted(unknown))}, which is not supported: "
+            "take it out of --gen-kwargs, or of a copy of the task's YAML"
         )
     names = _DECODING + _SAMPLING if given["do_sample"] else _DECODING
     options: dict[str, Any] = {"temperature": 0.0} | {name: given[name] for name in names if name in given}
     stop = [text for text in given["until"] if text]
     return SamplingParams(max_tokens=given["max_gen_toks"], stop=stop, seed=seed, **options)
+
+
+def _source(request: Instance) -> Source:
+    return Source(request.task_name, request.doc_id)

@@ -1,51 +1,134 @@
-"""One evaluation: loads the tasks, then the model, and lets lm-eval build the requests and compute the metrics."""
+"""One evaluation: puts every suite to each model in turn, and compares each run with the first."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from importlib.metadata import version
-from numbers import Integral
+import gc
+import logging
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-from lm_eval.evaluator import evaluate
-from tqdm import tqdm
-
-from tokenseam.evaluation.adapter import Adapter
-from tokenseam.evaluation.tasks import load_tasks
+from tokenseam.errors import TokenseamError
+from tokenseam.evaluation.comparison import Comparison, compare
+from tokenseam.evaluation.examiner import Examiner
+from tokenseam.evaluation.graded import Run, Suite
+from tokenseam.evaluation.journal import Journal, first_date, open_database, weights_stamp
+from tokenseam.evaluation.lineup import Entrant
+from tokenseam.evaluation.settings import Settings
+from tokenseam.evaluation.subject import Subject, local_subject
+from tokenseam.evaluation.workers import ray_subject
 from tokenseam.llm import LLM
-from tokenseam.params import check_number
 
 FORMAT_VERSION = 1
 
+log = logging.getLogger(__name__)
 
-def run_tasks(
-    model: str,
-    load_model: Callable[[], LLM],
-    names: Sequence[str],
-    *,
-    num_fewshot: int | None = None,
-    limit: int | None = None,
-    data: Path | None = None,
-) -> dict[str, Any]:
-    """lm-eval's results, with the run's settings under "config" and each task's request counts under "requests"."""
-    if limit is not None:
-        check_number("limit", limit, Integral, 1)
-    tasks = load_tasks(names, num_fewshot, data)
-    llm = load_model()
-    adapter = Adapter(llm)
-    # `simple_evaluate` would import torch where it is installed. The patch clears each task's own bar when it ends.
-    with patch("lm_eval.api.task.tqdm", partial(tqdm, desc="Building requests", leave=False, disable=None)):
-        results: dict[str, Any] = evaluate(lm=adapter, task_dict=tasks, limit=limit, log_samples=False)
-    results["config"] = {
-        "model": model,
-        "backend": llm.backend,
-        "dtype": llm.dtype,
-        "max_model_len": llm.max_model_len,
-        "limit": limit,
-    }
-    results["requests"] = {
-        name: {"total": total, "cut": adapter.cut_requests[name]} for name, total in adapter.requests.items()
-    }
-    versions = {"lm_eval_version": version("lm_eval"), "tokenseam_version": version("tokenseam")}
-    return {"format_version": FORMAT_VERSION} | results | versions
+
+@dataclass(frozen=True)
+class Evaluation:
+    runs: list[Run]
+    comparisons: list[Comparison]
+    """Of each later run with the first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    output: Path | None = None
+    """Where finished requests are kept."""
+    keep_samples: bool = False
+    today: date | None = None
+    workers: int | None = None
+    ray_address: str | None = None
+
+    @property
+    def has_workers(self) -> bool:
+        return self.workers is not None or self.ray_address is not None
+
+
+def evaluate(suites: Sequence[Suite], entrants: Sequence[Entrant], settings: Settings, plan: Plan) -> Evaluation:
+    if twice := [name for name, count in Counter(n for suite in suites for n in suite.names).items() if count > 1]:
+        raise TokenseamError(f"two sets of questions or tasks are named {twice[0]}: rename the file")
+    if plan.has_workers and any(entrant.is_remote for entrant in entrants):
+        raise TokenseamError("workers cannot work with a remote backend: give --backend several URLs with commas")
+    keep_samples = plan.keep_samples or len(entrants) > 1
+    with open_database(plan.output) if plan.output else nullcontext() as database:
+        today = plan.today or (first_date(database, date.today()) if database else date.today())
+        plan = replace(plan, keep_samples=keep_samples, today=today)
+        runs: list[Run] = []
+        # The baseline goes last, as the one that is least likely to turn out not to load.
+        for entrant in [*entrants[1:], entrants[0]]:
+            runs.append(_run(suites, entrant, settings, plan, database))
+            gc.collect()  # The next model needs this one's memory.
+    runs = _labelled([runs[-1], *runs[:-1]])
+    return Evaluation(runs, [compare(runs[0], run) for run in runs[1:]])
+
+
+def grade(suites: Sequence[Suite], examiner: Examiner, settings: Settings, keep_samples: bool) -> Run:
+    started = time.time()
+    results: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    graded = [suite.grade(examiner, keep_samples) for suite in suites]
+    for each in graded:
+        for name, value in each.results.items():
+            results[name] = results.get(name, {}) | value if isinstance(value, dict) else value
+    config = examiner.config() | settings.config()
+    results |= {"config": config, "date": started, "tokenseam_version": config.pop("tokenseam_version")}
+    samples = {task: samples for each in graded for task, samples in each.samples.items()}
+    measures = [measure for each in graded for measure in each.measures]
+    return Run(results, samples, measures, config["model"], examiner.exchanges, examiner.subject.codec.table)
+
+
+def run_tasks(model: str, load_model: Callable[[], LLM], names: Sequence[str], **options: Any) -> dict[str, Any]:
+    """The results of lm-eval's tasks on one model in this process. The options are those of `Settings`."""
+    from tokenseam.evaluation.harness import TaskSuite
+
+    settings = Settings(**options)
+    suite = TaskSuite(names, settings)
+    results = grade([suite], Examiner(local_subject(load_model())), settings, keep_samples=False).results
+    results["config"]["model"] = model
+    return results
+
+
+def _run(
+    suites: Sequence[Suite], entrant: Entrant, settings: Settings, plan: Plan, database: sqlite3.Connection | None
+) -> Run:
+    options = entrant.options
+    if database and entrant.is_remote:
+        log.warning("a server cannot show which weights it holds, so its answers are not kept for a later run.")
+        database = None
+    stamp = weights_stamp(options["model"], options.get("revision")) if database else None
+    with _subject(options, plan) as subject:
+        identity = subject.facts() | {"weights": stamp, "remote_code": options.get("trust_remote_code")}
+        examiner = Examiner(
+            subject,
+            pair_encoding=entrant.pair_encoding,
+            today=plan.today,
+            journal=Journal(database, identity) if database else None,
+            keep_exchanges=plan.keep_samples,
+        )
+        return grade(suites, examiner, settings, plan.keep_samples)
+
+
+def _subject(options: Mapping[str, Any], plan: Plan) -> AbstractContextManager[Subject]:
+    if plan.has_workers:
+        return ray_subject(options, plan.workers, plan.ray_address)
+    return nullcontext(local_subject(LLM(**options)))
+
+
+def _labelled(runs: Sequence[Run]) -> list[Run]:
+    """Each is named by its backend and dtype, and by whatever else tells it from the others."""
+    configs = [run.results["config"] for run in runs]
+    labels = []
+    for config in configs:
+        parts = [config["backend"], *([] if config["dtype"] == "unknown" else [config["dtype"]])]
+        if len({each["model"] for each in configs}) > 1:
+            parts.insert(0, config["model"])
+        elif len({each["revision"] for each in configs}) > 1:
+            parts.insert(0, config["revision"][:8])
+        labels.append(" ".join(parts) + ("" if config["pair_encoding"] == "joint" else ", SEPARATE encoding"))
+    if len(set(labels)) < len(labels):
+        labels = [f"{label} ({number})" for number, label in enumerate(labels, 1)]
+    return [replace(run, label=label) for run, label in zip(runs, labels, strict=True)]

@@ -1,25 +1,26 @@
 """Finds lm-eval's task definitions and loads their data sets, from the Hub or from a folder."""
 
 import difflib
+import fnmatch
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import datasets
 import numpy as np
-from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 from tqdm import tqdm
 
 from tokenseam.errors import TokenseamError, first_line
-from tokenseam.params import check_number
+from tokenseam.evaluation.adapter import sampling_params
+from tokenseam.evaluation.settings import Settings
+from tokenseam.evaluation.task_index import OWN_TASKS, cached_index
 
 logger = logging.getLogger(__name__)
 
@@ -27,74 +28,98 @@ logger = logging.getLogger(__name__)
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 
 
-def load_tasks(names: Sequence[str], num_fewshot: int | None = None, data: Path | None = None) -> dict[str, Any]:
+def load_tasks(names: Sequence[str], settings: Settings) -> dict[str, Any]:
     """The tasks and groups as `lm_eval.evaluate` takes them, seeded as the `lm_eval` command seeds them."""
     if not names:
         raise TokenseamError("no task is named: give --tasks a name such as arc_easy")
-    if num_fewshot is not None:
-        check_number("num_fewshot", num_fewshot, Integral, 0)
-    if data is not None and not data.is_dir():
-        raise TokenseamError(f"{data} is not a folder: give --data the folder that holds the data sets")
-    random.seed(DEFAULT_RANDOM_SEED)
-    np.random.seed(DEFAULT_OTHER_SEED)
+    random.seed(settings.seeds.random)
+    np.random.seed(settings.seeds.numpy)
     try:
-        manager, found = _index(names)
-        with _data_sets_from(data):
+        manager, found = _index(names, settings)
+        with _data_sets_from(settings.data):
             loaded: dict[str, Any] = manager.load(found)
     except TokenseamError:
         raise
     except Exception as error:  # A task is arbitrary YAML and Python.
+        if "HF_ALLOW_CODE_EVAL" in str(error):  # Its first line is a rule of hash signs.
+            raise TokenseamError(
+                "a task runs code that the model writes: in a sandbox, set HF_ALLOW_CODE_EVAL=1 and give "
+                "--confirm-run-unsafe-code"
+            ) from error
         raise TokenseamError(
             f"lm-eval cannot load {', '.join(names)} ({type(error).__name__}: {first_line(error)}): "
             "check the task's definition and data"
         ) from error
     for name, task in loaded["tasks"].items():
-        if getattr(task, "UNSAFE_CODE", False):
-            raise TokenseamError(f"{name} runs code that the model writes, which tokenseam never does: leave it out")
+        if getattr(task, "UNSAFE_CODE", False) and not settings.confirm_run_unsafe_code:
+            raise TokenseamError(
+                f"{name} runs code that the model writes: allow it with --confirm-run-unsafe-code, in a sandbox"
+            )
         if getattr(task, "MULTIMODAL", False):
             raise TokenseamError(f"{name} needs images or sound, and tokenseam runs text models: leave it out")
-        _set_fewshot(name, task, num_fewshot)
+        _set_fewshot(name, task, settings)
+    _set_generation(loaded["tasks"], settings.gen_kwargs)
     return loaded
 
 
-def _index(names: Sequence[str]) -> tuple[TaskManager, list[str]]:
+def _index(names: Sequence[str], settings: Settings) -> tuple[TaskManager, list[str]]:
     """A manager that knows the files among the names, and what it calls everything that is named."""
     paths = {name: Path(name) for name in names if name.lower().endswith((".yaml", ".yml")) and Path(name).is_file()}
     configs = {name: load_yaml(path, resolve_func=False) for name, path in paths.items()}
-    has_group = any("group" in config for config in configs.values())
-    # Indexing lm-eval's own tasks takes seconds. A task's file needs none of them, but a group's may.
-    manager = TaskManager(include_defaults=has_group or any(name not in paths for name in names))
+    manager = TaskManager(
+        include_path=list(settings.include_paths), include_defaults=False, metadata=dict(settings.metadata)
+    )
+    index = manager.task_index
+    # A task's file needs none of lm-eval's own tasks, but a group's may.
+    if any("group" in config for config in configs.values()) or any(name not in paths for name in names):
+        own = cached_index(OWN_TASKS)
+        if hidden := sorted(own.keys() & index.keys()):
+            logger.warning("--include-path takes the place of lm-eval's own %s.", ", ".join(hidden))
+        index.update(own | index)
     found = []
     for name in names:
         if name not in paths:
-            found += _find(manager, name)
+            found += _find(index, name)
         elif "group" in configs[name]:  # lm-eval loads a task by its path, but a group only from the index.
             group = configs[name]["group"]
-            manager.task_index[group] = Entry(group, Kind.GROUP, paths[name].resolve())
+            index[group] = Entry(group, Kind.GROUP, paths[name].resolve())
             found.append(group)
         else:
             found.append(name)
     return manager, list(dict.fromkeys(found))
 
 
-def _find(manager: TaskManager, name: str) -> list[str]:
-    matches: list[str] = manager.match_tasks([name])
+def _find(index: Mapping[str, Entry], name: str) -> list[str]:
+    matches = sorted(fnmatch.filter(index, name))
     if not matches:
-        close = difflib.get_close_matches(name.lower(), manager.all_tasks)
+        close = difflib.get_close_matches(name.lower(), index)
         hint = f"did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists them"
         raise TokenseamError(f"'{name}' is neither one of lm-eval's tasks nor a YAML file: {hint}")
     return matches
 
 
-def _set_fewshot(name: str, task: Any, wanted: int | None) -> None:
-    own = task.get_config("num_fewshot")
+def _set_fewshot(name: str, task: Any, settings: Settings) -> None:
+    own, wanted = task.get_config("num_fewshot"), settings.num_fewshot
     if own == 0 and wanted:
         logger.warning("%s is defined as 0-shot, so it runs with no examples, as in lm-eval", name)
     shots = (own or 0) if wanted is None or own == 0 else wanted
     if shots and shots > (available := len(task.sampler.df) if hasattr(task, "sampler") else 0):
         raise TokenseamError(f"{name} has {available} examples to draw from, not {shots}: lower --num-fewshot")
     task.set_config(key="num_fewshot", value=shots)
-    task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
+    task.set_fewshot_seed(seed=settings.seeds.fewshot)
+
+
+def _set_generation(tasks: Mapping[str, Any], gen_kwargs: Mapping[str, Any]) -> None:
+    generating = {name: task for name, task in tasks.items() if task.get_config("output_type") == "generate_until"}
+    if gen_kwargs and not generating:
+        logger.warning("none of the tasks generates, so --gen-kwargs has no effect.")
+    for name, task in generating.items():
+        if gen_kwargs:
+            task.set_config(key="generation_kwargs", value=dict(gen_kwargs), update=True)
+        try:  # Before the model is loaded, and the other tasks have taken hours.
+            sampling_params(task.get_config("generation_kwargs") or {}, 0)
+        except TokenseamError as error:
+            raise TokenseamError(f"{name}: {error}") from error
 
 
 @contextmanager

@@ -1,0 +1,190 @@
+"""Compares a run with the baseline, document by document: the scores, the answers and the ids."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple
+
+from tokenseam.evaluation.examiner import Exchange, Source
+from tokenseam.evaluation.graded import Measure, Run
+from tokenseam.evaluation.intervals import Interval, Paired, difference_interval, is_binary
+
+
+@dataclass(frozen=True)
+class Change:
+    """In one measure."""
+
+    task: str
+    metric: str
+    filter: str
+    baseline: float
+    score: float
+    difference: float
+    interval: Interval | None
+    lost: int | None
+    """The documents that went from right to wrong. None where a metric is not one of right and wrong."""
+    gained: int | None
+    logprob_gap: float | None
+    """The mean distance between a request's two log-probabilities."""
+    changed_outputs: int | None
+
+
+@dataclass(frozen=True)
+class Flip:
+    task: str
+    doc_id: int
+    lost: list[str]
+    """The metrics by which it went from right to wrong."""
+    gained: list[str]
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str
+    is_scored: bool
+
+
+@dataclass(frozen=True)
+class FirstDifference:
+    task: str
+    doc_id: int | None
+    request: int
+    position: int
+    after: str
+    """The text just before it."""
+    baseline: Token | None
+    """None where the ids have ended."""
+    token: Token | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    label: str
+    same_vocabulary: bool
+    requests: int
+    requests_with_other_ids: int
+    first_difference: FirstDifference | None
+    changes: list[Change]
+    """One for each of the baseline's measures, in their order."""
+    flips: list[Flip]
+
+
+class _Matched(NamedTuple):
+    source: Source
+    number: int
+    before: Exchange
+    after: Exchange
+
+
+def compare(baseline: Run, run: Run) -> Comparison:
+    by_task: dict[str, list[_Matched]] = {}
+    for source, exchanges in baseline.exchanges.items():
+        for number, (before, after) in enumerate(zip(exchanges, run.exchanges[source], strict=True)):
+            by_task.setdefault(source.task, []).append(_Matched(source, number, before, after))
+    matched = [each for task in by_task.values() for each in task]
+    differing = [each for each in matched if _given(each.before) != _given(each.after)]
+    vocabularies = {each.results["config"]["vocabulary_sha256"] for each in (baseline, run)}
+    return Comparison(
+        run.label,
+        len(vocabularies) == 1,
+        len(matched),
+        len(differing),
+        _first_difference(baseline, run, differing[0]) if differing else None,
+        [
+            _change(baseline, run, measure, [each for task in measure.tasks for each in by_task.get(task, ())])
+            for measure in baseline.measures
+        ],
+        _flips(baseline, run),
+    )
+
+
+def drops(baseline: Run, comparison: Comparison, most: float) -> Iterator[tuple[Measure, Change]]:
+    """The measures that are worse by more than `most`, which for a score above 1 is a share of it."""
+    for measure, change in zip(baseline.measures, comparison.changes, strict=True):
+        direction = baseline.higher_is_better(measure)
+        drop = abs(change.difference) if direction is None else -change.difference if direction else change.difference
+        # A drop of exactly the allowance passes, whatever the rounding. A score that is no number does not.
+        if not measure.is_part and not drop <= most * max(1, abs(change.baseline)) + 1e-12:
+            yield measure, change
+
+
+def _paired(baseline: Run, run: Run, measure: Measure, task: str) -> tuple[list[int], Paired]:
+    before, after = baseline.values(measure, task), run.values(measure, task)
+    documents = [document for document in before if document in after]
+    sides = [[values[document] for document in documents] for values in (before, after)]
+    return documents, Paired(sides[0], sides[1], measure.tasks[task])
+
+
+def _verdicts(baseline: Run, measure: Measure, task: Paired) -> list[int] | None:
+    """For each document -1 if it was lost, 1 if it was gained, else 0."""
+    if task.aggregate or not is_binary(task.before + task.after):
+        return None
+    sign = -1 if baseline.higher_is_better(measure) is False else 1
+    return [sign * (int(after) - int(before)) for before, after in zip(task.before, task.after, strict=True)]
+
+
+def _change(baseline: Run, run: Run, measure: Measure, matched: list[_Matched]) -> Change:
+    tasks = [_paired(baseline, run, measure, task)[1] for task in measure.tasks]
+    by_task = [_verdicts(baseline, measure, task) for task in tasks]
+    verdicts = None if None in by_task else [verdict for task in by_task for verdict in task or ()]
+    before, after = baseline.score(measure), run.score(measure)
+    logprobs = [(each.before.logprob, each.after.logprob) for each in matched]
+    gaps = [0 if old == new else abs(new - old) for old, new in logprobs if old is not None and new is not None]
+    changed = [
+        _output(baseline, each.before) != _output(run, each.after) for each in matched if each.before.logprob is None
+    ]
+    return Change(
+        measure.name,
+        measure.metric,
+        measure.filter,
+        before,
+        after,
+        after - before,
+        difference_interval(tasks, measure.by_size, after - before) if math.isfinite(after - before) else None,
+        None if verdicts is None else verdicts.count(-1),
+        None if verdicts is None else verdicts.count(1),
+        statistics.fmean(gaps) if gaps else None,
+        sum(changed) if changed else None,
+    )
+
+
+def _flips(baseline: Run, run: Run) -> list[Flip]:
+    flips: dict[tuple[str, int], Flip] = {}
+    for measure in baseline.measures:
+        if measure.name in measure.tasks:
+            documents, task = _paired(baseline, run, measure, measure.name)
+            for document, verdict in zip(documents, _verdicts(baseline, measure, task) or (), strict=False):
+                if verdict:
+                    flip = flips.setdefault((measure.name, document), Flip(measure.name, document, [], []))
+                    (flip.gained if verdict > 0 else flip.lost).append(measure.title)
+    return [flips[key] for key in sorted(flips)]
+
+
+def _given(exchange: Exchange) -> list[object]:
+    """What was generated is an answer, not a part of the request."""
+    return [part[0] if exchange.logprob is None else part for part in exchange.parts]
+
+
+def _output(run: Run, exchange: Exchange) -> bytes:
+    return b"".join(map(run.table.bytes_of, exchange.parts[0][1]))
+
+
+def _tokens(run: Run, exchange: Exchange) -> list[Token]:
+    return [
+        Token(token, run.table.bytes_of(token).decode(errors="backslashreplace"), is_scored)
+        for context, continuation in exchange.parts
+        for ids, is_scored in ((context, False), (() if exchange.logprob is None else continuation, True))
+        for token in ids
+    ]
+
+
+def _first_difference(baseline: Run, run: Run, matched: _Matched) -> FirstDifference:
+    before, after = _tokens(baseline, matched.before), _tokens(run, matched.after)
+    position, (old, new) = next(
+        (position, pair) for position, pair in enumerate(zip_longest(before, after)) if pair[0] != pair[1]
+    )
+    text = "".join(token.text for token in before[:position])[-40:]
+    return FirstDifference(*matched.source, matched.number, position, text, old, new)

@@ -1,0 +1,107 @@
+"""lm-eval's tasks as a suite: it builds the requests and computes the metrics."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from numbers import Real
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from lm_eval._cli.utils import key_val_to_dict, try_parse_json
+from lm_eval.api.metrics import mean
+from lm_eval.evaluator import evaluate
+from tqdm import tqdm
+
+from tokenseam.errors import TokenseamError, first_line
+from tokenseam.evaluation.adapter import TokenseamLM
+from tokenseam.evaluation.examiner import Examiner
+from tokenseam.evaluation.graded import Aggregate, Graded, Measure
+from tokenseam.evaluation.settings import Settings
+from tokenseam.evaluation.tasks import load_tasks
+
+
+class TaskSuite:
+    def __init__(self, names: Sequence[str], settings: Settings) -> None:
+        self._settings = settings
+        self._loaded = load_tasks(names, settings)
+        self._random_states = random.getstate(), np.random.get_state()
+        self.names = [*self._loaded["groups"], *self._loaded["tasks"]]
+
+    def grade(self, examiner: Examiner, keep_samples: bool) -> Graded:
+        settings = self._settings
+        # Every model that is compared gets the examples and shuffles that it would get alone.
+        random.setstate(self._random_states[0])
+        np.random.set_state(self._random_states[1])
+        for task in self._loaded["tasks"].values():
+            task.set_fewshot_seed(seed=settings.seeds.fewshot)
+        # `simple_evaluate` would import torch where it is installed. The patch clears each task's own bar when it ends.
+        with patch("lm_eval.api.task.tqdm", partial(tqdm, desc="Building requests", leave=False, disable=None)):
+            results = evaluate(
+                lm=TokenseamLM(examiner, seed=settings.seeds.sampling),
+                task_dict=self._loaded,
+                limit=settings.limit,
+                log_samples=keep_samples or self._has_bypass(),
+                system_instruction=settings.system_instruction,
+                apply_chat_template=settings.apply_chat_template,
+                fewshot_as_multiturn=settings.apply_chat_template and settings.fewshot_as_multiturn,
+                confirm_run_unsafe_code=settings.confirm_run_unsafe_code,
+            )
+        samples = results.pop("samples", {})
+        results |= {"requests": examiner.request_counts(), "lm_eval_version": version("lm_eval")}
+        return Graded(results, samples, self._measures(results["results"]))
+
+    def _has_bypass(self) -> bool:
+        """A task with this metric only records its outputs, and lm-eval runs it only with samples."""
+        return any("bypass" in getattr(task, "_metric_fn_list", ()) for task in self._loaded["tasks"].values())
+
+    def _measures(self, scores: Mapping[str, Mapping[str, Any]]) -> list[Measure]:
+        """Each group comes before its members."""
+        groups = self._loaded["groups"]
+        members = {name for group in groups.values() for name in group.child_names}
+
+        def walk(name: str, summed: frozenset[str]) -> Iterator[Measure]:
+            keys = [key for key, value in scores[name].items() if _is_score(key, value)]
+            for key in keys:
+                yield replace(self._measure(name, key, scores), is_part=key in summed)
+            for member in groups[name].child_names if name in groups else ():
+                yield from walk(member, summed | set(keys))
+
+        found = [measure for name in self.names if name not in members for measure in walk(name, frozenset())]
+        return list({(each.name, each.title): each for each in found}.values())
+
+    def _measure(self, name: str, key: str, scores: Mapping[str, Mapping[str, Any]]) -> Measure:
+        metric, _, filter_name = key.partition(",")
+        if not (group := self._loaded["groups"].get(name)):
+            return Measure(name, metric, filter_name, {name: _aggregate(self._loaded["tasks"][name], metric)})
+        tasks = {
+            task.task_name: _aggregate(task, metric) for task in group.get_all_tasks() if key in scores[task.task_name]
+        }
+        by_size = next(each.weight_by_size for each in group.aggregate_metric_list if each.metric == metric)
+        return Measure(name, metric, filter_name, tasks, by_size)
+
+
+def read_keywords(option: str, texts: Sequence[str]) -> dict[str, Any]:
+    """As lm-eval reads them: JSON objects, or `key=value` pairs with commas between."""
+    keywords: dict[str, Any] = {}
+    for text in texts:
+        try:
+            parsed = try_parse_json(text)
+            keywords |= parsed if isinstance(parsed, dict) else key_val_to_dict(text)
+        except (ValueError, RecursionError) as error:
+            raise TokenseamError(
+                f"cannot read {option} ({first_line(error)[:200]}): give key=value,key=value or a JSON object"
+            ) from error
+    return keywords
+
+
+def _is_score(key: str, value: Any) -> bool:
+    metric, comma, _ = key.partition(",")
+    return bool(comma) and not metric.endswith("_stderr") and metric != "bypass" and isinstance(value, Real)
+
+
+def _aggregate(task: Any, metric: str) -> Aggregate | None:
+    function: Aggregate = task.aggregation().get(metric, mean)
+    return None if function is mean else function

@@ -1,0 +1,104 @@
+"""Keeps each answer as it finishes, so that a run that was killed can go on.
+
+An answer is filed under a hash of all that decided it: the weights, how they were run, the ids and the options. Nothing
+is ever invalidated, since whatever differs simply finds nothing.
+"""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from datetime import date
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from tokenseam.checkpoint.files import find_checkpoint
+from tokenseam.checkpoint.lora import ADAPTER_CONFIG
+from tokenseam.errors import TokenseamError
+from tokenseam.evaluation.subject import Answer, Work
+
+FILE = "requests.sqlite"
+_VERSION = 1
+# A run's output may lie in its model's folder.
+_NOT_OF_A_MODEL = (f"{FILE}*", "results.json", "*.jsonl", "*.html", "*.log", "*.partial")
+
+
+class Journal:
+    """The answers of one model, run in one way."""
+
+    def __init__(self, database: sqlite3.Connection, identity: Mapping[str, Any]) -> None:
+        self._database = database
+        self._identity = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
+
+    def find(self, work: Work) -> Answer | None:
+        row = self._database.execute("SELECT answer FROM answers WHERE key = ?", [self._key(work)]).fetchone()
+        return json.loads(row[0]) if row else None
+
+    def keep(self, work: Work, answer: Answer) -> None:
+        self._database.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", [self._key(work), json.dumps(answer)])
+
+    def _key(self, work: Work) -> bytes:
+        parts = (work.context, *work.choices)
+        digest = self._identity.copy()
+        digest.update(repr([[len(ids) for ids in parts], work.params]).encode())
+        for ids in parts:
+            digest.update(ids)
+        return digest.digest()
+
+
+@contextmanager
+def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
+    """The folder's journal, which no other run can open meanwhile."""
+    path = folder / FILE
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TokenseamError(f"cannot make the folder {folder} ({error.strerror}): give --output another") from error
+    try:
+        with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
+            # Held alone, the log needs no shared memory, which network folders lack. A commit waits for no disk.
+            database.executescript("PRAGMA locking_mode=EXCLUSIVE; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
+            if database.execute("PRAGMA user_version").fetchone()[0] not in (0, _VERSION):
+                raise TokenseamError(f"{path} is from another version of tokenseam: delete it to start afresh")
+            database.executescript(
+                f"PRAGMA user_version={_VERSION};"
+                "CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, answer TEXT) WITHOUT ROWID;"
+                "CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT)"
+            )
+            yield database
+    except sqlite3.Error as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise TokenseamError(f"another run is writing to {folder}: wait, or give --output another") from error
+        raise TokenseamError(f"cannot use {path} ({error}): check the disk, or delete it to start afresh") from error
+
+
+def first_date(database: sqlite3.Connection, today: date) -> date:
+    """The day on which the folder was first used, so that a run that goes on after midnight has the same prompts."""
+    database.execute("INSERT OR IGNORE INTO settings VALUES ('date', ?)", [today.isoformat()])
+    return date.fromisoformat(database.execute("SELECT value FROM settings WHERE name = 'date'").fetchone()[0])
+
+
+def weights_stamp(model: str, revision: str | None) -> list[Any]:
+    """Changes whenever a model's files do, or those of an adapter's base."""
+    checkpoint = find_checkpoint(model, revision)
+    if checkpoint.commit:
+        stamp: list[Any] = [model, checkpoint.commit]
+    else:
+        paths = [checkpoint.locate(file) for file in sorted(checkpoint.files)]
+        stamp = [_file_stamp(path) for path in paths if path.exists() and not _is_output(path)]
+    adapter = checkpoint.config(ADAPTER_CONFIG)
+    if base := adapter.get("base_model_name_or_path"):
+        stamp.append(weights_stamp(base, str(adapter["revision"]) if adapter.get("revision") else None))
+    return stamp
+
+
+def _is_output(path: Path) -> bool:
+    return any(fnmatch(path.name, pattern) for pattern in _NOT_OF_A_MODEL)
+
+
+def _file_stamp(path: Path) -> list[Any]:
+    # Fine-tunes of one model have the same sizes, and a copy can keep its mtime. It cannot keep its ctime.
+    status = path.stat()
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -1,0 +1,59 @@
+"""Turns a command's models, backends and dtypes into the list of what is run. The first is the baseline."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from tokenseam.errors import TokenseamError
+from tokenseam.evaluation.examiner import check_pair_encoding
+
+_LOCAL_ONLY = {"dtype": "auto", "threads": None, "cache_size": None}
+_REMOTE_ONLY = {"backend_model": None, "backend_timeout": None}
+
+
+@dataclass(frozen=True)
+class Entrant:
+    options: Mapping[str, Any]
+    """`LLM`'s keywords."""
+    pair_encoding: str = "joint"
+
+    @property
+    def is_remote(self) -> bool:
+        return _is_url(self.options.get("backend", "auto"))
+
+
+def line_up(
+    options: Mapping[str, Any],
+    backends: Sequence[str],
+    dtypes: Sequence[str],
+    pair_encodings: Sequence[str],
+    against: Mapping[str, Any],
+) -> list[Entrant]:
+    """Every combination. `against` holds a baseline's model, revision, backend and dtype, each or None."""
+    backends, dtypes, pair_encodings = backends or ["auto"], dtypes or ["auto"], pair_encodings or ["joint"]
+    for name in pair_encodings:
+        check_pair_encoding(name)
+    chosen = [
+        ({**options, "backend": backend, "dtype": dtype}, pair_encoding)
+        for backend in backends
+        for dtype, pair_encoding in product(dtypes[:1] if _is_url(backend) else dtypes, pair_encodings)
+    ]
+    if given := {name: value for name, value in against.items() if value is not None}:
+        if "model" not in given:
+            raise TokenseamError(f"--against-{next(iter(given))} describes another model: name it with --against")
+        # A server holds one model, and would answer for the baseline with the very model that is compared with it.
+        backend = "auto" if _is_url(backends[0]) else backends[0]
+        chosen.insert(0, ({**options, "revision": None, "backend": backend, "dtype": dtypes[0], **given}, "joint"))
+    kinds = {_is_url(each["backend"]) for each, _ in chosen}
+    if kinds == {True} and len(dtypes) > 1:
+        raise TokenseamError("dtype cannot work with a remote backend, where it is the server's to set: leave it out")
+    if len(kinds) > 1:
+        # Each option goes to the backends that can take it. Where none can, loading says so.
+        for each, _ in chosen:
+            each |= _LOCAL_ONLY if _is_url(each["backend"]) else _REMOTE_ONLY
+    return [Entrant(each, pair_encoding) for each, pair_encoding in chosen]
+
+
+def _is_url(backend: str) -> bool:
+    return "://" in backend

@@ -1,0 +1,71 @@
+"""An evaluation's results as JSON, and the files of an output folder."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenseam.evaluation.examiner import Source
+from tokenseam.evaluation.graded import Run, Sample
+from tokenseam.evaluation.page import as_html
+from tokenseam.evaluation.run import FORMAT_VERSION, Evaluation
+from tokenseam.evaluation.saving import save
+
+
+def as_json(evaluation: Evaluation, with_samples: bool = False) -> str:
+    """One run's results in lm-eval's shape, or several such under "runs"."""
+    runs = [
+        run.results | ({"samples": {task: list(_samples(run, task)) for task in run.samples}} if with_samples else {})
+        for run in evaluation.runs
+    ]
+    if not evaluation.comparisons:
+        return _dumps(runs[0], indent=2)
+    whole = {
+        "format_version": FORMAT_VERSION,
+        "runs": [{"label": run.label} | results for run, results in zip(evaluation.runs, runs, strict=True)],
+        "comparisons": [asdict(comparison) for comparison in evaluation.comparisons],
+    }
+    return _dumps(whole, indent=2)
+
+
+def write_output(evaluation: Evaluation, folder: Path) -> None:
+    lines = (
+        _dumps({"format_version": FORMAT_VERSION, "run": run.label, "task": task} | sample)
+        for run in evaluation.runs
+        for task in run.samples
+        for sample in _samples(run, task)
+    )
+    save(folder / "samples.jsonl", lines)
+    save(folder / "results.json", [as_json(evaluation)])
+    save(folder / "report.html", [as_html(evaluation)])
+
+
+def _samples(run: Run, task: str) -> Iterator[Sample]:
+    for sample in run.samples[task]:
+        ids = [
+            {"request": number, "context": context.tolist(), "continuation": continuation.tolist()}
+            for number, exchange in enumerate(run.exchanges.get(Source(task, sample["doc_id"]), ()))
+            for context, continuation in exchange.parts
+        ]
+        yield sample | {"token_ids": ids}
+
+
+def _dumps(value: Any, indent: int | None = None) -> str:
+    return json.dumps(_plain(value), indent=indent, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    """What JSON can hold. It has no infinity and no NaN, which become text, as a task's functions do."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, np.generic | np.ndarray):
+        return _plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, float) and math.isfinite(value) else str(value)

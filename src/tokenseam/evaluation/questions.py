@@ -1,0 +1,86 @@
+"""A file of multiple-choice questions as a suite. It is asked and graded as lm-eval does ARC, with no lm-eval."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenseam.errors import TokenseamError
+from tokenseam.evaluation.answer_key import READINGS
+from tokenseam.evaluation.examiner import Examiner, Source
+from tokenseam.evaluation.graded import Graded, Measure, Sample
+from tokenseam.evaluation.question_file import Question, read_questions
+from tokenseam.evaluation.settings import Settings
+from tokenseam.text.asking import UserText
+
+_PROMPT = "Question: {question}\nAnswer:"
+_METRICS = ("acc", "acc_norm")
+_VERSION = 1
+
+
+class QuestionSuite:
+    def __init__(self, path: Path, settings: Settings, answers_as: str | None = None) -> None:
+        if answers_as is not None and answers_as not in READINGS:
+            raise TokenseamError(f"answers cannot be read as {answers_as!r}: use {', '.join(READINGS)}")
+        if settings.num_fewshot:
+            raise TokenseamError(f"{path} has no examples to draw from: leave --num-fewshot out")
+        self._path = path
+        self._settings = settings
+        self._questions = read_questions(path, answers_as)
+        self.names = [path.stem]
+
+    def grade(self, examiner: Examiner, keep_samples: bool) -> Graded:
+        (name,) = self.names
+        questions = self._questions[: self._settings.limited(len(self._questions))]
+        asked = [(Source(name, number), *self._texts(examiner, each)) for number, each in enumerate(questions)]
+        samples = [
+            _sample(number, question, context, continuations, scores)
+            for number, (question, (_, context, continuations), scores) in enumerate(
+                zip(questions, asked, examiner.score(asked), strict=True)
+            )
+        ]
+        scores: dict[str, Any] = {"name": name, "alias": name, "sample_len": len(samples)}
+        for metric in _METRICS:
+            values = [sample[metric] for sample in samples]
+            stderr = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else "N/A"
+            scores |= {f"{metric},none": statistics.fmean(values), f"{metric}_stderr,none": stderr}
+        config = {"task": name, "dataset_path": str(self._path), "output_type": "multiple_choice"}
+        results = {
+            "results": {name: scores},
+            "group_subtasks": {},
+            "configs": {name: config | {"doc_to_text": _PROMPT.format(question="{{question}}"), "num_fewshot": 0}},
+            "versions": {name: _VERSION},
+            "n-shot": {name: 0},
+            "higher_is_better": {name: dict.fromkeys(_METRICS, True)},
+            "n-samples": {name: {"original": len(self._questions), "effective": len(samples)}},
+            "requests": examiner.request_counts(beside_lm_eval=False),
+        }
+        measures = [Measure(name, metric, "none", {name: None}) for metric in _METRICS]
+        return Graded(results, {name: samples} if keep_samples else {}, measures)
+
+    def _texts(self, examiner: Examiner, question: Question) -> tuple[str, list[str]]:
+        text, system = _PROMPT.format(question=question.question), self._settings.system_instruction
+        if not self._settings.apply_chat_template:
+            return UserText(f"{system}\n\n{text}" if system else text), [f" {each}" for each in question.choices]
+        opening = [{"role": "system", "content": system}] if system else []
+        return examiner.asker.chat([*opening, {"role": "user", "content": text}]), question.choices
+
+
+def _sample(
+    number: int, question: Question, context: str, continuations: Sequence[str], scores: list[tuple[float, bool]]
+) -> Sample:
+    logprobs = [logprob for logprob, _ in scores]
+    per_character = [logprob / len(choice) for logprob, choice in zip(logprobs, question.choices, strict=True)]
+    return {
+        "doc_id": number,
+        "doc": question._asdict(),
+        "target": question.answer,
+        "arguments": [(context, continuation) for continuation in continuations],
+        "resps": [[score] for score in scores],
+        "filtered_resps": scores,
+        "filter": "none",
+        "metrics": list(_METRICS),
+        "acc": float(logprobs.index(max(logprobs)) == question.answer),
+        "acc_norm": float(per_character.index(max(per_character)) == question.answer),
+    }

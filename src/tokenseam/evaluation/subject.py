@@ -1,0 +1,88 @@
+"""What is evaluated: a loaded model, here or on workers, that answers work given in ids."""
+
+import hashlib
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from typing import Any, NamedTuple, TypeAlias
+
+from tokenseam.llm import LLM
+from tokenseam.params import SamplingParams
+from tokenseam.text.codec import Codec
+
+Ids: TypeAlias = "array[int]"
+"""Four bytes an id, where a list takes up to forty."""
+
+
+class Work(NamedTuple):
+    """Choices to score after a context, or the options with which to continue it."""
+
+    context: Ids
+    choices: tuple[Ids, ...] = ()
+    params: SamplingParams | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.choices) or 1
+
+
+Answer: TypeAlias = list[Any]
+"""As JSON holds it: a [log-probability, is greedy] for each choice, or a generation's [text, ids]."""
+Answering: TypeAlias = Callable[[Sequence[Work], Callable[[int], object]], Iterator[tuple[int, Answer]]]
+"""Takes work of one kind, sorted by context, and what hears of progress. Yields indexes and answers as they finish."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    codec: Codec
+    backend: str
+    dtype: str
+    window: int
+    answer: Answering
+
+    def facts(self) -> dict[str, Any]:
+        """Beside the weights, all that decides the answer to a piece of work."""
+        computing = {"backend": self.backend, "dtype": self.dtype, "max_model_len": self.window}
+        return computing | codec_facts(self.codec)
+
+
+def codec_facts(codec: Codec) -> dict[str, Any]:
+    tokens = b"".join(len(token).to_bytes(4) + token for token in codec.table.token_bytes)
+    template = codec.chat_template
+    return {
+        "revision": codec.files.model.commit,
+        "vocabulary_sha256": hashlib.sha256(tokens).hexdigest(),
+        "chat_template_sha256": template and hashlib.sha256(template.encode()).hexdigest(),
+        "stop_token_ids": sorted(codec.stop_token_ids),
+        "tokenseam_version": version("tokenseam"),
+    }
+
+
+def compact(ids: Sequence[int]) -> Ids:
+    return array("I", ids)
+
+
+def local_subject(llm: LLM) -> Subject:
+    return Subject(llm.codec, llm.backend, llm.dtype, llm.max_model_len, partial(_answer, llm))
+
+
+def _answer(llm: LLM, work: Sequence[Work], on_progress: Callable[[int], object]) -> Iterator[tuple[int, Answer]]:
+    params = [each.params for each in work if each.params]
+    if not params:
+        with closing(llm.score_stream(((each.context, each.choices) for each in work), on_progress)) as finished:
+            for index, scores in finished:
+                yield index, [[float(score.logprob), bool(score.is_greedy)] for score in scores]
+        return
+    texts: dict[int, Answer] = {}
+    with closing(llm.generate_stream([each.context for each in work], params)) as pieces:
+        for piece in pieces:
+            for output in piece.outputs:
+                answer = texts.setdefault(piece.prompt_index, ["", []])
+                answer[0] += output.text
+                answer[1] += output.token_ids
+                if output.finish_reason:
+                    on_progress(1)
+                    yield piece.prompt_index, texts.pop(piece.prompt_index)

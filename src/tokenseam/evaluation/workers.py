@@ -1,0 +1,198 @@
+"""A subject made of Ray workers, each with its own copy of the model."""
+
+import logging
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from tokenseam.checkpoint.lora import open_model
+from tokenseam.engine.prefix_tree import shared_length
+from tokenseam.errors import TokenseamError, first_line, import_extra
+from tokenseam.evaluation.subject import Answer, Subject, Work, codec_facts, local_subject
+from tokenseam.llm import LLM
+from tokenseam.params import check_number
+from tokenseam.text.codec import Codec
+
+MAX_SHARE = 256
+SHARES_PER_WORKER = 4
+# With a second share open, a worker's batches stay full while the first one ends.
+SHARES_AT_ONCE = 2
+# For each worker, with no share finished in between.
+MAX_LOSSES = 3
+
+log = logging.getLogger(__name__)
+
+
+def split_by_prefix(work: Sequence[Work], most: int) -> Iterator[range]:
+    """Runs of the sorted work, each ended where neighbours share least, so that subtrees stay whole."""
+    start = 0
+    while len(work) - start > most:
+        ends = range(start + most, start + most // 2, -1)
+        end = min(ends, key=lambda at: shared_length(work[at - 1].context, work[at].context))
+        yield range(start, end)
+        start = end
+    if work:
+        yield range(start, len(work))
+
+
+@contextmanager
+def ray_subject(options: Mapping[str, Any], count: int | None, address: str | None) -> Iterator[Subject]:
+    """`options` are `LLM`'s. With no address, Ray is started here, and stopped afterwards."""
+    if count is not None:
+        check_number("workers", count, Integral, 1, 4096)
+    checkpoint = open_model(options["model"], options.get("revision"))
+    text_options = ("chat_template", "tokenizer", "eos_token", "allow_control_text")
+    codec = Codec.load(checkpoint, **{name: options[name] for name in text_options if name in options})
+    # A worker has a working folder of its own, and must not find a newer commit.
+    paths = {name: Path(options[name]).expanduser() for name in ("model", *text_options[:2]) if options.get(name)}
+    options = {**options, **{name: str(path.absolute()) for name, path in paths.items() if path.exists()}}
+    options["revision"] = checkpoint.commit
+    with _connected(address, (count or 1) * (options.get("threads") or 1)) as ray:
+        count, resources = _plan(ray, count, options)
+        options["threads"] = resources["num_cpus"]
+        remote = ray.remote(max_concurrency=SHARES_AT_ONCE, **resources)(_Worker)
+        pool = _Pool(ray, remote, options, codec_facts(codec), count)
+        yield Subject(codec, pool.facts["backend"], pool.facts["dtype"], pool.facts["max_model_len"], pool.answer)
+
+
+class _Worker:
+    def load(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        llm = LLM(**options)
+        self._subject = local_subject(llm)
+        # Each machine reads its own copy of a folder, and only this much can be compared at no cost.
+        return self._subject.facts() | {"config.json": llm.codec.files.model.config("config.json")}
+
+    def answer(self, work: Sequence[Work]) -> list[tuple[int, Answer]]:
+        return list(self._subject.answer(work, lambda _: None))
+
+
+class _Pool:
+    """Hands a share to whichever worker is free. A lost worker is replaced, and its shares go to the next free one."""
+
+    def __init__(self, ray: Any, remote: Any, options: Mapping[str, Any], facts: dict[str, Any], count: int) -> None:
+        self.facts = facts
+        self._ray, self._remote, self._options, self._count = ray, remote, options, count
+        self._loading: dict[Any, Any] = {}
+        self._alive: set[Any] = set()
+        self._free: deque[Any] = deque()
+        self._losses = 0
+        for _ in range(count):
+            self._start()
+        while self._loading:
+            self._admit(ray.wait(list(self._loading))[0][0])
+        self._free = deque([*self._alive] * SHARES_AT_ONCE)
+
+    def answer(self, work: Sequence[Work], on_progress: Callable[[int], object]) -> Iterator[tuple[int, Answer]]:
+        shares = deque(split_by_prefix(work, min(math.ceil(len(work) / self._count / SHARES_PER_WORKER), MAX_SHARE)))
+        running: dict[Any, tuple[Any, range]] = {}
+        while shares or running:
+            while shares and self._free:
+                worker, share = self._free.popleft(), shares.popleft()
+                running[worker.answer.remote(work[share.start : share.stop])] = worker, share
+            (call,), _ = self._ray.wait([*self._loading, *running])
+            if call in self._loading:
+                self._admit(call)
+                continue
+            worker, share = running.pop(call)
+            if (answers := self._result(call, worker)) is None:
+                shares.appendleft(share)
+                continue
+            self._losses = 0
+            if worker in self._alive:
+                self._free.append(worker)
+            on_progress(sum(work[index].size for index in share))
+            yield from ((share[position], answer) for position, answer in answers)
+
+    def _start(self) -> None:
+        worker = self._remote.remote()
+        self._alive.add(worker)
+        self._loading[worker.load.remote(self._options)] = worker
+
+    def _admit(self, call: Any) -> None:
+        worker = self._loading.pop(call)
+        for name, value in (facts := self._result(call, worker) or {}).items():
+            if self.facts.setdefault(name, value) != value:
+                raise TokenseamError(
+                    f"a worker's {name} is {str(value)[:70]}, not {str(self.facts[name])[:70]}: set --backend and "
+                    "--dtype, and give every machine the same model and version of tokenseam"
+                )
+        if facts:
+            self._free += [worker] * SHARES_AT_ONCE
+
+    def _result(self, call: Any, worker: Any) -> Any:
+        """None if the worker is lost."""
+        try:
+            return self._ray.get(call)
+        except self._ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except self._ray.exceptions.RayError as error:
+            if worker in self._alive:
+                self._replace(worker, first_line(error))
+            return None
+
+    def _replace(self, worker: Any, cause: str) -> None:
+        self._ray.kill(worker)
+        self._alive.remove(worker)
+        self._free = deque(each for each in self._free if each in self._alive)
+        self._losses += 1
+        if self._losses >= MAX_LOSSES * self._count:
+            raise TokenseamError(
+                f"{self._losses} workers in a row were lost ({cause}): if memory ran out, lower --workers or "
+                "--cache-size"
+            )
+        log.warning("a worker was lost (%s). Its share is run again, and another is started.", cause)
+        self._start()
+
+
+@contextmanager
+def _connected(address: str | None, cores: int) -> Iterator[Any]:
+    settings = {"RAY_USAGE_STATS_ENABLED": "0"}
+    if address is None:
+        # Despite its name, this is what keeps Ray's servers on the loopback interface, on Linux too.
+        settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    with patch.dict(os.environ, settings):
+        ray = import_extra("ray", "ray", "running on workers")
+        with ExitStack() as local:
+            options: dict[str, Any] = {}
+            if address is None:
+                local.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+                # Even with no dashboard and no usage statistics, this process asks the clouds' metadata servers.
+                local.enter_context(patch("ray._private.node.Node.start_api_server"))
+                options = {"include_dashboard": False, "num_cpus": max(cores, os.cpu_count() or 1)}
+            try:
+                ray.init(address or "local", logging_level=logging.ERROR, **options)
+            except (ConnectionError, ValueError) as error:
+                raise TokenseamError(
+                    f"cannot reach Ray at {address or 'this machine'} ({first_line(error)}): check that it runs, "
+                    "and give --ray-address its head's HOST:PORT"
+                ) from error
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def _plan(ray: Any, count: int | None, options: Mapping[str, Any]) -> tuple[int, dict[str, int]]:
+    """How many workers, and what each holds: a GPU if the backend can use one, and an equal part of the cores."""
+    machines = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    on_gpus = options.get("backend", "auto") in ("auto", "torch") and any(each.get("GPU") for each in machines)
+    gpus = int(sum(each.get("GPU", 0) for each in machines))
+    count = count or (gpus if on_gpus else len(machines)) or 1
+
+    def room(cores: int) -> int:
+        return sum(int(min(each["CPU"] // cores, each.get("GPU", 0) if on_gpus else count)) for each in machines)
+
+    most = int(max((each["CPU"] for each in machines), default=1))
+    tried = [options["threads"]] if options.get("threads") else range(most, 0, -1)
+    if not (cores := next((cores for cores in tried if room(cores) >= count), None)):
+        each = "a GPU" if on_gpus else f"{tried[-1]} of its cores"
+        raise TokenseamError(
+            f"Ray has room for {room(tried[-1])} workers with {each} each, not {count}: lower --workers"
+        )
+    return count, {"num_cpus": cores, "num_gpus": int(on_gpus)}

@@ -1,0 +1,139 @@
+"""An evaluation's prompts as ids, and the ways in which those ids differ on purpose from lm-eval's.
+
+lm-eval hands every prompt over as a string. Two kinds of string say where they came from, so that their content can
+stay text. In any other, markers count.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import date
+from enum import StrEnum
+from functools import partial
+from typing import Any, NamedTuple
+
+from tokenseam.text.codec import Codec
+from tokenseam.text.control import control_markers
+from tokenseam.text.pairs import cut_choices
+
+
+class Cause(StrEnum):
+    MERGED_SEAM = "merged_seam"
+    BOS = "bos"
+    CONTROL_TEXT = "control_text"
+    LEADING_SPACE = "leading_space"
+    AUTO_TOKENIZER = "auto_tokenizer"
+
+
+class ChatText(str):
+    """A template's text, which remembers its messages."""
+
+    messages: Sequence[Mapping[str, Any]]
+    continues: bool
+
+
+class UserText(str):
+    """A prompt that is text throughout, whatever it spells."""
+
+
+class Asked(NamedTuple):
+    context: list[int]
+    choices: list[list[int]]
+    causes: list[set[Cause]]
+    """For each choice."""
+
+
+class Asker:
+    def __init__(self, codec: Codec, today: date) -> None:
+        self._codec = codec
+        self._kwargs = {"now": today}
+        self._markers = control_markers(codec.files, codec.table.control_ids)
+        self._control = frozenset(self._markers.ids.values())
+        self._longest_marker = max(map(len, self._markers.ids), default=1)
+        self._prefix = list(codec.files.vocabulary.prefix_ids)
+        self._raw = partial(codec.encode, add_special_tokens=False)
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], continues: bool = False) -> ChatText:
+        text = ChatText(
+            self._codec.render_chat(messages, continue_final_message=continues, template_kwargs=self._kwargs)
+        )
+        text.messages, text.continues = messages, continues
+        return text
+
+    def spells_control(self, text: str) -> bool:
+        return not self._control.isdisjoint(self._raw(text))
+
+    def prompt(self, text: str) -> tuple[list[int], set[Cause]]:
+        """The ids to generate from."""
+        if isinstance(text, ChatText):
+            ids = self._chat_ids(text)
+            return ids, self._chat_causes(ids, self._raw(text))
+        return self._codec.encode(text) or self._open(""), set()
+
+    def joint(self, context: str, continuations: Sequence[str]) -> Asked:
+        """Each choice is encoded with its context, and all are cut at one place."""
+        if isinstance(context, ChatText):
+            return self._after_chat(context, continuations)
+        if self._is_forged(context, continuations):
+            ids, choices = cut_choices(self._literal, context, continuations, self._open("")[0])
+            return Asked(ids, choices, [{Cause.CONTROL_TEXT} for _ in choices])
+        ids, choices = self._codec.encode_choices(context, continuations)
+        merged = bool(context.strip()) and any(choices) and ids != self._open(context.rstrip())
+        return Asked(ids, choices, [{Cause.MERGED_SEAM} if merged else set() for _ in choices])
+
+    def separate(self, context: str, continuations: Sequence[str]) -> Asked:
+        """The fault: a continuation is encoded as if it began a text, so it may gain a space that nobody wrote."""
+        if self._is_forged(context, continuations):
+            ids, choices = self._literal(context), [self._literal(each)[len(self._prefix) :] for each in continuations]
+        else:
+            ids = self._chat_ids(context) if isinstance(context, ChatText) else self._open(context)
+            choices = [self._raw(each) for each in continuations]
+        return Asked(ids, choices, [set() for _ in choices])
+
+    def _after_chat(self, chat: ChatText, continuations: Sequence[str]) -> Asked:
+        ids, whole = self._chat_ids(chat), self._raw(chat)
+        causes = self._chat_causes(ids, whole)
+        shared, choices = cut_choices(self._raw, chat, continuations, ids[0])
+        if any(choices) and shared != self._raw(chat.rstrip()):
+            causes.add(Cause.MERGED_SEAM)
+        # The text's ids decide the seam alone. What the cut gives to the choices is taken off the messages' ids.
+        kept = len(ids) - len(whole) + len(shared)
+        if ids == whole:
+            ids = shared
+        elif shared + ids[kept:] == whole:
+            ids = ids[:kept]
+        else:
+            choices = [self._codec.encode_literal(each) for each in continuations]
+        forged = [not self._codec._allow_control_text and self._adds_marker(chat, each) for each in continuations]
+        return Asked(
+            ids,
+            [self._as_text(each) if is_forged else each for each, is_forged in zip(choices, forged, strict=True)],
+            [causes | {Cause.CONTROL_TEXT} if is_forged else causes for is_forged in forged],
+        )
+
+    def _adds_marker(self, chat: str, continuation: str) -> bool:
+        """A marker may begin in a prefill and end in the continuation."""
+        end = chat[-self._longest_marker :]
+        return len(self._markers.find(end + continuation)) > len(self._markers.find(end))
+
+    def _chat_ids(self, chat: ChatText) -> list[int]:
+        return self._codec.encode_chat(
+            chat.messages, continue_final_message=chat.continues, template_kwargs=self._kwargs
+        )
+
+    def _chat_causes(self, ids: list[int], whole: list[int]) -> set[Cause]:
+        ours, theirs = ([token for token in each if token in self._control] for each in (ids, whole))
+        # lm-eval gives a chat the BOS of plain text, even where its template writes none.
+        found = {Cause.CONTROL_TEXT: ours != theirs, Cause.BOS: whole[: len(self._prefix)] != self._prefix}
+        return {cause for cause, applies in found.items() if applies}
+
+    def _is_forged(self, context: str, continuations: Sequence[str]) -> bool:
+        is_guarded = isinstance(context, UserText) and not self._codec._allow_control_text
+        return is_guarded and any(self.spells_control(context + each) for each in continuations)
+
+    def _open(self, text: str) -> list[int]:
+        return self._codec.encode_pair(text, "")[0]
+
+    def _literal(self, text: str) -> list[int]:
+        return self._prefix + self._codec.encode_literal(" " * self._codec.table.dummy_space + text)
+
+    def _as_text(self, ids: list[int]) -> list[int]:
+        return self._codec.encode_literal(b"".join(map(self._codec.table.bytes_of, ids)).decode(errors="replace"))

@@ -1,0 +1,34 @@
+"""On real weights, with a tokenizer that puts a space before every text, as Llama's does."""
+
+from tokenseam import LLM
+from tokenseam.evaluation.comparison import compare
+from tokenseam.evaluation.examiner import Examiner, Source
+from tokenseam.evaluation.questions import QuestionSuite
+from tokenseam.evaluation.run import grade
+from tokenseam.evaluation.settings import Settings
+from tokenseam.evaluation.subject import local_subject
+
+
+def test_separate_encoding_scores_a_stray_space(benchmark_module, smollm, example, tmp_path):
+    llm = LLM(benchmark_module("pair_encoding").with_leading_space(smollm, tmp_path), dtype="float32")
+    settings = Settings(limit=2)
+    joint, separate = (
+        grade(
+            [QuestionSuite(example, settings)],
+            Examiner(local_subject(llm), pair_encoding=name, keep_exchanges=True, progress=False),
+            settings,
+            keep_samples=True,
+        )
+        for name in ("joint", "separate")
+    )
+    space = llm.codec.table.token_bytes.index(b" ")
+    for source in (Source("questions", 0), Source("questions", 1)):
+        for sound, faulty in zip(joint.exchanges[source], separate.exchanges[source], strict=True):
+            ((context, choice),), ((same_context, other_choice),) = sound.parts, faulty.parts
+            assert (same_context, list(other_choice)) == (context, [space, *choice])
+            assert faulty.logprob < sound.logprob - 1
+
+    comparison = compare(joint, separate)
+    first = comparison.first_difference
+    assert comparison.requests_with_other_ids == comparison.requests == 8
+    assert (first.after.endswith("Answer:"), first.baseline.text, first.token.text) == (True, " a", " ")

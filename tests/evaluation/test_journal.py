@@ -1,0 +1,67 @@
+import json
+import shutil
+import sqlite3
+
+import pytest
+from byte_model import SIZE
+from engine.remote.stand_in import StandIn
+from fakes import random_model
+
+from tokenseam import Codec, TokenseamError
+from tokenseam.evaluation.journal import FILE, Journal, open_database, weights_stamp
+from tokenseam.evaluation.lineup import line_up
+from tokenseam.evaluation.questions import QuestionSuite
+from tokenseam.evaluation.run import Plan, evaluate
+from tokenseam.evaluation.settings import Settings
+from tokenseam.evaluation.subject import Work, compact
+
+
+def test_the_same_ids_cut_elsewhere_are_other_work(tmp_path):
+    with open_database(tmp_path) as database:
+        journal = Journal(database, {})
+        journal.keep(Work(compact([1, 2]), (compact([3]),)), [[float("-inf"), False]])
+        assert journal.find(Work(compact([1, 2]), (compact([3]),))) == [[float("-inf"), False]]
+        assert journal.find(Work(compact([1]), (compact([2, 3]),))) is None
+
+
+def test_a_folder_that_is_in_use_or_damaged_is_refused(tmp_path):
+    with open_database(tmp_path), pytest.raises(TokenseamError, match="another run"), open_database(tmp_path):
+        pass
+    database = sqlite3.connect(tmp_path / FILE)
+    database.execute("PRAGMA user_version=99")
+    database.close()
+    with pytest.raises(TokenseamError, match="another version"), open_database(tmp_path):
+        pass
+    (tmp_path / FILE).write_text("Not a database. " * 100)
+    with pytest.raises(TokenseamError, match="delete it to start afresh"), open_database(tmp_path):
+        pass
+
+
+def test_an_adapters_stamp_changes_with_its_base(byte_folder, tmp_path):
+    base = shutil.copytree(byte_folder, tmp_path / "base")
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    before = weights_stamp(str(adapter), None)
+    assert weights_stamp(str(adapter), None) == before
+    (base / "model.safetensors").write_bytes(b"other")
+    assert weights_stamp(str(adapter), None) != before
+
+
+def test_a_server_is_compared_with_a_local_backend_and_its_answers_are_never_reused(byte_folder, example, tmp_path):
+    settings = Settings(limit=1)
+    server = StandIn(Codec.load(byte_folder), random_model(SIZE))
+    try:
+        options = {"model": str(byte_folder), "threads": 1, "backend_timeout": 100}
+        entrants = line_up(options, ["openvino", server.url], ["float32"], [], {})
+        for reused in ([0, 0], [4, 0]):
+            done = evaluate([QuestionSuite(example, settings)], entrants, settings, Plan(output=tmp_path))
+            assert [run.results["requests"]["questions"]["reused"] for run in done.runs] == reused
+    finally:
+        server.stop()
+    assert done.comparisons[0].changes[0].logprob_gap > 1
+
+
+def test_a_baseline_never_runs_on_the_server_that_holds_the_other_model():
+    baseline, served = line_up({"model": "new", "revision": "v2"}, ["http://127.0.0.1:1"], [], [], {"model": "old"})
+    assert [baseline.options[name] for name in ("model", "backend", "revision")] == ["old", "auto", None]
+    assert served.is_remote

@@ -1,0 +1,74 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tokenseam import LLM, SamplingParams, TokenseamError
+from tokenseam.evaluation.examiner import Examiner, Source
+from tokenseam.evaluation.questions import QuestionSuite
+from tokenseam.evaluation.run import grade
+from tokenseam.evaluation.settings import Settings
+from tokenseam.evaluation.subject import Work, compact, local_subject
+from tokenseam.evaluation.workers import _plan, ray_subject, split_by_prefix
+
+
+def test_shares_end_between_subtrees():
+    sizes = [7, 6, 9, 30, 2]
+    work = [Work(compact([tree, tree, leaf])) for tree, size in enumerate(sizes) for leaf in range(size)]
+    shares = list(split_by_prefix(work, 10))
+    assert [len(share) for share in shares] == [7, 6, 9, 10, 10, 10, 2]
+    assert [index for share in shares for index in share] == list(range(len(work)))
+    assert [len(share) for share in split_by_prefix(work[:2], 1)] == [1, 1]
+    assert list(split_by_prefix([], 0)) == []
+
+
+def plan(machines, count, **options):
+    nodes = [{"Alive": True, "Resources": each} for each in machines]
+    return _plan(SimpleNamespace(nodes=lambda: nodes), count, options)
+
+
+def test_each_worker_gets_a_gpu_or_its_part_of_the_cores():
+    gpus = [{"CPU": 16, "GPU": 4}, {"CPU": 8, "GPU": 2}, {"CPU": 2}]
+    assert plan(gpus, None) == (6, {"num_cpus": 4, "num_gpus": 1})
+    assert plan(gpus, 3, backend="openvino") == (3, {"num_cpus": 8, "num_gpus": 0})
+    assert plan([{"CPU": 8}, {"CPU": 8}, {}], None) == (2, {"num_cpus": 8, "num_gpus": 0})
+    with pytest.raises(TokenseamError, match="room for 6 workers with a GPU each, not 7"):
+        plan(gpus, 7)
+    with pytest.raises(TokenseamError, match="room for 2 workers"):
+        plan([{"CPU": 8}], 3, threads=4)
+
+
+def test_two_workers_give_the_local_results_though_one_is_killed(byte_folder, example, caplog):
+    settings = Settings()
+    prompts = [(Source("task", n), f"{n} is", SamplingParams(seed=n, max_tokens=4)) for n in range(4)]
+
+    def answers(subject):
+        examiner = Examiner(subject, progress=False)
+        return grade([QuestionSuite(example, settings)], examiner, settings, True), examiner.generate(prompts)
+
+    with ray_subject({"model": str(byte_folder), "dtype": "float32", "threads": 1}, 2, None) as subject:
+        started = psutil.Process().children(recursive=True)
+        workers = [each for each in started if each.status() != "zombie" and "ray::_Worker" in each.cmdline()[0]]
+        assert len(workers) == 2
+        sockets = [socket for each in started if each.status() != "zombie" for socket in each.net_connections()]
+        hosts = {end.ip.removeprefix("::ffff:") for socket in sockets for end in (socket.laddr, socket.raddr) if end}
+        assert {"127.0.0.1"} <= hosts <= {"127.0.0.1", "::1"}
+        assert {each.environ()["RAY_USAGE_STATS_ENABLED"] for each in started if each.name() == "raylet"} == {"0"}
+        assert not any(
+            "dashboard.py" in word for each in started if each.status() != "zombie" for word in each.cmdline()
+        )
+
+        def answer_and_kill(work, on_progress):
+            for answer in subject.answer(work, on_progress):
+                if len(workers) == 2:
+                    workers.pop().kill()
+                yield answer
+
+        spread, texts = answers(replace(subject, answer=answer_and_kill))
+
+    assert caplog.text.count("a worker was lost") == 1
+    local, local_texts = answers(local_subject(LLM(byte_folder, dtype="float32")))
+    assert (spread.results["results"], texts) == (local.results["results"], local_texts)
+    ours, expected = ([each.logprob for sent in run.exchanges.values() for each in sent] for run in (spread, local))
+    assert ours == pytest.approx(expected, abs=0.002)
