@@ -1,5 +1,6 @@
 """A codec joined to an engine: loads both, and checks each request before it reaches the engine."""
 
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from numbers import Integral
 from typing import Any
 
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.lora import open_model
+from tokenseam.checkpoint.ir import MODEL_XML
+from tokenseam.checkpoint.lora import ADAPTER_CONFIG, open_model
 from tokenseam.checkpoint.settings import size as read_size
 from tokenseam.defaults import read_defaults, resolve, resolve_sampling
 from tokenseam.engine.beams import BeamOptions, BeamSearch
@@ -35,6 +37,8 @@ CONTINUATION = Reply()
 # Encoding takes hundreds of bytes a character, so text that is far too long is refused before it is encoded.
 MAX_CHARACTERS_PER_TOKEN = 32
 ALWAYS_ENCODED_CHARACTERS = 500_000
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -157,6 +161,8 @@ def load_pipeline(
     codec = Codec.load(
         checkpoint, chat_template, tokenizer=tokenizer, eos_token=eos_token, allow_control_text=allow_control_text
     )
+    if MODEL_XML in checkpoint.files and tokenizer is None:
+        log.info("An export's tokenizer may split text otherwise than its source's, which --tokenizer can name.")
     defaults = read_defaults(checkpoint)
     if is_remote:
         remote, window = connect(
@@ -202,7 +208,7 @@ def _expected(checkpoint: Checkpoint, codec: Codec) -> Expected:
         text = data.decode(errors="replace")
         if text and "\ufffd" not in text and (token not in added or text.isascii()):
             (special if token in table.control_ids else plain)[token] = text
-    return Expected(checkpoint.name, vocab_size, plain, special)
+    return Expected(checkpoint.name, vocab_size, plain, special, ADAPTER_CONFIG in checkpoint.files)
 
 
 def _check_same_tokens(target: TokenTable, draft: TokenTable, draft_name: str) -> None:

@@ -8,12 +8,14 @@ import peft
 import pytest
 import torch
 import transformers
-from architectures import assert_close, expected_logits, load, our_logits, save_random
+from architectures import assert_close, edit_config, expected_logits, load, our_logits, save_random
 from byte_model import TEMPLATE, write_byte_model
 from safetensors.torch import load_file
+from serving import serve_pipeline
 
 from tokenseam import LLM, Codec, TokenseamError
 from tokenseam.checkpoint.weights import as_bfloat16
+from tokenseam.pipeline import load_pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -142,3 +144,25 @@ def test_an_adapter_beside_whole_weights_is_not_applied_twice(adapter):
     shutil.copy(adapter.with_name("base") / "model.safetensors", adapter)
     with pytest.raises(TokenseamError, match="merged in already"):
         load(adapter)
+
+
+def test_a_quantized_base_is_refused_before_it_loads(adapter):
+    edit_config(adapter.with_name("base"), quantization_config={"quant_method": "bitsandbytes"})
+    with pytest.raises(TokenseamError, match="16-bit original"):
+        load(adapter)
+
+
+def test_dora_on_an_embedding_is_refused_by_name(tmp_path):
+    save_adapter(
+        save_random(tmp_path / "base", "qwen3"), tmp_path / "dora", target_modules=["embed_tokens"], use_dora=True
+    )
+    with pytest.raises(TokenseamError, match="DoRA on an embedding"):
+        load(tmp_path / "dora")
+
+
+def test_a_server_of_the_base_is_not_taken_for_the_adapter(adapter):
+    with (
+        serve_pipeline(load_pipeline(adapter.with_name("base"), cache_size=0.01)) as served,
+        pytest.raises(TokenseamError, match="name one of them as backend_model"),
+    ):
+        LLM(adapter, served.url)

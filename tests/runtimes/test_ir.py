@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from architectures import IDS, assert_close, edit_config, expected_logits, load, our_logits, save_random
 from byte_model import END, TEMPLATE, write_byte_model
@@ -32,7 +33,11 @@ def test_integer_weights_run_as_they_are(source, bits):
     folder = shutil.copytree(source, source.with_name("ir"))
     save_file(export_ir(folder, bits), source / "model.safetensors")
     assert_close(our_logits(load(folder)), our_logits(load(source)))
+    # Where the processor has VNNI, auto rounds the activations too.
+    expected = our_logits(load(source))
+    assert np.abs(our_logits(load(folder, dtype="auto")) - expected).mean() < 0.05 * expected.std()
     assert LLM(folder, cache_size=0.01).dtype == f"int{bits}"
+    assert LLM(folder, dtype="float32", cache_size=0.01).dtype == f"int{bits} in float32"
 
 
 def test_eos_and_the_template_in_rt_info_alone(folder):
@@ -108,3 +113,9 @@ def test_real_exports(tmp_path, name):
     loaded = load_runtime(find_checkpoint(tmp_path / "ir"), dtype="float32", cache_size=0.01)
     assert loaded.window == 256
     assert_close(our_logits(loaded.runtime), expected_logits(model))
+
+
+@pytest.mark.parametrize("file", ["openvino_model.xml", "openvino_model.bin"])
+def test_one_of_its_files_is_not_the_model(folder, file):
+    with pytest.raises(TokenseamError, match="give its folder"):
+        LLM(folder / file)

@@ -240,3 +240,15 @@ def test_the_files_sampling_defaults_apply_or_are_named(tiny, tmp_path, caplog):
     assert "sets mirostat, which is not applied" in caplog.text
     outputs = llm.generate("Hi", SamplingParams(n=2, max_tokens=6, ignore_eos=True))[0].outputs
     assert outputs[0].token_ids == outputs[1].token_ids
+
+
+def test_the_window_ends_at_a_sliding_window_that_llama_cpp_ignores(tmp_path, caplog):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}, "original_max_position_embeddings": 1024}
+    save_random_model(write_byte_model(tmp_path), "phi3", vocab_size=SIZE, sliding_window=40, **rope)
+    assert LLM(write_gguf_model(tmp_path, tmp_path / "model.gguf"), cache_size=0.01).max_model_len == 40
+    assert "ignores its sliding window" in caplog.text
+
+
+def test_a_file_beside_the_original_weights_has_no_say(tmp_path):
+    (write_byte_model(tmp_path) / "model.gguf").write_bytes(b"half a download")
+    assert LLM(tmp_path, cache_size=0.01).backend == "openvino"

@@ -44,6 +44,8 @@ class Adapter:
             elif ".original_module." not in name:  # The untrained twin of a module that was trained whole.
                 self._whole[_plain(name)] = name
         self._unused = {*self._whole, *self._factors}
+        if any({"embedding_A", "magnitude_vector"} <= kinds.keys() for kinds in self._factors.values()):
+            raise _unsupported(self.name, "DoRA on an embedding")
         if not self._unused:
             raise TokenseamError(f"the adapter {self.name} holds no tensors: save it again")
 
@@ -121,7 +123,11 @@ def _check_variant(name: str, config: dict[str, Any]) -> None:
     if str(config.get("peft_type", "LORA")).upper() != "LORA":
         unsupported.insert(0, f"peft_type {config['peft_type']!r}")
     if unsupported:
-        raise TokenseamError(
-            f"the adapter {name} has {unsupported[0]}, which is not supported: "
-            "merge it with PEFT's merge_and_unload, and save that model to a new folder"
-        )
+        raise _unsupported(name, unsupported[0])
+
+
+def _unsupported(name: str, feature: str) -> TokenseamError:
+    return TokenseamError(
+        f"the adapter {name} has {feature}, which is not supported: "
+        "merge it with PEFT's merge_and_unload, and save that model to a new folder"
+    )

@@ -7,8 +7,8 @@ from tokenseam.checkpoint.families import FAMILIES, Config, Family
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.rope import Rope, read_rope
 from tokenseam.checkpoint.settings import number, size
+from tokenseam.checkpoint.window import asked_window
 from tokenseam.errors import TokenseamError, UnsupportedError
-from tokenseam.params import check_number
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "erf", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
 # Settings that change a model's arithmetic in a way that is not implemented, each with the value that turns it off.
@@ -70,10 +70,8 @@ def _architecture(stated: Config, max_model_len: int | None) -> Architecture:
     if family is None:
         raise UnsupportedError(f"its architecture {stated.get('model_type')!r} is none of {', '.join(FAMILIES)}")
     config = _complete(stated, family)
-    window = trained_window = size(config, "max_position_embeddings")
-    if max_model_len is not None:
-        check_number("max_model_len", max_model_len, Integral, 2, trained_window)
-        window = max_model_len
+    trained_window = size(config, "max_position_embeddings")
+    window = asked_window(max_model_len, trained_window) or trained_window
     hidden_size, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
     head_size = size(config, "head_dim", hidden_size // heads)
     return Architecture(

@@ -59,7 +59,7 @@ def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
         hub_id = path.name.removeprefix("models--").replace("--", "/")
         raise TokenseamError(f"{name} is the Hub's cache of a model: give {hub_id}, or a folder in its snapshots")
     if path.is_file():
-        if path.name == "config.json" or path.suffix == ".safetensors":
+        if path.name in ("config.json", "adapter_config.json") or path.suffix in (".safetensors", ".bin", ".xml"):
             raise TokenseamError(f"{name} is one file of a model: give its folder, {path.parent}")
         present = (file for file in shards(path.name) if path.with_name(file).exists())
         return Checkpoint(name, frozenset(present), path.parent.joinpath)

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,11 +33,13 @@ class GgufModel:
         params.kv_overrides = _overrides(library, overrides)
         if vocab_only:
             params.n_gpu_layers = 0
-        take_error()
-        self.handle = library.llama_model_load_from_file(os.fsencode(path), params)
+        # On the main thread, Ctrl-C would be raised inside the log's callback, which swallows it.
+        with ThreadPoolExecutor(1) as pool:
+            self.handle = pool.submit(library.llama_model_load_from_file, os.fsencode(path), params).result()
+            reason = pool.submit(take_error).result()
         if not self.handle:
             raise TokenseamError(
-                f"llama.cpp cannot load {path} ({take_error()}): download it again, or upgrade llama-cpp-python"
+                f"llama.cpp cannot load {path} ({reason}): download it again, or upgrade llama-cpp-python"
             )
         weakref.finalize(self, library.llama_model_free, self.handle)
         self.vocab = library.llama_model_get_vocab(self.handle)

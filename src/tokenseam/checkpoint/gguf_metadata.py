@@ -13,9 +13,9 @@ def gguf_files(checkpoint: Checkpoint) -> list[str]:
 
 
 def own_gguf_file(checkpoint: Checkpoint) -> str | None:
-    """The GGUF file that speaks for the model. One that is offered beside other weights is not worth a download."""
+    """The GGUF file that speaks for the model. One that lies beside other weights is only an export of them."""
     files = gguf_files(checkpoint)
-    is_spare = checkpoint.commit is not None and any(file.endswith(".safetensors") for file in checkpoint.files)
+    is_spare = any(file.endswith((".safetensors", "model.bin", "model.bin.index.json")) for file in checkpoint.files)
     return files[0] if len(files) == 1 and not is_spare else None
 
 

@@ -39,9 +39,11 @@ class Quantized(NamedTuple):
 class Int8Matrices:
     def __init__(self, checkpoint: Checkpoint, parts: Parts) -> None:
         self._parts = parts
-        self._file: Weights | None = None
         self._in_memory: dict[str, NDArray[Any]] = {}
         path = _cache_path(checkpoint, parts)
+        self._file = _open(path)
+        if self._file:
+            return
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             # Workers that start together wait for the first, and read its file.

@@ -1,13 +1,11 @@
 """The files of an OpenVINO IR, and where its graph falls short of its config."""
 
 import logging
-from numbers import Integral
 from typing import Any
 
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.settings import stated_window
+from tokenseam.checkpoint.window import asked_window, cut_window, stated_window
 from tokenseam.errors import TokenseamError
-from tokenseam.params import check_number
 
 MODEL_XML = "openvino_model.xml"
 MODEL_BIN = "openvino_model.bin"
@@ -23,18 +21,11 @@ def read_window(checkpoint: Checkpoint, max_model_len: int | None, graph_slides:
         # Only attention without a cap can be paged, and the exporter drops the cap to write that kind.
         log.warning("%s lacks the soft cap on attention that its source has, so their logits differ.", checkpoint.name)
     trained = stated_window(config)
-    if max_model_len is not None:
-        check_number("max_model_len", max_model_len, Integral, 2, trained or 2**24)
-    elif trained is None:
+    window = asked_window(max_model_len, trained) or trained
+    if window is None:
         raise TokenseamError(f"{checkpoint.name} has no config.json that states its window: give --max-model-len")
-    window = max_model_len or trained or 0
     for limit, why in _limits(config, graph_slides):
-        if isinstance(limit, int) and 0 < limit < window:
-            problem = f"{checkpoint.name} is exact only up to {limit} tokens, since {why}"
-            if max_model_len is not None:
-                raise TokenseamError(f"{problem}: lower max_model_len, or name its source model")
-            log.warning("%s, so that is the window.", problem)
-            window = limit
+        window = cut_window(checkpoint.name, window, max_model_len is not None, limit, why)
     return window
 
 

@@ -32,10 +32,23 @@ def open_model(model: str | os.PathLike[str], revision: str | None = None) -> Ch
     )
 
 
+def check_base_is_whole(adapter: Checkpoint) -> None:
+    if adapter.config("config.json").get("quantization_config"):
+        raise TokenseamError(
+            f"the base of the adapter {adapter.name} is quantized, so they cannot be merged: "
+            f"{_how_to_name_the_base(adapter)} of its 16-bit original"
+        )
+
+
+def _how_to_name_the_base(adapter: Checkpoint) -> str:
+    first = "download the adapter to a folder, and " if adapter.commit else ""
+    return f"{first}set base_model_name_or_path in its {ADAPTER_CONFIG} to the folder or Hub id"
+
+
 def _find_base(adapter: Checkpoint) -> Checkpoint:
     config = adapter.config(ADAPTER_CONFIG)
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
-    way_out = f"set base_model_name_or_path in its {ADAPTER_CONFIG} to the base's folder or Hub id"
+    way_out = f"{_how_to_name_the_base(adapter)} of the base"
     if not name or not isinstance(name, str):
         raise TokenseamError(f"the adapter {adapter.name} names no base model: {way_out}")
     try:

@@ -1,6 +1,6 @@
 """What the engine asks of a runtime: one forward pass over any mix of sequences, and caches that fork."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -11,6 +11,9 @@ Cache = Any
 """The keys and values of one sequence. Only the runtime that made it looks inside."""
 
 Logits = NDArray[np.float32]
+
+SizeCache = Callable[[int, int], int]
+"""Tells a runtime's loader how many tokens its cache holds, for (window, bytes a token)."""
 
 
 class Logprob(NamedTuple):

@@ -10,8 +10,9 @@ from numbers import Integral, Real
 
 from tokenseam.checkpoint.architecture import read_architecture
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.gguf_names import is_gguf
 from tokenseam.checkpoint.ir import MODEL_XML
-from tokenseam.checkpoint.lora import ADAPTER_CONFIG
+from tokenseam.checkpoint.lora import ADAPTER_CONFIG, check_base_is_whole
 from tokenseam.checkpoint.weights import has_weights
 from tokenseam.errors import TokenseamError, UnsupportedError, import_extra
 from tokenseam.params import check_number
@@ -64,7 +65,7 @@ def load_runtime(
     if cache_size is not None:
         check_number("cache_size, in GiB,", cache_size, Real, 0, 4096)
     kind = _format(checkpoint, backend)
-    options = _Options(dtype, max_model_len, threads, cache_size, trust_remote_code)
+    options = _Options("float16" if dtype == "half" else dtype, max_model_len, threads, cache_size, trust_remote_code)
     if backend == "auto":
         return _load_fastest(checkpoint, kind, options)
     try:
@@ -79,9 +80,10 @@ def _format(checkpoint: Checkpoint, backend: str) -> str:
     present = {
         _WEIGHTS: has_weights(checkpoint),
         _IR: MODEL_XML in checkpoint.files,
-        _GGUF: any(file.lower().endswith(".gguf") for file in checkpoint.files),
+        _GGUF: any(map(is_gguf, checkpoint.files)),
     }
     if ADAPTER_CONFIG in checkpoint.files:
+        check_base_is_whole(checkpoint)
         present = {_WEIGHTS: True}
     found = [kind for kind in present if present[kind]]
     if not found and "openvino_language_model.xml" in checkpoint.files:
@@ -115,7 +117,7 @@ def _load_fastest(checkpoint: Checkpoint, kind: str, options: _Options) -> Loade
             refusals.append(f"{backend} cannot run the model ({error})")
             continue
         # The default runtime as the first choice is no news.
-        level = logging.INFO if refusals or backend != "openvino" or kind == _IR else logging.DEBUG
+        level = logging.INFO if refusals or backend != "openvino" else logging.DEBUG
         because = refusals[0] if refusals else why
         log.log(level, "%s runs on %s in %s, because %s.", checkpoint.name, backend, loaded.dtype, because)
         return loaded

@@ -44,6 +44,8 @@ class Expected:
     """What a server must say that each id spells. The spellings are only compared."""
     special: Mapping[int, str]
     """The same for ids that a server may also hide."""
+    is_adapter: bool = False
+    """Its base passes every probe, so a server's only model is not taken for it."""
 
 
 def connect(
@@ -99,7 +101,7 @@ def _window(servers: Sequence[Server], max_model_len: int | None) -> int:
 
 def _open(transport: Transport, url: str, expected: Expected, served_name: str | None) -> Server:
     try:
-        server = _find_model(transport, url, expected.name, served_name)
+        server = _find_model(transport, url, expected, served_name)
         probe = _Probe(transport, server, expected)
         probe.check_vocabulary()
         probe.check_generation()
@@ -115,11 +117,11 @@ def _open(transport: Transport, url: str, expected: Expected, served_name: str |
     return server
 
 
-def _find_model(transport: Transport, url: str, name: str, served_name: str | None) -> Server:
+def _find_model(transport: Transport, url: str, expected: Expected, served_name: str | None) -> Server:
     (listing,) = transport.fetch(url, "/v1/models")
     with expecting("a list of models"):
         cards = {str(card["id"]): card for card in listing["data"]}
-        model = served_name or (next(iter(cards)) if len(cards) == 1 else name)
+        model = served_name or (next(iter(cards)) if len(cards) == 1 and not expected.is_adapter else expected.name)
         if model not in cards:
             raise ServerError(f"serves {list(cards)[:20]}, and not {model!r}: name one of them as backend_model")
         # vLLM states an adapter's window under its base model.

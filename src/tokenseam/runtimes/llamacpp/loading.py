@@ -1,8 +1,6 @@
 """Loads a GGUF model in llama.cpp."""
 
 import os
-from collections.abc import Callable
-from numbers import Integral
 from pathlib import Path
 
 import llama_cpp
@@ -13,9 +11,9 @@ from tokenseam.checkpoint.gguf_header import Header, read_header
 from tokenseam.checkpoint.gguf_library import GgufModel
 from tokenseam.checkpoint.gguf_metadata import require_gguf_file
 from tokenseam.checkpoint.gguf_names import shards
+from tokenseam.checkpoint.window import asked_window, cut_window
 from tokenseam.errors import TokenseamError, UnsupportedError
-from tokenseam.params import check_number
-from tokenseam.runtimes.interface import Runtime
+from tokenseam.runtimes.interface import Runtime, SizeCache
 from tokenseam.runtimes.llamacpp.context import CACHE_TYPES, MAX_SEQUENCES, Context, Run, is_recurrent
 from tokenseam.runtimes.llamacpp.runtime import LlamaCppRuntime
 
@@ -31,10 +29,9 @@ def load(
     dtype: str,
     max_model_len: int | None,
     threads: int | None,
-    size_cache: Callable[[int, int], int],
+    size_cache: SizeCache,
 ) -> tuple[Runtime, str, int]:
-    """The runtime, its dtype and its window. `size_cache` gives the tokens for (window, bytes a token)."""
-    dtype = "float16" if dtype == "half" else dtype
+    """The runtime, its dtype and its window."""
     if dtype not in ("auto", *CACHE_TYPES):
         raise TokenseamError(
             f"a GGUF file's weights run as they are, and dtype {dtype!r} is no precision for its cache: "
@@ -44,10 +41,7 @@ def load(
     paths = [checkpoint.path(file) for file in shards(require_gguf_file(checkpoint))]
     headers = list(map(read_header, paths))
     model = _open_causal(checkpoint.name, paths[0], headers[0])
-    window = llama_cpp.llama_model_n_ctx_train(model.handle)
-    if max_model_len is not None:
-        check_number("max_model_len", max_model_len, Integral, 2, window)
-        window = int(max_model_len)
+    window = _window(checkpoint.name, model, headers[0], max_model_len)
 
     capacity = size_cache(window, _bytes_per_token(model, cache_type, threads))
     window = min(window, capacity)
@@ -74,6 +68,15 @@ def _open_causal(name: str, path: Path, header: Header) -> GgufModel:
     ):
         raise UnsupportedError(f"{name} is not a causal language model")
     return model
+
+
+def _window(name: str, model: GgufModel, header: Header, max_model_len: int | None) -> int:
+    trained: int = llama_cpp.llama_model_n_ctx_train(model.handle)
+    window = asked_window(max_model_len, trained) or trained
+    if llama_cpp.llama_model_n_swa(model.handle):
+        return window
+    sliding = header.metadata.get(f"{header.metadata['general.architecture']}.attention.sliding_window")
+    return cut_window(name, window, max_model_len is not None, sliding, "llama.cpp ignores its sliding window")
 
 
 def _bytes_per_token(model: GgufModel, cache_type: str, threads: int) -> int:

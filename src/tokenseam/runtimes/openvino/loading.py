@@ -1,6 +1,5 @@
 """Loads a checkpoint on OpenVINO: a graph built from its weights, or the IR that it holds."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from tokenseam.checkpoint import ir
@@ -10,16 +9,13 @@ from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.parts import Parts
 from tokenseam.checkpoint.weights import Weights, weight_paths
 from tokenseam.errors import TokenseamError
-from tokenseam.runtimes.interface import Runtime
+from tokenseam.runtimes.interface import Runtime, SizeCache
 from tokenseam.runtimes.openvino.capped_attention import CappedAttention
 from tokenseam.runtimes.openvino.exported import Exported
 from tokenseam.runtimes.openvino.graph import Graph
 from tokenseam.runtimes.openvino.paged_attention import PagedAttention
 from tokenseam.runtimes.openvino.precision import choose_precision
 from tokenseam.runtimes.openvino.runtime import OpenVinoRuntime
-
-SizeCache = Callable[[int, int], int]
-"""The tokens that the cache holds, for (window, bytes a token)."""
 
 
 def load_weights(
@@ -57,4 +53,5 @@ def load_ir(
     window = ir.read_window(checkpoint, max_model_len, graph.sliding)
     values = sum(heads * size for heads, size in graph.cache_shapes.values())
     capacity = size_cache(window, values * precision.element_type.size)
-    return OpenVinoRuntime(graph, precision, threads, capacity), precision.name, min(window, capacity)
+    name = precision.name if graph.quantized in (None, precision.name) else f"{graph.quantized} in {precision.name}"
+    return OpenVinoRuntime(graph, precision, threads, capacity), name, min(window, capacity)

@@ -34,7 +34,7 @@ def choose_precision(dtype: str, quantized: str | None = None) -> Precision:
         return Precision(quantized, ov.Type.f32)
     capabilities = ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     usable = [name for name, (_, capability) in _FLOATS.items() if capability in capabilities]
-    name = {"auto": "bfloat16" if "bfloat16" in usable else "float32", "half": "float16"}.get(dtype, dtype)
+    name = dtype if dtype != "auto" else "bfloat16" if "bfloat16" in usable else "float32"
     if name not in usable:
         problem = "does not run on this processor" if name in _FLOATS else "is unknown"
         raise TokenseamError(f"dtype {dtype!r} {problem}: use {', '.join(['auto', *usable])} or int8")

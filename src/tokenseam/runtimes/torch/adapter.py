@@ -11,10 +11,6 @@ from tokenseam.errors import TokenseamError
 
 
 def merge_adapter(model: Any, adapter: Adapter) -> None:
-    if getattr(model, "is_quantized", False):
-        raise TokenseamError(
-            f"the base of {adapter.name} is quantized: name its 16-bit original in adapter_config.json"
-        )
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     for name, weight in list(model.named_parameters(remove_duplicate=False)):
         if not adapter.changes(name):

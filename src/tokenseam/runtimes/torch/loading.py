@@ -1,13 +1,12 @@
 """Loads a checkpoint on torch."""
 
 import logging
-from collections.abc import Callable
 
 import torch
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.errors import UnsupportedError
-from tokenseam.runtimes.interface import Runtime
+from tokenseam.runtimes.interface import Runtime, SizeCache
 from tokenseam.runtimes.torch.model import Model, choose_device, choose_dtype, quiet, read_config, read_window
 from tokenseam.runtimes.torch.trial import choose_method
 
@@ -19,10 +18,10 @@ def load(
     dtype: str,
     max_model_len: int | None,
     threads: int | None,
-    size_cache: Callable[[int, int], int],
+    size_cache: SizeCache,
     trust_remote_code: bool,
 ) -> tuple[Runtime, str, int]:
-    """The runtime, its dtype and its window. `size_cache` gives the tokens for (window, bytes a token)."""
+    """The runtime, its dtype and its window."""
     device = choose_device()
     dtype = choose_dtype(dtype, device)
     if threads:

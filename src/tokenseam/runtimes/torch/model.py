@@ -4,7 +4,6 @@ import inspect
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral
 from pickle import UnpicklingError
 from typing import Any
 
@@ -16,10 +15,9 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from tokenseam.checkpoint.adapter import read_adapter
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.settings import WINDOW_NAMES, stated_window
 from tokenseam.checkpoint.weights import weight_paths
+from tokenseam.checkpoint.window import WINDOW_NAMES, asked_window, stated_window
 from tokenseam.errors import TokenseamError, UnsupportedError, first_line
-from tokenseam.params import check_number
 from tokenseam.runtimes.torch.adapter import merge_adapter
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -36,12 +34,11 @@ def choose_device() -> torch.device:
 def choose_dtype(dtype: str, device: torch.device) -> str:
     if dtype == "auto":
         return "bfloat16" if _computes_in_bfloat16(device) else "float32"
-    name = "float16" if dtype == "half" else dtype
-    if name == "int8":
+    if dtype == "int8":
         raise UnsupportedError("only the default runtime quantizes to int8")
-    if name not in DTYPES:
+    if dtype not in DTYPES:
         raise TokenseamError(f"there is no dtype {dtype!r}: use auto, {' or '.join(DTYPES)}")
-    return name
+    return dtype
 
 
 def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
@@ -73,11 +70,9 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 def read_window(config: Any, max_model_len: int | None) -> int:
     text = config.get_text_config()
     trained = stated_window({name: getattr(text, name, None) for name in WINDOW_NAMES})
-    if max_model_len is not None:
-        check_number("max_model_len", max_model_len, Integral, 2, trained or 2**24)
-    elif trained is None:
+    if max_model_len is None and trained is None:
         log.info("The model's config sets no window, so it is %d tokens. max_model_len changes it.", DEFAULT_WINDOW)
-    return max_model_len or trained or DEFAULT_WINDOW
+    return asked_window(max_model_len, trained) or trained or DEFAULT_WINDOW
 
 
 class Model:
