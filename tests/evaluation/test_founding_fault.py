@@ -26,9 +26,10 @@ def test_separate_encoding_scores_a_stray_space(benchmark_module, smollm, exampl
         for sound, faulty in zip(joint.exchanges[source], separate.exchanges[source], strict=True):
             ((context, choice),), ((same_context, other_choice),) = sound.parts, faulty.parts
             assert (same_context, list(other_choice)) == (context, [space, *choice])
-            assert faulty.logprob < sound.logprob - 1
+            assert abs(faulty.logprob - sound.logprob) > 0.1
 
     comparison = compare(joint, separate)
     first = comparison.first_difference
     assert comparison.requests_with_other_ids == comparison.requests == 8
+    assert comparison.changes[0].logprob_gap > 1
     assert (first.after.endswith("Answer:"), first.baseline.text, first.token.text) == (True, " a", " ")

@@ -1,8 +1,10 @@
 """Against stock lm-eval with its hf backend, in float32. benchmarks/score_parity.py compares at full size."""
 
+import functools
 import json
 from itertools import chain
 
+import datasets
 import pytest
 from byte_model import QUESTIONS, TEMPLATE, write_byte_model, write_quiz
 from lm_eval import simple_evaluate
@@ -20,15 +22,24 @@ from tokenseam.evaluation.task_index import OWN_TASKS
 from tokenseam.evaluation.tasks import _data_sets_from
 
 FOLDERS = ["arc", "mmlu/default", "gsm8k", "lambada", "wikitext", "piqa", "winogrande", "hellaswag"]
-WITH_EXAMPLES = ["arc_easy", "arc_challenge", "mmlu_anatomy", "gsm8k", "lambada_openai", "piqa", "winogrande"]
-EVERY_TASK = [*WITH_EXAMPLES, "hellaswag", "wikitext"]
+WITH_EXAMPLES = [
+    "arc_easy",
+    "arc_challenge",
+    "mmlu_anatomy",
+    "gsm8k",
+    "lambada_openai",
+    "piqa",
+    "winogrande",
+    "hellaswag",
+]
+EVERY_TASK = [*WITH_EXAMPLES, "wikitext"]
 GENERATION = {"max_gen_toks": 8}
 MODES = {
     "0-shot": (EVERY_TASK, {"num_fewshot": 0}),
-    "few-shot": ([*WITH_EXAMPLES, "hellaswag"], {"num_fewshot": 2}),
+    "few-shot": (WITH_EXAMPLES, {"num_fewshot": 2}),
     "chat": (EVERY_TASK, {"num_fewshot": 0, "apply_chat_template": True}),
     "few-shot chat": (
-        [*WITH_EXAMPLES, "hellaswag"],
+        WITH_EXAMPLES,
         {"num_fewshot": 1, "apply_chat_template": True, "system_instruction": "Be brief."},
     ),
     "one turn": (["arc_easy", "gsm8k"], {"num_fewshot": 1, "apply_chat_template": True, "fewshot_as_multiturn": False}),
@@ -41,7 +52,7 @@ def parity(benchmark_module):
 
 
 def both(parity, model, **options):
-    theirs = parity.peers.transformers_model(model, 2, "float32")
+    theirs = parity.peers.transformers_model(model, 1, "float32")
     return LLM(model, dtype="float32", **options), parity.peers.lm_eval_hf(str(model), theirs, batch_size=4)
 
 
@@ -64,8 +75,19 @@ def stock_manager():
     return TaskManager(include_path=[OWN_TASKS / folder for folder in FOLDERS], include_defaults=False)
 
 
+@functools.cache
+def first_rows(path, name, load=datasets.load_dataset):
+    """Of each split, and of wikitext's pages enough for two windows."""
+    splits = {split: rows.select(range(min(len(rows), 20))) for split, rows in load(path, name).items()}
+    if "wikitext" in path:
+        return datasets.DatasetDict(splits).map(lambda row: {"page": row["page"][:5000]})
+    return datasets.DatasetDict(splits)
+
+
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
+def quick(monkeypatch, stock_manager):
+    monkeypatch.setattr("tokenseam.evaluation.tasks.cached_index", lambda folder: dict(stock_manager.task_index))
+    monkeypatch.setattr(datasets, "load_dataset", first_rows)
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)  # It runs pip, for seconds.
     monkeypatch.setattr("lm_eval.api.metrics.bootstrap_stderr", lambda *arguments, **options: 0.0)
 
@@ -74,21 +96,26 @@ def ours(llm, suite, settings):
     return grade([suite], Examiner(local_subject(llm), progress=False), settings, keep_samples=True)
 
 
+def close_to(value, **tolerance):
+    if isinstance(value, dict):
+        return {key: close_to(item, **tolerance) for key, item in value.items()}
+    return pytest.approx(value, **tolerance) if isinstance(value, float | tuple) else value
+
+
 def assert_equal(run, stock, names):
     assert set(run.samples) == set(stock["samples"]) == set(names)
     for name in names:
-        assert run.results["results"][name] == pytest.approx(stock["results"][name], rel=0.002), name
+        assert run.results["results"][name] == close_to(stock["results"][name], rel=0.002), name
         for mine, other in zip(run.samples[name], stock["samples"][name], strict=True):
             assert mine["arguments"] == other["arguments"]
             for arguments, (answer,), (expected,) in zip(mine["arguments"], mine["resps"], other["resps"], strict=True):
                 # A byte is at most one token.
                 bound = 0.002 + 0.0001 * len(str(arguments[-1]).encode())
-                assert answer == pytest.approx(expected, abs=bound), name
+                assert answer == close_to(expected, abs=bound), name
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_every_task(tiny, stock_manager, shared, mode, monkeypatch):
-    monkeypatch.setattr("tokenseam.evaluation.tasks.cached_index", lambda folder: dict(stock_manager.task_index))
+def test_every_task(tiny, stock_manager, shared, mode):
     (llm, peer), (names, options) = tiny, MODES[mode]
     options = options | {"limit": 2, "gen_kwargs": GENERATION}
     settings = Settings(data=shared / "datasets", **options)

@@ -1,6 +1,7 @@
 """Finds which choice each answer of a file means. "2" may be a text or either of two positions, and "A" a vitamin."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ READINGS = {
     "from-1": "counting from 1",
     "from-0": "counting from 0",
 }
-_NUMBER = re.compile(r"\(?([0-9]{1,6})(?:[.,]0+)?[.)]?")
-_LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
+_NUMBER = re.compile(r"\(?([0-9]{1,6})(?:[.,]0+)?(?:[eE]\+0+)?[.)]?")
+_LETTER = re.compile(r"\(?([a-z])[.)]?")
 
 
 class Row(NamedTuple):
@@ -71,15 +72,15 @@ def _readings(row: Row, first_number: int | None) -> dict[str, int]:
     found = {}
     if row.answer in row.choices or len(alike) == 1:
         found["text"] = row.choices.index(row.answer) if row.answer in row.choices else alike[0]
-    if letter := _LETTER.fullmatch(row.answer):
-        found["letter"] = ord(letter[1].lower()) - ord("a")
-    if number := _NUMBER.fullmatch(row.answer):
+    if letter := _LETTER.fullmatch(_plain(row.answer)):
+        found["letter"] = ord(letter[1]) - ord("a")
+    if number := _NUMBER.fullmatch(_plain(row.answer)):
         found |= {f"from-{start}": int(number[1]) - start for start in (1, 0) if first_number in (None, start)}
     return {name: at for name, at in found.items() if 0 <= at < len(row.choices)}
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def _no_choice(row: Row, reading: str | None) -> TokenseamError:

@@ -56,7 +56,8 @@ def read_questions(path: Path, answers_as: str | None = None) -> list[Question]:
         if "\0" in text:
             raise TokenseamError("holds zero bytes, as UTF-16 does: save it as UTF-8")
         rows = []
-        for line, columns, cells in _json_records(text) if re.match(r"\s*(\{|\[\s*\{)", text) else _csv_records(text):
+        is_json = path.suffix.lower() in (".jsonl", ".json", ".ndjson") or text.lstrip().startswith("{")
+        for line, columns, cells in _json_records(text) if is_json else _csv_records(text):
             unread |= dict.fromkeys(columns.unread)
             rows.append(_row(line, columns, cells))
         if not rows:
