@@ -16,9 +16,9 @@ def least_text(texts: Iterable[str], shows: Callable[[str], bool]) -> str | None
     for at_end in (True, False):
         step = 2 ** (len(text).bit_length() - 1)
         while step:
-            shorter = text[:-step] if at_end else text[step:]
-            # Blank text is a case of its own in most tokenizers, and would not be the fault that was found.
-            if shorter.strip() and shorter[0].isspace() <= text[0].isspace() and shows(shorter):
+            # Blank text and a first space are cases of their own in most tokenizers, and so other faults.
+            shorter = text[:-step] if at_end else text[step:].lstrip()
+            if shorter.strip() and shows(shorter):
                 text = shorter
             step //= 2
     return text

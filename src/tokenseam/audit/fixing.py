@@ -3,6 +3,7 @@
 import difflib
 import json
 import shutil
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -30,14 +31,17 @@ class Fixed:
     """The codes of its errors and warnings."""
 
 
-def text_files(files: ModelFiles) -> dict[str, Path]:
-    """By name, the vocabulary and the configs: what a tokenizer needs, and neither weights nor code."""
+def copy_text_files(files: ModelFiles, folder: Path) -> None:
+    """The vocabulary and the configs: what a tokenizer needs, and neither weights nor code."""
     vocabulary = PurePosixPath(files.vocabulary_file)
     if str(vocabulary) not in files.source.files:
         raise TokenseamError(f"{vocabulary} lies apart from the model's configs: put it in their folder")
     merges = [str(vocabulary.with_name("merges.txt"))] if vocabulary.name == "vocab.json" else []
     wanted = [(files.source, file) for file in (str(vocabulary), *merges, *_BESIDE)] + [(files.model, "config.json")]
-    return {PurePosixPath(file).name: holder.path(file) for holder, file in wanted if file in holder.files}
+    (folder / vocabulary).parent.mkdir(parents=True, exist_ok=True)
+    for holder, file in wanted:
+        if file in holder.files:
+            shutil.copyfile(holder.path(file), folder / file)
 
 
 def check_destination(model: Subject, folder: Path) -> None:
@@ -66,28 +70,37 @@ def write_fixed(model: Subject, report: Report, folder: Path, eos_token: list[st
     # No mend bears on these, and the scratch folder has neither the other vocabularies nor the weights.
     unchanged = {"tokenizer-mismatch", "vocab-size"}
     with TemporaryDirectory() as scratch:
-        for name, path in text_files(files).items():
-            shutil.copyfile(path, Path(scratch, name))
+        copy_text_files(files, Path(scratch))
         for rounds_left in reversed(range(_ROUNDS)):
-            written = _contents(draft)
-            for name, text in written.items():
-                Path(scratch, name).write_text(text, encoding="utf-8", newline="\n")
+            _write(draft, Path(scratch))
             after = run_probes(Report(), "model", open_subject(scratch, eos_token=eos_token), skip=skip | unchanged)
-            mend = next((each.mend for each in after.findings if each.mend), None)
-            if not (mend and rounds_left):
+            if not (rounds_left and _mend_one(draft, after)):
                 break
-            mend(draft)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            for path in Path(scratch).iterdir():
-                shutil.copyfile(path, folder / path.name)
-        except OSError as error:
-            raise TokenseamError(f"cannot write {folder} ({error.strerror}): give --fix another folder") from error
+    try:
+        copy_text_files(files, folder)
+        _write(draft, folder)
+    except OSError as error:
+        raise TokenseamError(f"cannot write {folder} ({error.strerror}): give --fix another folder") from error
     still = [each for each in report.findings if each.code in unchanged or each.code not in after.tried]
     left = {each.code for each in (*after.findings, *still) if each.severity != "note"}
     mended = {each.code for each in report.findings} & set(after.passed)
-    diff = "".join(_diff(model, folder, name, text) for name, text in written.items())
+    diff = "".join(_diff(model, folder, name, text) for name, text in _contents(draft).items())
     return Fixed(str(folder), diff, sorted(mended), sorted(left))
+
+
+def _mend_one(draft: Draft, report: Report) -> bool:
+    """One at a time, since the others were found in files that no longer stand."""
+    before = deepcopy(draft)
+    for mend in filter(None, (finding.mend for finding in report.findings)):
+        mend(draft)
+        if draft != before:
+            return True
+    return False
+
+
+def _write(draft: Draft, folder: Path) -> None:
+    for name, text in _contents(draft).items():
+        (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
 def _contents(draft: Draft) -> dict[str, str]:

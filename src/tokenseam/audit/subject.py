@@ -7,7 +7,8 @@ from datetime import datetime
 from tokenseam.audit.corpus import Chat
 from tokenseam.audit.findings import Tokens
 from tokenseam.audit.probes import Skip
-from tokenseam.checkpoint.gguf_names import is_gguf
+from tokenseam.checkpoint.gguf_metadata import own_gguf_file
+from tokenseam.checkpoint.gguf_names import is_gguf, shards
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.errors import TokenseamError
 from tokenseam.text.chat.builtin import builtin_template, identified_template
@@ -127,4 +128,9 @@ def open_subject(
             f"the vocabulary of {model} is in one file with its weights, which check does not download: "
             f"run hf download {repository} {min(gguf)}, and check the file that it names"
         )
+    elif file := own_gguf_file(checkpoint):
+        from tokenseam.audit.gguf_length import require_whole
+
+        for shard in checkpoint.files.intersection(shards(file)):
+            require_whole(checkpoint.path(shard))
     return Subject(read_model_files(checkpoint, tokenizer), chat_template, eos_token)

@@ -44,9 +44,9 @@ def missing_from_chats(model: Subject) -> Findings:
     ids, added = model.encode(model.render(ASKED)), model.added_bos()
 
     def write_one(draft: Draft) -> None:
-        if "bos_token" in model.files.named:
+        if model.files.id_of(model.files.named.get("bos_token")) == added[0]:
             draft.templates["default"] = _WRITE_BOS + draft.templates["default"]
-        else:  # The template may be writing a BOS that has no name.
+        else:  # The template may be writing a BOS that has no name, or the wrong one.
             draft.tokenizer_config["bos_token"] = model.files.spelling_of(added[0])
 
     # A format that the files declare has the last word on BOS.

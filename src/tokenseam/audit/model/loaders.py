@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,7 +10,7 @@ from typing import Any
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import Encoder, encoding_difference
 from tokenseam.audit.findings import Finding
-from tokenseam.audit.fixing import text_files
+from tokenseam.audit.fixing import copy_text_files
 from tokenseam.audit.probes import Findings, Skip, probe
 from tokenseam.audit.subject import Subject
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
@@ -28,8 +27,7 @@ def auto_tokenizer(model: Subject) -> Findings:
         raise Skip("the tokenizer is the model's own code, which check never runs")
     # In a folder of these files alone, it has nothing to download and no code to run.
     with TemporaryDirectory() as folder:
-        for name, path in text_files(model.files).items():
-            shutil.copyfile(path, Path(folder, name))
+        copy_text_files(model.files, Path(folder))
         try:
             transformers: Any = importlib.import_module("transformers")
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

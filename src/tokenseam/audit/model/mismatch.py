@@ -70,6 +70,9 @@ def added_tokens(model: Subject) -> Findings:
 def _differences(model: Subject, other: Subject) -> Iterator[tuple[Severity, str, Evidence]]:
     """The worst first."""
     ids = respelled_ids(model.codec.table.token_bytes, other.codec.table.token_bytes)
+    # A piece that is also an added token, as `ü` can be, is one byte in a file that knows nothing of the adding.
+    added = set(model.files.vocabulary.markers.values()) ^ set(other.files.vocabulary.markers.values())
+    ids = [token for token in ids if token not in added or not _is_a_byte(token, model, other)]
     special = model.codec.table.special_ids | other.codec.table.special_ids
     if plain := [token for token in ids if token not in special]:
         yield "error", f"spell {counted(len(plain), 'id')} differently", spelling_difference(plain, model, other)
@@ -80,3 +83,7 @@ def _differences(model: Subject, other: Subject) -> Iterator[tuple[Severity, str
         yield "warning", "encode whitespace differently", evidence
     if ids:
         yield "warning", f"spell {counted(len(ids), 'special id')} differently", spelling_difference(ids, model, other)
+
+
+def _is_a_byte(token: int, *models: Subject) -> bool:
+    return any(len(each.codec.table.bytes_of(token)) == 1 for each in models)

@@ -9,6 +9,7 @@ from tokenseam.audit.differences import counted
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
 from tokenseam.audit.subject import Subject
+from tokenseam.checkpoint.gguf_header import read_header
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file
 from tokenseam.errors import first_line
 
@@ -33,10 +34,8 @@ def vocab_size(model: Subject) -> Findings:
 def _stored_rows(model: Subject) -> tuple[int, str] | None:
     """From the headers of weights that are on disk already."""
     if file := own_gguf_file(model.files.model):
-        from tokenseam.checkpoint.gguf_reader import QuickReader
-
-        tensors = QuickReader(model.files.model.path(file)).tensors
-        return next(((int(each.shape[-1]), file) for each in tensors if _EMBEDDINGS.search(each.name)), None)
+        shapes = read_header(model.files.model.path(file)).shapes
+        return next(((shapes[name][-1], file) for name in filter(_EMBEDDINGS.search, shapes)), None)
     for path in sorted(Path(model.name).expanduser().glob("*.safetensors")):
         try:
             with safe_open(path, "numpy") as weights:

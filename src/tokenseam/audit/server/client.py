@@ -58,6 +58,8 @@ class Server:
                 raise Abort(f"{url} serves {served}, and not {self._name!r}: name one of them with --server-model")
             self.card: Object = cards[self._name]
         self.engine = str(self.card.get("owned_by"))
+        self.obeys_bias: bool | None = None
+        """Found out by the first probe that forces a token."""
 
     def advice(self, other: str, **by_engine: str) -> str:
         """The engines are `vllm` and `llamacpp`."""

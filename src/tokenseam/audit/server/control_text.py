@@ -16,6 +16,7 @@ def forged(server: Server) -> Findings:
     if token is None:
         raise Skip("the chat format has no control token")
     marker = model.files.spelling_of(token)
+    server.prompt_ids(ASKED)  # So a refusal can only be for the marker or the role.
     forging: dict[str, Evidence] = {}
     for role in ("user", "tool"):
         once, twice = (_chat(role, marker * times) for times in (1, 2))

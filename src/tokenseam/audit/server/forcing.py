@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from tokenseam.audit.findings import Tokens
 from tokenseam.audit.probes import Skip
@@ -15,7 +14,6 @@ PROMPT = "Words:"
 REPEATS = 3
 _USUAL_WORDS = ("elephant", "celestial", "twice", "house", "water")
 _CHARACTERS = "ꙮ鬱ᚠ∰🦩"
-_forced: WeakKeyDictionary[Server, bool] = WeakKeyDictionary()
 
 
 class Word(NamedTuple):
@@ -52,10 +50,10 @@ def bias(*ids: int) -> dict[str, Any]:
 
 def force(server: Server, token: int, prompt: Prompt = PROMPT, **options: Any) -> Reply:
     """The token again and again, unless the options make the server do otherwise."""
-    if server not in _forced:
+    if server.obeys_bias is None:
         word = any_word(server.model)
-        _forced[server] = server.generate(PROMPT, REPEATS, **bias(word.token)).text.split() == [word.text] * REPEATS
-    if not _forced[server]:
+        server.obeys_bias = server.generate(PROMPT, REPEATS, **bias(word.token)).text.split() == [word.text] * REPEATS
+    if not server.obeys_bias:
         raise Skip("logit_bias does not make the server write a token: it ignores that field, or runs another model")
     return server.generate(prompt, REPEATS, **bias(token), **options)
 

@@ -111,7 +111,8 @@ def trailing_assistant(server: Server) -> Findings:
 @probe("server-prompt", "the usage of a batch")
 def batch_usage(server: Server) -> Findings:
     prompts = [QUESTION, TEXTS[0]]
-    together, *apart = (server.generate(prompt, 1).prompt_count for prompt in (prompts, *prompts))
+    together = server.generate(prompts, 1).prompt_count
+    apart = [server.generate(prompt, 1).prompt_count for prompt in prompts]
     if not (together and all(apart)):
         raise Skip("the server reports no usage")
     if together != (total := sum(filter(None, apart))):

@@ -18,9 +18,10 @@ def overlong(server: Server) -> Findings:
     window = _window(server)
     if window > _LONGEST_WINDOW:
         raise Skip(f"filling a window of {window:,} tokens would be too much work for the server")
-    sent = window + _BEYOND
+    sent, word = window + _BEYOND, f" {any_word(server.model).text}"
+    server.generate(word, 1)  # So a refusal can only be for the length.
     try:
-        ran = server.generate(f" {any_word(server.model).text}" * sent, 1).prompt_count
+        ran = server.generate(word * sent, 1).prompt_count
     except Refused:
         return
     if ran is None:
@@ -38,7 +39,9 @@ def overlong(server: Server) -> Findings:
 @probe("server-truncation", "/detokenize of an id beyond the vocabulary")
 def unknown_id(server: Server) -> Findings:
     """Never in a prompt, where on a GPU such an id can take a server down."""
-    server.ask("/detokenize", {"tokens": [any_word(server.model).token]})
+    word = any_word(server.model)
+    if word.text not in str(server.ask("/detokenize", {"tokens": [word.token]})):
+        raise Skip("the server's /detokenize does not spell this model's ids")
     try:
         server.ask("/detokenize", {"tokens": [_NO_ID]})
         fault, actual = "drops an id that the vocabulary lacks, so wrong ids go unnoticed", "an answer"

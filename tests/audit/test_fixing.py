@@ -1,0 +1,112 @@
+"""`--fix`: the new folder passes, the source is untouched, and transformers agrees."""
+
+import json
+
+import pytest
+from planted import CHATML, END, ROLE_IDS, START, TEXT_END, TURNS, WRONG_EOS, adding_bos, checked, found, write_model
+from vocabularies import user
+
+from tokenseam import Codec
+from tokenseam.audit.findings import Report
+from tokenseam.audit.fixing import write_fixed
+from tokenseam.audit.probes import run_probes
+from tokenseam.audit.subject import open_subject
+
+MENDABLE = {
+    "eos-end-of-turn": WRONG_EOS,
+    "eos-conflict": {"generation_config": {"eos_token_id": TEXT_END}},
+    "eos-missing": {"eos_token": "</s>"},
+    "bos-doubled": {"chat_template": "{{ bos_token * 2 }}" + CHATML + "\n"},
+    "bos-missing": {"tokenizer": adding_bos()},
+    "template-missing": ROLE_IDS | {"chat_template": None},
+    "template-format": ROLE_IDS,
+    "template-error": ROLE_IDS | {"chat_template": "{% if"},
+    "template-generation-prompt": {"chat_template": TURNS},
+}
+
+
+def fixed(model, folder, eos_token=None, **options):
+    subject = open_subject(str(model), eos_token=eos_token, **options)
+    return write_fixed(subject, run_probes(Report(), "model", subject), folder, eos_token, set())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("code", MENDABLE)
+def test_a_fault_is_mended_in_the_new_folder_only(tmp_path, code):
+    model = write_model(tmp_path / "model", **MENDABLE[code])
+    before, result = contents(model), fixed(model, tmp_path / "new")
+    report = checked(tmp_path / "new")
+    assert (code in report.passed, report.fails(strict=False), result.mended) == (True, False, [code])
+    assert result.left == sorted({each.code for each in report.findings})
+    assert "\n+" in result.diff
+    assert contents(model) == before
+
+
+def test_transformers_reads_what_is_written(tmp_path, other_loaders):
+    from transformers import AutoTokenizer, GenerationConfig
+
+    for code, changes in MENDABLE.items():
+        fixed(write_model(tmp_path / code, **changes), new := tmp_path / f"new-{code}")
+        codec, tokenizer = Codec.load(new), AutoTokenizer.from_pretrained(new)
+        ids = tokenizer.apply_chat_template(user("the fox"), add_generation_prompt=True)["input_ids"]
+        assert ids == codec.encode_chat(user("the fox"))
+        assert set(GenerationConfig.from_pretrained(new).eos_token_id) == codec.stop_token_ids
+
+
+def test_the_mended_templates_write_what_the_healthy_one_does(tmp_path):
+    healthy = Codec.load(write_model(tmp_path / "healthy")).encode_chat(user("hi"))
+    for code, start in {"template-generation-prompt": [], "bos-doubled": [TEXT_END], "bos-missing": [TEXT_END]}.items():
+        fixed(write_model(tmp_path / code, **MENDABLE[code]), tmp_path / f"new-{code}")
+        assert Codec.load(tmp_path / f"new-{code}").encode_chat(user("hi")) == start + healthy
+
+
+def test_only_the_change_shows_and_all_else_is_kept(tmp_path):
+    model = write_model(tmp_path / "model", **WRONG_EOS | {"generation_config": {"eos_token_id": 0, "top_k": 7}})
+    diff = fixed(model, tmp_path / "new").diff
+    assert "tokenizer_config" not in diff
+    written = json.loads((tmp_path / "new/generation_config.json").read_text())
+    assert written == {"eos_token_id": [END, TEXT_END], "pad_token_id": END, "top_k": 7}
+    assert (tmp_path / "new/chat_template.jinja").read_text() == CHATML
+
+
+def test_a_given_template_and_eos_are_written_down(tmp_path):
+    bare = {"config": {"eos_token_id": None}, "generation_config": {"eos_token_id": None}}
+    model = write_model(tmp_path / "model", **bare, eos_token=None, chat_template=None)
+    assert fixed(model, tmp_path / "first").left == ["eos-missing"]
+    fixed(model, tmp_path / "new", ["<|endoftext|>"], chat_template="chatml")
+    assert checked(tmp_path / "new").findings == []
+    assert Codec.load(tmp_path / "new").stop_token_ids == {TEXT_END, END}
+
+
+def test_what_cannot_be_mended_holds_up_nothing_else(tmp_path):
+    model = write_model(tmp_path / "model", adding_bos(), bos_token="<|im_start|>")
+    (model / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    result = fixed(model, tmp_path / "new")
+    assert (result.mended, "eos-missing" in result.left) == (["bos-missing"], True)
+    assert Codec.load(tmp_path / "new").encode_chat(user("hi"))[:2] == [TEXT_END, START]
+
+
+def test_named_templates_are_kept(tmp_path):
+    named = [{"name": "default", "template": TURNS}, {"name": "rag", "template": "rag" + CHATML}]
+    fixed(write_model(tmp_path / "model", chat_template=named), tmp_path / "new")
+    assert checked(tmp_path / "new").findings == []
+    assert Codec.load(tmp_path / "new", "rag").render_chat(user("hi")).startswith("rag")
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("phi-3-mini", "eos-end-of-turn"),
+        ("yi-6b-chat", "eos-conflict"),
+        ("qwen-7b-chat", "eos-missing"),
+        ("baichuan2-13b-chat", "template-missing"),
+    ],
+)
+def test_real_models(shared, tmp_path, name, code):
+    model = shared / "tokenizers" / name
+    assert fixed(model, tmp_path).mended == [code]
+    assert not any(each.startswith("error") or each.endswith(code) for each in found(checked(tmp_path)))
+    assert Codec.load(tmp_path).stop_token_ids == Codec.load(model).stop_token_ids

@@ -1,0 +1,262 @@
+"""Each fault, planted in a model that is otherwise found healthy, gives its code and no other."""
+
+import json
+import sys
+
+import pytest
+from gguf_models import sentencepiece_metadata, write_gguf
+from numpy import float32, zeros
+from planted import (
+    CHATML,
+    END,
+    ROLE_IDS,
+    TEXT_END,
+    TURNS,
+    WRONG_EOS,
+    adding_bos,
+    checked,
+    edit_tokenizer,
+    finding,
+    found,
+    sides,
+    swap_two_words,
+    write_model,
+)
+from safetensors.numpy import save_file
+from tokenizers import normalizers, pre_tokenizers
+from vocabularies import byte_level_tokenizer, write_sentencepiece
+
+from tokenseam.audit.probes import probes_of
+
+NO_EOS = {"config": {"eos_token_id": None}, "generation_config": {"eos_token_id": None}, "eos_token": None}
+BOS = "{{ bos_token }}"
+PROMPT = "{{% if add_generation_prompt %}}{}{{% endif %}}".format
+
+
+def skipping(role):
+    return CHATML.replace("in messages", f"in messages if m.role != '{role}'")
+
+
+def changed(**steps):
+    tokenizer = byte_level_tokenizer()
+    for name, step in steps.items():
+        setattr(tokenizer, name, step)
+    return tokenizer
+
+
+PLANTED = {
+    "BOS twice in the template": ({"chat_template": BOS * 2 + CHATML}, {"error bos-doubled"}),
+    "BOS from both": (
+        {"tokenizer": adding_bos(), "chat_template": BOS + CHATML},
+        {"warning bos-doubled", "warning ban-special-tokens"},
+    ),
+    "BOS in text only": ({"tokenizer": adding_bos()}, {"warning bos-missing", "warning ban-special-tokens"}),
+    "BOS in chats only": ({"chat_template": BOS + CHATML}, {"warning bos-missing"}),
+    "BOS asked for and not added": ({"add_bos_token": True}, {"warning bos-missing"}),
+    "no EOS": (NO_EOS | {"chat_template": None}, {"error eos-missing", "note template-missing"}),
+    "an EOS id beyond the vocabulary": ({"generation_config": {"eos_token_id": [END, 999]}}, {"error eos-missing"}),
+    "an EOS that is no token": ({"eos_token": "</s>"}, {"error eos-missing"}),
+    "two EOS": ({"generation_config": {"eos_token_id": TEXT_END}}, {"warning eos-conflict"}),
+    "another end of turn": (WRONG_EOS, {"error eos-end-of-turn"}),
+    "a base model": ({"chat_template": None}, {"note template-missing"}),
+    "a chat model without a template": (ROLE_IDS | {"chat_template": None}, {"error template-missing"}),
+    "bad Jinja": ({"chat_template": "{% for %}"}, {"error template-error"}),
+    "a template that is no text": ({"chat_template": 7}, {"error template-error"}),
+    "a template that fails on a second turn": (
+        {"chat_template": "{{ x.y if messages | length > 2 }}" + CHATML},
+        {"error template-error"},
+    ),
+    "no system message": ({"chat_template": skipping("system")}, {"error template-drops-message"}),
+    "no tool message": ({"chat_template": skipping("tool")}, {"warning template-drops-message"}),
+    "another model's markers": (
+        {"chat_template": CHATML.replace("<|im_start|>", "<start_of_turn>").replace("<|im_end|>", "<end_of_turn>")},
+        {"error template-unknown-marker"},
+    ),
+    "role markers as text": (
+        {"chat_template": CHATML.replace("<|im_start|>", "<|role|>")},
+        {"warning template-unknown-marker"},
+    ),
+    "a prompt for another role": (
+        {"chat_template": TURNS + PROMPT("<|im_start|>model\n")},
+        {"error template-generation-prompt"},
+    ),
+    "a prompt with a newline more": (
+        {"chat_template": TURNS + PROMPT("<|im_start|>assistant\n\n")},
+        {"warning template-generation-prompt"},
+    ),
+    "no generation prompt": ({"chat_template": TURNS}, {"error template-generation-prompt"}),
+    "another format than the declared one": (ROLE_IDS, {"error template-format"}),
+    "a dummy space": (
+        {"tokenizer": changed(normalizer=normalizers.Prepend(" "))},
+        {"warning pair-split"},
+    ),
+    "a normalizer that loses text": ({"tokenizer": changed(normalizer=normalizers.Lowercase())}, {"warning roundtrip"}),
+    "an added token under another id": (
+        {"added_tokens_decoder": {"5": {"content": "<|im_end|>"}}},
+        {"error tokenizer-mismatch"},
+    ),
+    "a short embedding table": ({"config": {"vocab_size": 300}}, {"error vocab-size"}),
+}
+
+
+def test_the_healthy_twin_passes_every_probe_that_can_run(tmp_path):
+    """Its pad is its EOS, its embedding table is padded, and its generation_config.json lists an EOS more."""
+    report = checked(write_model(tmp_path))
+    assert report.findings == []
+    assert report.skipped == [("tokenizer-mismatch", "AutoTokenizer", "transformers is not installed")]
+    assert {*report.passed, "tokenizer-mismatch"} == {each.code for each in probes_of("model")}
+    assert "tokenizer-mismatch" not in report.passed
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_found(tmp_path, name):
+    changes, codes = PLANTED[name]
+    assert found(checked(write_model(tmp_path, **changes))) == codes
+
+
+def test_every_code_is_planted():
+    planted = {each.split()[-1] for _, codes in PLANTED.values() for each in codes}
+    assert planted >= {each.code for each in probes_of("model")}
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ raise_exception('no') if messages[0].role == 'system' }}" + CHATML,
+        TURNS + PROMPT("<|im_start|>assistant\n<think>\n"),
+        TURNS + "<|im_start|>assistant",
+        "{{ strftime_now('%H:%M:%S.%f') }}[INST]" + CHATML,
+    ],
+    ids=["refuses a role", "opens reasoning", "always prompts", "writes the time and plain brackets"],
+)
+def test_these_templates_are_sound(tmp_path, template):
+    assert checked(write_model(tmp_path, chat_template=template)).findings == []
+
+
+def test_a_prompt_that_ends_inside_the_replys_first_token(tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens([" Hello"])
+    spaced = CHATML.replace("}}\n{{", "}}: {{").replace("assistant\n", "assistant: ")
+    assert found(checked(write_model(tmp_path, tokenizer, chat_template=spaced))) == {
+        "warning template-generation-prompt"
+    }
+    assert (
+        checked(write_model(tmp_path, tokenizer, chat_template=spaced.replace("assistant: ", "assistant:"))).findings
+        == []
+    )
+
+
+def test_two_copies_of_the_template_must_agree(tmp_path):
+    (write_model(tmp_path) / "chat_template.jinja").write_text("{# The same, with a comment. #}" + CHATML)
+    assert checked(tmp_path).findings == []
+    (tmp_path / "chat_template.jinja").write_text("Be kind." + CHATML)
+    assert found(checked(tmp_path)) == {"warning template-format"}
+
+
+def test_a_given_template_is_what_gets_checked(tmp_path):
+    model, given = write_model(tmp_path / "model"), tmp_path / "given.jinja"
+    for source, codes in {
+        CHATML: set(),
+        "{% if": {"error template-error"},
+        "Hm." + CHATML: {"warning template-format"},
+    }.items():
+        given.write_text(source)
+        assert found(checked(model, chat_template=str(given))) == codes
+
+
+def test_a_second_vocabulary_file_must_agree(tmp_path):
+    write_model(tmp_path, tokenizer_class="GPT2Tokenizer")
+    byte_level_tokenizer().model.save(str(tmp_path))
+    assert checked(tmp_path).findings == []
+
+    merges = (tmp_path / "merges.txt").read_text()
+    (tmp_path / "merges.txt").write_text(merges.replace("\nĠt he\n", "\n").replace("\nĠ the\n", "\n"))
+    expected, actual = sides(checked(tmp_path), "tokenizer-mismatch")
+    assert len(expected) < len(actual)
+
+    edit_tokenizer(tmp_path, swap_two_words)
+    assert "spell 2 ids differently" in finding(checked(tmp_path), "tokenizer-mismatch").message
+
+
+def test_a_second_vocabulary_that_cannot_be_read_is_skipped(tmp_path):
+    (write_model(tmp_path) / "tokenizer.model").write_text("version https://git-lfs")
+    assert any("git lfs pull" in each.reason for each in checked(tmp_path).skipped)
+
+
+def test_a_conversion_beside_the_model_must_agree(tmp_path):
+    write_gguf(write_model(tmp_path) / "model.gguf", sentencepiece_metadata({"a": 1, "b": 1}))
+    assert "model.gguf spell" in finding(checked(tmp_path), "tokenizer-mismatch").message
+
+
+def test_the_least_input_is_shown(tmp_path):
+    report = checked(write_model(tmp_path, changed(normalizer=normalizers.Replace("größ", "gross"))))
+    assert finding(report, "roundtrip").evidence.input == "'größ'"
+
+
+def test_the_weights_outrank_the_config_on_the_embedding_table(tmp_path):
+    write_model(tmp_path, config={"vocab_size": 10})
+    for rows, codes in ((384, set()), (300, {"error vocab-size"})):
+        save_file({"model.embed_tokens.weight": zeros((rows, 2), float32)}, tmp_path / "model.safetensors")
+        assert found(checked(tmp_path)) == codes
+
+
+def test_a_gguf_files_embedding_table_is_measured(tmp_path):
+    for rows, is_short in ((5, False), (4, True)):
+        tensors = {"token_embd.weight": zeros((rows, 32), float32)}
+        path = write_gguf(tmp_path / f"{rows}.gguf", sentencepiece_metadata({"a": 1, "b": 1}), tensors)
+        assert ("error vocab-size" in found(checked(path))) == is_short
+
+
+def test_what_needs_an_encoder_is_skipped_without_llama_cpp(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    metadata = sentencepiece_metadata({"a": 1}, eos_token_id=2) | {"tokenizer.chat_template": CHATML}
+    report = checked(write_gguf(tmp_path / "model.gguf", metadata))
+    assert found(report) == {"error template-unknown-marker"}
+    reasons = {each.code: each.reason for each in report.skipped}
+    assert all("llamacpp" in reasons[code] for code in ("pair-split", "bos-doubled", "ban-special-tokens", "roundtrip"))
+
+
+def test_pair_split_goes_by_behaviour(tmp_path):
+    for dummy_space in (True, False):
+        folder = write_sentencepiece(tmp_path / str(dummy_space), dummy_space=dummy_space)
+        assert ("warning pair-split" in found(checked(folder))) == dummy_space
+
+
+def test_an_adapter_is_checked_with_its_base(tmp_path):
+    base, adapter = write_model(tmp_path / "base"), tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    assert checked(adapter).findings == []
+    (adapter / "generation_config.json").write_text('{"eos_token_id": 0}')
+    assert found(checked(adapter)) == {"warning eos-conflict"}
+
+
+def test_auto_tokenizer_is_compared(tmp_path, other_loaders):
+    """For some classes it builds a pre-tokenizer of its own, and drops the file's."""
+    steps = [pre_tokenizers.Split("h", "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    tokenizer = changed(pre_tokenizer=pre_tokenizers.Sequence(steps))
+    report = checked(write_model(tmp_path, tokenizer))
+    assert (report.findings, report.skipped) == ([], [])
+    report = checked(write_model(tmp_path, tokenizer, tokenizer_class="GPT2Tokenizer"))
+    assert found(report) == {"warning tokenizer-mismatch"}
+
+
+def test_a_models_own_code_is_not_run(tmp_path, other_loaders):
+    write_model(tmp_path, auto_map={"AutoTokenizer": ["own.Own", None]}, tokenizer_class="Own")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert "own code" in checked(tmp_path).skipped[0].reason
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_exported_tokenizer_is_run(tmp_path, other_loaders):
+    convert = pytest.importorskip("openvino_tokenizers").convert_tokenizer
+    from openvino import save_model
+    from transformers import AutoTokenizer
+
+    def export(tokenizer):
+        loaded = AutoTokenizer.from_pretrained(write_model(tmp_path / "source", tokenizer))
+        save_model(convert(loaded), write_model(tmp_path / "ir") / "openvino_tokenizer.xml")
+        return checked(tmp_path / "ir")
+
+    assert export(byte_level_tokenizer()).findings == []
+    assert "openvino_tokenizer.xml gives other ids" in finding(export(adding_bos()), "tokenizer-mismatch").message

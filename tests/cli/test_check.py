@@ -1,0 +1,132 @@
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from gguf_models import write_gguf_model
+from planted import WRONG_EOS, write_model
+from serving import serve_pipeline
+from tiny_model import write_tiny_llama
+
+from tokenseam.audit.probes import all_codes
+from tokenseam.checkpoint.files import find_checkpoint
+from tokenseam.pipeline import load_pipeline
+
+
+@pytest.fixture(autouse=True)
+def _base_install(monkeypatch):
+    monkeypatch.setattr("tokenseam.audit.model.loaders.find_spec", lambda name: None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "statuses"),
+    [({}, (0, 0)), ({"chat_template": None}, (0, 0)), ({"add_bos_token": True}, (0, 1)), (WRONG_EOS, (1, 1))],
+    ids=["nothing", "note", "warning", "error"],
+)
+def test_the_exit_status_without_and_with_strict(command, tmp_path, changes, statuses):
+    model = write_model(tmp_path / "model", **changes)
+    assert (command("check", model).status, command("check", model, "--strict").status) == statuses
+
+
+def test_a_finding_shows_its_tokens_side_by_side(command, tmp_path):
+    out = command("check", write_model(tmp_path / "model", **WRONG_EOS)).out
+    assert out.startswith("error: eos-end-of-turn\n")
+    assert "  expected  0 '<|endoftext|>'  2 '<|im_end|>'\n  actual    0 '<|endoftext|>'\n" in out
+    assert "skipped     tokenizer-mismatch (AutoTokenizer): transformers is not installed\n" in out
+    assert out.endswith("1 error, 0 warnings, 0 notes, 1 probe skipped\n")
+
+
+def test_json(command, tmp_path):
+    report = json.loads(command("check", write_model(tmp_path / "model", **WRONG_EOS), "--json").out)
+    (finding,) = report["findings"]
+    assert list(finding) == ["code", "severity", "message", "evidence", "fix"]
+    assert finding["evidence"]["actual"] == {"token_ids": [0], "tokens": ["<|endoftext|>"]}
+    assert [list(each) for each in report["skipped"]] == [["code", "probe", "reason"]]
+    assert "pair-split" in report["passed"]
+
+
+def test_a_skipped_code_neither_fails_nor_passes(command, tmp_path):
+    model = write_model(tmp_path / "model", **WRONG_EOS)
+    status, out, _ = command("check", model, "--skip", "eos-end-of-turn", "--json")
+    assert (status, "eos-end-of-turn" in json.loads(out)["passed"], "left out by --skip" in out) == (0, False, True)
+    assert command("check", model, "--skip", "eos").refused("choose from against-chat")
+
+
+def test_fix_shows_the_diff_and_its_folder_passes(command, tmp_path):
+    model, new = write_model(tmp_path / "model", **WRONG_EOS), tmp_path / "new"
+    status, out, _ = command("check", model, "--fix", new)
+    assert (status, '-  "eos_token_id": 0,\n' in out, "mended      eos-end-of-turn\n" in out) == (1, True, True)
+    assert command("check", new, "--strict", "--against", model).status == 0
+    assert command("check", model, "--fix", new).refused("exists already")
+    assert command("check", model, "--fix", model / "new").refused("inside the model")
+    assert command("check", model, "--fix", new / "config.json" / "below").refused("give --fix another folder")
+    assert json.loads(command("check", model, "--fix", tmp_path / "more", "--json").out)["fixed"]["left"] == []
+
+
+def test_our_own_server_with_a_real_runtime_has_no_fault(command, tmp_path):
+    model = write_tiny_llama(write_model(tmp_path / "model"), 384)
+    with serve_pipeline(load_pipeline(model)) as served:
+        status, out, _ = command("check", model, "--server", served.url, "--strict", "--json")
+    assert (status, {"server-prompt", "server-eos", "server-control-text"} <= set(json.loads(out)["passed"])) == (
+        0,
+        True,
+    )
+
+
+def test_a_models_text_cannot_drive_the_terminal(command, tmp_path):
+    out = command("check", write_model(tmp_path / "model", chat_template="{{ raise_exception('\x1b[2J') }}")).out
+    assert ("\x1b" in out, "\\x1b[2J" in out) == (False, True)
+
+
+@pytest.mark.parametrize("name", ["config", "generation_config", "tokenizer_config", "tokenizer"])
+def test_broken_json_is_refused(command, tmp_path, name):
+    (write_model(tmp_path / "model") / f"{name}.json").write_text('{"a": ')
+    assert command("check", tmp_path / "model").refused(f"{name}.json")
+
+
+def test_a_gguf_file_that_is_cut_short_is_refused(command, byte_model, tmp_path):
+    whole = write_gguf_model(byte_model, tmp_path / "whole.gguf")
+    assert command("check", whole, "--against", byte_model).status == 0
+    assert command("check", whole, "--fix", tmp_path / "new").refused("mend its source")
+    for size in (1000, whole.stat().st_size - 1000):
+        (tmp_path / "cut.gguf").write_bytes(whole.read_bytes()[:size])
+        assert command("check", tmp_path / "cut.gguf").refused("not a whole GGUF file")
+
+
+def test_no_weights_are_fetched(command, tmp_path, monkeypatch):
+    local, fetched = find_checkpoint(write_model(tmp_path / "model")), []
+
+    def on_the_hub(files):
+        hub = replace(local, name="a/b", files=files, locate=lambda file: fetched.append(file) or local.locate(file))
+        monkeypatch.setattr("tokenseam.audit.subject.open_model", lambda *_: replace(hub, commit="0" * 40))
+
+    on_the_hub(local.files | {"model.safetensors", "q4.gguf"})
+    assert command("check", "a/b", "--fix", tmp_path / "new").status == 0
+    on_the_hub(frozenset(["q4.gguf"]))
+    assert command("check", "a/b").refused("hf download a/b q4.gguf")
+    assert set(fetched) == local.files
+
+
+def test_wrong_calls(command, byte_model):
+    assert command("check", byte_model, "--server-model", "a").refused("add --server")
+    assert command("check", byte_model, "--server", "localhost").refused("http://host:8000")
+    assert command("check", byte_model, "--against", "./nowhere").refused("no model at")
+
+
+def test_the_base_install_imports_no_runtime(byte_model):
+    script = (
+        "import atexit, sys; sys.modules['transformers'] = None; atexit.register(lambda: print(*sys.modules)); "
+        "from tokenseam.cli import main; main()"
+    )
+    done = subprocess.run([sys.executable, "-c", script, "check", byte_model], capture_output=True, text=True)
+    assert (done.returncode, "transformers is not installed" in done.stdout) == (0, True)
+    assert not {"openvino", "torch", "httpx", "fastapi", "gguf"} & set(done.stdout.splitlines()[-1].split())
+
+
+def test_the_manual_has_every_code_and_no_other():
+    page = (Path(__file__).parents[2] / "docs/check.md").read_text()
+    tables = page.partition("\n## Codes\n")[2].partition("\n## ")[0]
+    assert sorted(re.findall(r"^\| `([a-z-]+)` \|", tables, re.MULTILINE)) == all_codes()
