@@ -1,3 +1,4 @@
+import socket
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -39,6 +40,15 @@ def test_each_worker_gets_a_gpu_or_its_part_of_the_cores():
         plan([{"CPU": 8}], 3, threads=4)
 
 
+def test_an_address_where_nothing_listens_is_refused(byte_folder):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for address in (f"127.0.0.1:{deaf.getsockname()[1]}", "127.0.0.1"):
+            options = {"model": str(byte_folder)}
+            with pytest.raises(TokenseamError, match="cannot reach Ray"), ray_subject(options, 1, address):
+                pass
+
+
 def test_two_workers_give_the_local_results_though_one_is_killed(byte_folder, example, caplog):
     settings = Settings()
     prompts = [(Source("task", n), f"{n} is", SamplingParams(seed=n, max_tokens=4)) for n in range(4)]
@@ -47,17 +57,19 @@ def test_two_workers_give_the_local_results_though_one_is_killed(byte_folder, ex
         examiner = Examiner(subject, progress=False)
         return grade([QuestionSuite(example, settings)], examiner, settings, True), examiner.generate(prompts)
 
+    earlier = psutil.Process().children(recursive=True)
     with ray_subject({"model": str(byte_folder), "dtype": "float32", "threads": 1}, 2, None) as subject:
-        started = psutil.Process().children(recursive=True)
-        workers = [each for each in started if each.status() != "zombie" and "ray::_Worker" in each.cmdline()[0]]
+        started = {
+            each: " ".join(each.cmdline())
+            for each in psutil.Process().children(recursive=True)
+            if each not in earlier and each.status() != psutil.STATUS_ZOMBIE
+        }
+        workers = [each for each, command in started.items() if command.startswith("ray::_Worker")]
         assert len(workers) == 2
-        sockets = [socket for each in started if each.status() != "zombie" for socket in each.net_connections()]
-        hosts = {end.ip.removeprefix("::ffff:") for socket in sockets for end in (socket.laddr, socket.raddr) if end}
-        assert {"127.0.0.1"} <= hosts <= {"127.0.0.1", "::1"}
+        ends = [end for each in started for link in each.net_connections() for end in (link.laddr, link.raddr) if end]
+        assert {"127.0.0.1"} <= {end.ip.removeprefix("::ffff:") for end in ends} <= {"127.0.0.1", "::1"}
         assert {each.environ()["RAY_USAGE_STATS_ENABLED"] for each in started if each.name() == "raylet"} == {"0"}
-        assert not any(
-            "dashboard.py" in word for each in started if each.status() != "zombie" for word in each.cmdline()
-        )
+        assert not any("dashboard.py" in command for command in started.values())
 
         def answer_and_kill(work, on_progress):
             for answer in subject.answer(work, on_progress):

@@ -50,14 +50,14 @@ def with_lm_eval_flags(command: Callable[..., None]) -> Callable[..., None]:
     return merged
 
 
+def _compared(text: str) -> Any:
+    return model_option(metavar="NAME", help=f"{text} Repeat it to compare.", show_default="auto")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ComparedModels(ModelOptions):
-    backend: Annotated[  # type: ignore[assignment]
-        list[str] | None, model_option(help=f"{BACKENDS} Repeat it to compare.", show_default="auto")
-    ] = None
-    dtype: Annotated[  # type: ignore[assignment]
-        list[str] | None, model_option(help=f"{DTYPES} Repeat it to compare.", show_default="auto")
-    ] = None
+    backend: Annotated[list[str] | None, _compared(BACKENDS)] = None  # type: ignore[assignment]
+    dtype: Annotated[list[str] | None, _compared(DTYPES)] = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,8 +44,8 @@ def difference_interval(tasks: Sequence[Paired], by_size: bool, difference: floa
     if len(tasks) == 1:
         return _task_interval(tasks[0])
     if by_size and all(task.aggregate is None for task in tasks):
-        pooled = [[value for task in tasks for value in task[side]] for side in (0, 1)]
-        return _task_interval(Paired(pooled[0], pooled[1], None))
+        before = [value for task in tasks for value in task.before]
+        return _task_interval(Paired(before, [value for task in tasks for value in task.after], None))
     weights = [len(task.before) if by_size else 1 for task in tasks]
     halves = []
     for task, weight in zip(tasks, weights, strict=True):

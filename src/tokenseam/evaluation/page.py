@@ -91,7 +91,7 @@ def _measure_rows(evaluation: Evaluation, at: int) -> Iterator[_Html]:
     name = _tag("th", measure.name, _tag("small", measure.title, direction), rowspan=len(runs), scope="rowgroup")
     for index, (run, (score, interval), change) in enumerate(zip(runs, scores, [None, *changes], strict=True)):
         cells = [
-            _tag("td", _swatch(index), run.label),
+            _tag("td", _swatch(index), run.label, class_="label"),
             _figure(number(score), wording.span(interval)),
             _tag("td", _bar(score, interval, axis, index), class_="chart"),
         ]
@@ -151,7 +151,7 @@ def _swatch(index: int) -> _Html:
 
 def _run(run: Run, comparison: Comparison | None, index: int) -> _Html:
     config = run.results["config"]
-    facts = {name: str(config[key]) for key, name in _FACTS.items() if config[key]}
+    facts = {name: config[key][: 16 if key.endswith("sha256") else None] for key, name in _FACTS.items() if config[key]}
     ids = []
     if comparison:
         ids.append(_tag("li", wording.ids_note(comparison), class_="alarm" if comparison.first_difference else ""))

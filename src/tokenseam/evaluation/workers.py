@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import socket
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.engine.prefix_tree import shared_length
@@ -25,6 +27,7 @@ SHARES_PER_WORKER = 4
 SHARES_AT_ONCE = 2
 # For each worker, with no share finished in between.
 MAX_LOSSES = 3
+CONNECT_SECONDS = 15
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +155,8 @@ class _Pool:
 
 @contextmanager
 def _connected(address: str | None, cores: int) -> Iterator[Any]:
-    settings = {"RAY_USAGE_STATS_ENABLED": "0"}
+    # The second keeps lm-eval from forking to resample, which Ray's threads and signal handlers do not bear.
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "DISABLE_MULTIPROC": "1"}
     if address is None:
         # Despite its name, this is what keeps Ray's servers on the loopback interface, on Linux too.
         settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -166,8 +170,10 @@ def _connected(address: str | None, cores: int) -> Iterator[Any]:
                 local.enter_context(patch("ray._private.node.Node.start_api_server"))
                 options = {"include_dashboard": False, "num_cpus": max(cores, os.cpu_count() or 1)}
             try:
+                if address not in (None, "auto"):
+                    _knock(str(address))
                 ray.init(address or "local", logging_level=logging.ERROR, **options)
-            except (ConnectionError, ValueError) as error:
+            except (OSError, ValueError) as error:
                 raise TokenseamError(
                     f"cannot reach Ray at {address or 'this machine'} ({first_line(error)}): check that it runs, "
                     "and give --ray-address its head's HOST:PORT"
@@ -176,6 +182,14 @@ def _connected(address: str | None, cores: int) -> Iterator[Any]:
             yield ray
         finally:
             ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try for many minutes, and not stop at Ctrl-C."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if not (parts.hostname and parts.port):
+        raise ValueError("it names no host and port")
+    socket.create_connection((parts.hostname, parts.port), timeout=CONNECT_SECONDS).close()
 
 
 def _plan(ray: Any, count: int | None, options: Mapping[str, Any]) -> tuple[int, dict[str, int]]:
