@@ -24,6 +24,7 @@ BENCHMARKS = {
     "quantization": [],
     "ban_leaks": [],
     "text": [],
+    "check": [],
     "streaming": [],
     "server_load": [],
     "server_throughput": [],
