@@ -3,6 +3,7 @@
 startup: from the command to its first request, against the `lm_eval` command, each on a second run.
 gsm8k:   generation against lm-eval's hf backend at each of several batch sizes. The lowest ratio is the one to quote.
 memory:  what the engine takes to score a tenth of MMLU and all of it, on a tiny random model with --model's vocabulary.
+         The process also grows by the kernels that OpenVINO keeps for each shape of batch, until its caches are full.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -104,9 +106,9 @@ def gsm8k(args):
 
 
 def memory_of(folder, task, settings, threads):
-    """The documents, how far the process grew while the engine answered them, and its size then."""
+    """The documents, the most that the engine held to answer them, how far the process grew, and its size then."""
     subject = local_subject(LLM(folder, dtype="float32", threads=threads, cache_size=TINY_CACHE_GIB))
-    process, sizes, documents = psutil.Process(), [], []
+    process, sizes, documents, held = psutil.Process(), [], [], []
 
     def answer(work, on_progress):
         # The answers get their room beforehand, and what encoding has freed goes back, or it would hide growth.
@@ -115,13 +117,16 @@ def memory_of(folder, task, settings, threads):
         if sys.platform == "linux":
             ctypes.CDLL(None).malloc_trim(0)
         sizes.append(process.memory_info().rss)
+        tracemalloc.start()
         for index, answered in subject.answer(work, lambda _: sizes.append(process.memory_info().rss)):
             scores[index, : len(answered)] = answered
+        held.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
         documents.append(len(work))
         return ((index, scores[index, : each.size].tolist()) for index, each in enumerate(work))
 
     TaskSuite([task], settings).grade(Examiner(replace(subject, answer=answer), progress=False), keep_samples=False)
-    return sum(documents), max(sizes) - sizes[0], max(sizes)
+    return sum(documents), max(held) / MIB, (max(sizes) - sizes[0]) / MIB, max(sizes) / MIB
 
 
 def memory(args):
@@ -136,10 +141,11 @@ def memory(args):
         for limit in (0.1, None):
             settings = Settings(limit=limit, num_fewshot=args.memory_shots, data=args.data)
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-                count, growth, size = fresh.submit(memory_of, folder, args.memory_task, settings, args.threads).result()
+                measured = fresh.submit(memory_of, folder, args.memory_task, settings, args.threads)
+            count, held, growth, size = measured.result()
             print(
-                f"{args.memory_task}, {args.memory_shots}-shot, {count:,} documents: the engine took "
-                f"{growth / MIB:.0f} MiB; the process, with the documents and their ids, {size / MIB:.0f} MiB",
+                f"{args.memory_task}, {args.memory_shots}-shot, {count:,} documents: the engine held {held:.1f} MiB "
+                f"at most; meanwhile the process grew by {growth:.0f} MiB, to {size:.0f} MiB",
                 flush=True,
             )
 
