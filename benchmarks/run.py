@@ -19,6 +19,8 @@ import psutil
 BENCHMARKS = {
     "score_parity": ["data"],
     "scoring": ["data"],
+    "evaluation": ["data"],
+    "pair_encoding": ["data"],
     "generation": ["ir"],
     "decoding": ["ir"],
     "quantization": [],

@@ -112,8 +112,8 @@ class Graph:
     def _matrix(self, part: str, layer: int | None) -> Node:
         if self._int8:
             stored = self._int8.get(part, layer)
-            levels, zeros, scales = map(self._constant, [stored.levels, stored.zeros, stored.scales])
-            return op.multiply(op.subtract(op.convert(levels, ov.Type.f32), op.convert(zeros, ov.Type.f32)), scales)
+            levels, zeros = (op.convert(self._constant(each), ov.Type.f32) for each in (stored.levels, stored.zeros))
+            return op.multiply(op.subtract(levels, zeros), self._constant(stored.scales))
         matrix = op.convert(self._constant(self._parts.matrix(part, layer)), ov.Type.f32)
         # Without this mark the conversion is folded, and compiling holds every weight in float32.
         matrix.get_rt_info()["decompression_0"] = ""
