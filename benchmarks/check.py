@@ -6,12 +6,11 @@ Each run is a new process, timed from start to exit. The check's cannot import t
 in the base install. The warm-up round fills the Hub's cache, and the reported ones stay offline.
 """
 
-import argparse
 import os
 import subprocess
 import sys
 
-from harness import alternate, report, timed
+from harness import alternate, models_and_rounds, report, timed
 
 BASE_INSTALL = "sys.modules.update(dict.fromkeys(['transformers', 'torch', 'openvino_tokenizers']))"
 SCRIPTS = {
@@ -33,13 +32,10 @@ def in_new_process(script, model):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"], metavar="MODEL")
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    for model in arguments.models:
+    models, rounds = models_and_rounds(__doc__)
+    for model in models:
         contenders = {name: in_new_process(script, model) for name, script in SCRIPTS.items()}
-        report(f"check {model}", alternate(contenders, arguments.rounds))
+        report(f"check {model}", alternate(contenders, rounds))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,21 @@
 """Runs contenders in turn and prints ratios. Timings on a shared machine drift, so only neighbouring runs compare."""
 
+import argparse
 import os
 import statistics
 import time
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def models_and_rounds(description):
+    """The command line of a benchmark that takes only those."""
+    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
+    parser.add_argument("models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"], metavar="MODEL")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    return arguments.models, arguments.rounds
 
 
 def timed(work):

@@ -6,12 +6,11 @@ Each run is a new process, timed from before its first import. The warm-up round
 reported ones stay offline.
 """
 
-import argparse
 import os
 import subprocess
 import sys
 
-from harness import alternate, report
+from harness import alternate, models_and_rounds, report
 
 LOADERS = {
     "tokenseam": "from tokenseam import Codec; Codec.load(sys.argv[1]).encode('Hello')",
@@ -31,13 +30,10 @@ def in_new_process(loader, model):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"], metavar="MODEL")
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    for model in arguments.models:
+    models, rounds = models_and_rounds(__doc__)
+    for model in models:
         contenders = {name: in_new_process(loader, model) for name, loader in LOADERS.items()}
-        report(f"load {model}", alternate(contenders, arguments.rounds))
+        report(f"load {model}", alternate(contenders, rounds))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """`--fix`: the new folder passes, the source is untouched, and transformers agrees."""
 
 import json
+import shutil
+from functools import partial
 
 import pytest
 from planted import CHATML, END, ROLE_IDS, START, TEXT_END, TURNS, WRONG_EOS, adding_bos, checked, found, write_model
 from vocabularies import user
 
-from tokenseam import Codec
+from tokenseam import Codec, TokenseamError
 from tokenseam.audit.findings import Report
 from tokenseam.audit.fixing import write_fixed
 from tokenseam.audit.probes import run_probes
@@ -94,6 +96,34 @@ def test_named_templates_are_kept(tmp_path):
     fixed(write_model(tmp_path / "model", chat_template=named), tmp_path / "new")
     assert checked(tmp_path / "new").findings == []
     assert Codec.load(tmp_path / "new", "rag").render_chat(user("hi")).startswith("rag")
+
+
+def test_the_mend_holds_once_it_is_copied_over_templates_in_files(tmp_path, other_loaders):
+    from transformers import AutoTokenizer
+
+    model = write_model(tmp_path / "model", chat_template=None)
+    (model / "chat_template.jinja").write_text(TURNS)
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/rag.jinja").write_text("rag" + CHATML)
+    assert "rag" not in fixed(model, tmp_path / "new").diff
+    for folder in (tmp_path / "new", shutil.copytree(tmp_path / "new", model, dirs_exist_ok=True)):
+        assert checked(folder).findings == []
+        render = partial(AutoTokenizer.from_pretrained(folder).apply_chat_template, user("hi"), tokenize=False)
+        assert render(add_generation_prompt=True).endswith("assistant\n")
+        assert render(chat_template="rag").startswith("rag")
+
+
+def test_a_template_that_cannot_be_read_is_not_called_mended(tmp_path):
+    (write_model(tmp_path / "model") / "chat_template.jinja").write_text(CHATML, "utf-16")
+    result = fixed(tmp_path / "model", tmp_path / "new")
+    assert (result.mended, result.left) == ([], ["template-error"])
+
+
+def test_a_templates_name_is_no_path(tmp_path):
+    named = [{"name": name, "template": CHATML} for name in ("default", "../../outside")]
+    with pytest.raises(TokenseamError, match="rename it"):
+        fixed(write_model(tmp_path / "model", chat_template=named), tmp_path / "new")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Each fault, planted in a model that is otherwise found healthy, gives its code and no other."""
 
 import json
+import logging
 import sys
 
 import pytest
@@ -27,6 +28,7 @@ from tokenizers import normalizers, pre_tokenizers
 from vocabularies import byte_level_tokenizer, write_sentencepiece
 
 from tokenseam.audit.probes import probes_of
+from tokenseam.audit.subject import open_subject
 
 NO_EOS = {"config": {"eos_token_id": None}, "generation_config": {"eos_token_id": None}, "eos_token": None}
 BOS = "{{ bos_token }}"
@@ -198,6 +200,43 @@ def test_the_weights_outrank_the_config_on_the_embedding_table(tmp_path):
     for rows, codes in ((384, set()), (300, {"error vocab-size"})):
         save_file({"model.embed_tokens.weight": zeros((rows, 2), float32)}, tmp_path / "model.safetensors")
         assert found(checked(tmp_path)) == codes
+
+
+def test_a_stop_id_that_is_no_token_is_found_behind_a_sound_one(tmp_path):
+    assert found(checked(write_model(tmp_path, config={"eos_token_id": 9999}))) == {"warning eos-missing"}
+
+
+def test_a_hidden_file_of_macos_is_not_taken_for_weights(tmp_path):
+    (write_model(tmp_path) / "._model.safetensors").write_bytes(bytes(99))
+    assert "vocab-size" in checked(tmp_path).passed
+
+
+def test_a_stop_on_the_second_of_two_closing_tokens_is_enough(tmp_path):
+    each_turn = CHATML.replace("<|im_end|>", "<|im_end|><|endoftext|>")
+    model = write_model(tmp_path / "each", **WRONG_EOS, chat_template=each_turn)
+    assert ("eos-end-of-turn" in checked(model).passed, open_subject(str(model)).stop_ids) == (True, [0])
+    whole_chat = CHATML.replace("{% endif %}", "{% else %}<|endoftext|>{% endif %}")
+    model = write_model(tmp_path / "whole", **WRONG_EOS, chat_template=whole_chat)
+    assert found(checked(model)) == {"error eos-end-of-turn"}
+
+
+def test_an_end_of_turn_that_cannot_be_told_does_not_pass(tmp_path):
+    report = checked(write_model(tmp_path, chat_template=CHATML.replace("<|im_end|>", "")))
+    assert "eos-end-of-turn" in {each.code for each in report.skipped}
+
+
+def test_transformers_does_not_log_a_models_text(tmp_path, other_loaders, monkeypatch):
+    from transformers import AutoTokenizer
+
+    load, records = AutoTokenizer.from_pretrained, []
+
+    def noisy(*arguments, **options):
+        logging.getLogger("transformers.models").error("\x1b[2J")
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", noisy)
+    monkeypatch.setattr(logging.getLogger("transformers.models"), "handle", records.append)
+    assert ("tokenizer-mismatch" in checked(write_model(tmp_path)).passed, records) == (True, [])
 
 
 def test_a_gguf_files_embedding_table_is_measured(tmp_path):

@@ -14,8 +14,8 @@ from vocabularies import GPT2, cached_codec
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.audit.findings import Report
-from tokenseam.audit.probes import probes_of, run_probes
-from tokenseam.audit.server.client import CHAT, open_server
+from tokenseam.audit.probes import Abort, probes_of, run_probes
+from tokenseam.audit.server.client import CHAT, Server, open_server
 from tokenseam.audit.subject import open_subject
 from tokenseam.engine.remote.transport import KEY_VARIABLE
 from tokenseam.engine.remote.wire import COMPLETIONS
@@ -289,6 +289,28 @@ def test_a_silent_fallback_to_chatml(served, tmp_path):
     assert "ChatML" in probed(served.url, bare, "server-prompt").findings[0].message
     with proxy(served, bare, lambda it: (400, {}) if it.path == CHAT else None) as url:
         assert probed(url, bare, "server-prompt").findings == []
+
+
+def test_a_server_that_hides_why_it_stopped_does_not_pass(served, model):
+    def hides(it):
+        if it.body.get("logit_bias"):
+            return 200, {"choices": [each | {"finish_reason": None} for each in it.forward()[1]["choices"]]}
+        return None
+
+    with proxy(served, model, hides) as url:
+        report = probed(url, model, "server-eos")
+    assert (report.findings, report.passed) == ([], [])
+
+
+def test_a_server_that_goes_down_over_a_marker_does_not_pass(served, model, monkeypatch):
+    def prompt_ids(server, messages):
+        if "<|im_end|>" in str(messages):
+            raise Abort("it is down")
+        return 9
+
+    monkeypatch.setattr(Server, "prompt_ids", prompt_ids)
+    with pytest.raises(Abort):
+        probed(served.url, model, "server-control-text")
 
 
 def test_a_hard_coded_eos():

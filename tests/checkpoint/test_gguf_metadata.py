@@ -1,3 +1,5 @@
+from io import BytesIO
+
 import gguf_models
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from vocabularies import user
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.checkpoint.files import find_checkpoint
-from tokenseam.checkpoint.gguf_header import read_header
+from tokenseam.checkpoint.gguf_header import fetch_header, read_header
 from tokenseam.checkpoint.gguf_metadata import gguf_files
 
 
@@ -87,6 +89,29 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
         (cut := tmp_path / f"{size}.gguf").write_bytes(whole[:size])
         with pytest.raises(TokenseamError, match="not a whole GGUF file"):
             Codec.load(cut)
+
+
+@pytest.mark.parametrize("endianess", GGUFEndian)
+def test_a_file_cut_inside_its_weights_is_refused(tmp_path, endianess):
+    tensors = {name: np.ones((rows, 64), np.float16) for name, rows in (("a", 90), ("b", 1), ("c", 30))}
+    whole = gguf_models.write_gguf(tmp_path / "whole.gguf", {}, tensors, endianess=endianess)
+    assert list(read_header(whole).shapes) == list(tensors)
+    for missing in (100, 5000):
+        (cut := tmp_path / f"{missing}.gguf").write_bytes(whole.read_bytes()[:-missing])
+        with pytest.raises(TokenseamError, match="bytes are missing"):
+            read_header(cut)
+
+
+def test_a_header_is_fetched_in_growing_pieces_up_to_a_limit(tmp_path, monkeypatch):
+    header = write_gguf(tmp_path / "model.gguf").read_bytes()
+    monkeypatch.setattr("tokenseam.checkpoint.gguf_header._FIRST_FETCH", 8)
+    remote = BytesIO(header + bytes(10_000))
+    assert (fetch_header(remote.read, "a"), remote.tell() < 2 * len(header)) == (header, True)
+    with pytest.raises(TokenseamError, match="a is not a whole GGUF file"):
+        fetch_header(BytesIO(header[:-1]).read, "a")
+    monkeypatch.setattr("tokenseam.checkpoint.gguf_header.MAX_FETCHED_BYTES", 64)
+    with pytest.raises(TokenseamError, match="over 64 bytes"):
+        fetch_header(BytesIO(header).read, "a")
 
 
 @pytest.mark.parametrize(

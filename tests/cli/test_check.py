@@ -2,17 +2,16 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from gguf_models import write_gguf_model
+from gguf_models import sentencepiece_metadata, write_gguf, write_gguf_model
 from planted import WRONG_EOS, write_model
 from serving import serve_pipeline
 from tiny_model import write_tiny_llama
 
 from tokenseam.audit.probes import all_codes
-from tokenseam.checkpoint.files import find_checkpoint
+from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
 from tokenseam.pipeline import load_pipeline
 
 
@@ -96,17 +95,27 @@ def test_a_gguf_file_that_is_cut_short_is_refused(command, byte_model, tmp_path)
         assert command("check", tmp_path / "cut.gguf").refused("not a whole GGUF file")
 
 
+def test_a_missing_shard_is_refused(command, byte_model, tmp_path):
+    write_gguf_model(byte_model, tmp_path / "b.gguf", split_max_tensors=12)
+    (tmp_path / "b-00002-of-00002.gguf").unlink()
+    assert command("check", tmp_path / "b-00001-of-00002.gguf").refused("has no b-00002-of-00002.gguf")
+
+
+def test_fix_is_offered_only_where_it_works(command, tmp_path):
+    template = {"tokenizer.chat_template": "{% for m in messages %}{{ m.content }}<end>{% endfor %}"}
+    gguf = write_gguf(tmp_path / "a.gguf", sentencepiece_metadata({"<end>": 3}, eos_token_id=2) | template)
+    for model, is_offered in ((gguf, False), (write_model(tmp_path / "model", **WRONG_EOS), True)):
+        out = " ".join(command("check", model).out.split())
+        assert (": eos-end-of-turn" in out, "--fix does this" in out) == (True, is_offered)
+
+
 def test_no_weights_are_fetched(command, tmp_path, monkeypatch):
     local, fetched = find_checkpoint(write_model(tmp_path / "model")), []
 
-    def on_the_hub(files):
-        hub = replace(local, name="a/b", files=files, locate=lambda file: fetched.append(file) or local.locate(file))
-        monkeypatch.setattr("tokenseam.audit.subject.open_model", lambda *_: replace(hub, commit="0" * 40))
-
-    on_the_hub(local.files | {"model.safetensors", "q4.gguf"})
+    files = local.files | {"model.safetensors", "q4.gguf"}
+    hub = Checkpoint("a/b", files, lambda file: fetched.append(file) or local.locate(file), "0" * 40)
+    monkeypatch.setattr("tokenseam.audit.subject.open_model", lambda *_: hub)
     assert command("check", "a/b", "--fix", tmp_path / "new").status == 0
-    on_the_hub(frozenset(["q4.gguf"]))
-    assert command("check", "a/b").refused("hf download a/b q4.gguf")
     assert set(fetched) == local.files
 
 

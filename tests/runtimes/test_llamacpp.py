@@ -225,7 +225,7 @@ def test_refusals(tiny, tmp_path, metadata, options, message):
 
 def test_files_without_all_their_weights_are_refused(tiny, tmp_path):
     (cut := tmp_path / "cut.gguf").write_bytes(tiny().file.read_bytes()[:-500])
-    with pytest.raises(TokenseamError, match=r"corrupted or incomplete.*download it again"):
+    with pytest.raises(TokenseamError, match=r"bytes are missing.*download it again"):
         LLM(cut, **OPTIONS)
     with pytest.raises(TokenseamError, match="unknown model architecture: 'new'"):
         LLM(write_gguf(tmp_path / "new.gguf", byte_metadata(tiny().folder), family="new"), **OPTIONS)

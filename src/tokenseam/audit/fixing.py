@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import shutil
 from copy import deepcopy
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from tokenseam.errors import TokenseamError
 from tokenseam.text.model_files import ModelFiles
 
 _BESIDE = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_JINJA = "chat_template.jinja"
+_JINJA, _NAMED = "chat_template.jinja", "additional_chat_templates"
 # One mend can bring another fault to light, as a new template does its end of turn.
 _ROUNDS = 8
 
@@ -69,6 +70,8 @@ def write_fixed(model: Subject, report: Report, folder: Path, eos_token: list[st
     )
     # No mend bears on these, and the scratch folder has neither the other vocabularies nor the weights.
     unchanged = {"tokenizer-mismatch", "vocab-size"}
+    if model.template_error and not (model.templates or model.declared_format):
+        unchanged.add("template-error")  # A template that cannot be read is left out, which does not mend it.
     with TemporaryDirectory() as scratch:
         copy_text_files(files, Path(scratch))
         for rounds_left in reversed(range(_ROUNDS)):
@@ -100,19 +103,24 @@ def _mend_one(draft: Draft, report: Report) -> bool:
 
 def _write(draft: Draft, folder: Path) -> None:
     for name, text in _contents(draft).items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
 def _contents(draft: Draft) -> dict[str, str]:
-    """Engines read a template from either of two files, so both get it. Only the config can hold several."""
+    """Templates get files of their own, which outrank the config. A copy there is kept in step, for older engines."""
     config, templates = dict(draft.tokenizer_config), draft.templates
-    is_single = list(templates) == ["default"]
-    if is_single and "chat_template" in config:
-        config["chat_template"] = templates["default"]
-    elif templates and not is_single:
-        config["chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
+    if templates and "chat_template" in config:
+        listed = [{"name": name, "template": source} for name, source in templates.items()]
+        config["chat_template"] = templates["default"] if list(templates) == ["default"] else listed
     contents = {"generation_config.json": _json(draft.generation_config), "tokenizer_config.json": _json(config)}
-    return contents | ({_JINJA: templates["default"]} if is_single else {})
+    return contents | {_template_file(name): source for name, source in templates.items()}
+
+
+def _template_file(name: str) -> str:
+    if not re.fullmatch(r"[\w .-]{1,100}", name):
+        raise TokenseamError(f"--fix cannot write a file for the chat template named {name!r:.80}: rename it")
+    return _JINJA if name == "default" else f"{_NAMED}/{name}.jinja"
 
 
 def _json(config: object) -> str:
@@ -122,12 +130,13 @@ def _json(config: object) -> str:
 def _diff(model: Subject, folder: Path, name: str, text: str) -> str:
     """JSON is compared in one layout, so that only what changes shows."""
     files = model.files
-    if name != _JINJA:
+    if name.endswith(".json"):
         config = files.generation_config if name == "generation_config.json" else files.config.options
         old = _json(config) if config else ""
     elif name in files.source.files:
         old = read_text(files.source.path(name))
     else:
-        old = model.templates.by_name.get("default", "") if model.templates and not model.is_template_given else ""
+        own = model.templates.by_name if model.templates and not model.is_template_given else {}
+        old = next((source for each, source in own.items() if _template_file(each) == name), "")
     lines = difflib.unified_diff(old.splitlines(), text.splitlines(), f"{model.name}/{name}", str(folder / name), n=1)
     return "".join(line.removesuffix("\n") + "\n" for line in lines)

@@ -1,12 +1,15 @@
 """The model under check: its codec, and what the usual engine makes of its files."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 
-from tokenseam.audit.corpus import Chat
+from tokenseam.audit.corpus import ANSWER, ANSWERED, FOLLOW_UP, FOLLOWED_UP, Chat
 from tokenseam.audit.findings import Tokens
 from tokenseam.audit.probes import Skip
+from tokenseam.checkpoint.gguf_header import read_header
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file
 from tokenseam.checkpoint.gguf_names import is_gguf, shards
 from tokenseam.checkpoint.lora import open_model
@@ -18,11 +21,11 @@ from tokenseam.text.chat.template import ChatTemplate
 from tokenseam.text.codec import Codec
 from tokenseam.text.formats.registry import vocabulary_files
 from tokenseam.text.model_files import ModelFiles, read_model_files
-from tokenseam.text.stop_ids import END_OF_TURN, GIVEN, EosTokens
+from tokenseam.text.stop_ids import END_OF_TURN, GIVEN, LLAMA_CPP, EosTokens
 
 # Templates that write the date must write the same one each time.
 _TODAY = datetime(2025, 1, 31)
-_NO_FILES = (END_OF_TURN, GIVEN, "llama.cpp")
+_NO_FILES = (END_OF_TURN, GIVEN, LLAMA_CPP)
 
 
 class Subject:
@@ -50,9 +53,25 @@ class Subject:
     def is_gguf(self) -> bool:
         return is_gguf(self.files.vocabulary_file)
 
-    @property
+    @cached_property
     def end_of_turn(self) -> int | None:
-        return next((token for token, sources in self.codec.stop_sources.items() if END_OF_TURN in sources), None)
+        """Where several tokens close a turn, as in Command R7B, it is enough that a config stops on one of them."""
+        first = next((token for token, sources in self.codec.stop_sources.items() if END_OF_TURN in sources), None)
+        if first is not None and first not in self.declared_stop_ids:
+            with suppress(Skip, TokenseamError):
+                # Phi-3 writes its EOS after a whole chat, and so after the last turn only.
+                last = self.render(ANSWERED, False).rpartition(ANSWER)[2]
+                earlier = self.render(FOLLOWED_UP).rpartition(ANSWER)[2].partition(FOLLOW_UP)[0]
+                for token in self.declared_stop_ids:
+                    if all(self.files.spelling_of(token) in text for text in (last, earlier)):
+                        return token
+        return first
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """What an engine must stop on. The end of turn comes first, for engines that keep one id."""
+        named = [token for token, sources in self.codec.stop_sources.items() if sources != [END_OF_TURN]]
+        return list(dict.fromkeys(token for token in (self.end_of_turn, *named) if token is not None))
 
     @property
     def declared_stop_ids(self) -> list[int]:
@@ -123,14 +142,11 @@ def open_subject(
         # Conversions beside a model do not speak for it. Those on disk are compared with it.
         checkpoint = replace(checkpoint, files=checkpoint.files - gguf)
     elif gguf and checkpoint.commit is not None:
-        repository = "/".join(model.split("/")[:2])
-        raise TokenseamError(
-            f"the vocabulary of {model} is in one file with its weights, which check does not download: "
-            f"run hf download {repository} {min(gguf)}, and check the file that it names"
-        )
-    elif file := own_gguf_file(checkpoint):
-        from tokenseam.audit.gguf_length import require_whole
+        from tokenseam.checkpoint.gguf_on_hub import with_headers_only
 
-        for shard in checkpoint.files.intersection(shards(file)):
-            require_whole(checkpoint.path(shard))
+        checkpoint = with_headers_only(checkpoint)
+    elif file := own_gguf_file(checkpoint):
+        # The vocabulary needs only the first shard, but any may be missing or cut short.
+        for shard in reversed(shards(file)):
+            read_header(checkpoint.path(shard))
     return Subject(read_model_files(checkpoint, tokenizer), chat_template, eos_token)

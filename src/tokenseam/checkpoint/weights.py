@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.lfs import refuse_lfs_pointer
 from tokenseam.errors import TokenseamError, first_line, import_extra
 
 # The first that a model has is read. Each may instead be split into shards, which `NAME.index.json` lists.
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
-_LFS_POINTER = b"version https://git-lfs"
 # NumPy has no bfloat16, so those tensors are held as their bits.
 FLOATS: dict[str, Any] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 _TORCH_NAMES = {"torch.bfloat16": "BF16", "torch.float16": "F16", "torch.float32": "F32"}
@@ -95,9 +95,8 @@ def weight_paths(checkpoint: Checkpoint, names: Sequence[str] = MODEL_FILES) -> 
 
 def _read(path: Path) -> dict[str, _Stored]:
     try:
+        refuse_lfs_pointer(path, "the weights")
         with path.open("rb") as opened:
-            if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise TokenseamError(f"{path} is a Git LFS pointer, not the weights: run git lfs pull")
             return _unpickle(path) if path.suffix == ".bin" else _map(path, opened.fileno())
     except OSError as error:
         raise TokenseamError(f"cannot read {path}: {error.strerror or first_line(error)}") from error

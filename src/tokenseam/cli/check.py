@@ -62,6 +62,6 @@ def check(
     if as_json:
         write(json.dumps(report.as_json() | ({"fixed": asdict(fixed)} if fixed else {})) + "\n")
     else:
-        write_coloured((f"{line}\n", colour) for line, colour in report_lines(report, fixed))
+        write_coloured((f"{line}\n", colour) for line, colour in report_lines(report, fixed, not subject.is_gguf))
     if report.fails(strict):
         raise Exit(1)

@@ -17,9 +17,9 @@ _WIDTH, _INDENT = 116, 12
 _CONTEXT_TOKENS = 2
 
 
-def report_lines(report: Report, fixed: Fixed | None) -> Iterator[Line]:
+def report_lines(report: Report, fixed: Fixed | None, can_fix: bool) -> Iterator[Line]:
     for finding in report.findings:
-        yield from _finding(finding)
+        yield from _finding(finding, can_fix)
     by_reason: dict[str, list[str]] = {}
     for code, name, reason in report.skipped:
         by_reason.setdefault(reason, []).append(f"{code} ({name})")
@@ -38,14 +38,14 @@ def report_lines(report: Report, fixed: Fixed | None) -> Iterator[Line]:
         yield _wrapped("left", ", ".join(fixed.left) or "nothing"), None
 
 
-def _finding(finding: Finding) -> Iterator[Line]:
+def _finding(finding: Finding, can_fix: bool) -> Iterator[Line]:
     yield f"{finding.severity}: {finding.code}", _COLOURS[finding.severity]
     yield textwrap.fill(finding.message, _WIDTH, initial_indent="  ", subsequent_indent="  "), None
     expected, actual = _side_by_side(finding.evidence)
     # These are not wrapped, since their spaces count.
     for label, text in (("input", finding.evidence.input), ("expected", expected), ("actual", actual)):
         yield f"  {label:<{_INDENT - 2}}{text}".replace("\n", "\\n").rstrip(), None
-    yield _wrapped("  fix", finding.fix + (" --fix does this." if finding.mend else "")), None
+    yield _wrapped("  fix", finding.fix + (" --fix does this." if finding.mend and can_fix else "")), None
     yield "", None
 
 

@@ -34,19 +34,21 @@ def missing(model: Subject) -> Findings:
 @probe("eos-missing", "stop tokens that the vocabulary lacks")
 def unknown(model: Subject) -> Findings:
     files, known = model.files, list(model.codec.stop_sources)
-    given = (files.generation_config or files.model.config("config.json")).get("eos_token_id")
-    ids = [] if given is None else given if isinstance(given, list) else [given]
-    by_id = "generation_config.json" if files.generation_config else "config.json"
-    wrong = [(by_id, each) for each in ids if not files.is_id(each)]
+    configs = {"generation_config.json": files.generation_config, "config.json": files.model.config("config.json")}
+    given = {file: config["eos_token_id"] for file, config in configs.items() if config.get("eos_token_id") is not None}
+    listed = [(file, each) for file, ids in given.items() for each in (ids if isinstance(ids, list) else [ids])]
+    wrong = [(file, each) for file, each in listed if not files.is_id(each)]
     wrong += [(file, each) for file, each in files.config.eos_tokens.items() if files.id_of(each) is None]
-    for file, value in wrong[:1]:
+    for file, value in dict(reversed(wrong)).items():
+        # Converters still read config.json where a generation_config.json outranks it.
+        is_outranked = file == "config.json" and bool(files.generation_config)
         yield Finding(
-            "error",
+            "warning" if is_outranked else "error",
             f"{file} names {value!r:.80} as end of sequence, which is no token of this vocabulary. The model cannot "
             "write it, so an engine that waits for it never stops.",
             Evidence(file, model.tokens(known) if known else "a token", f"{value!r:.80}"),
             f"Name the model's own in {file}.",
-            _stop_on_all(model) if known else None,
+            _stop_on_all(model) if known and not is_outranked else None,
         )
 
 
@@ -73,8 +75,10 @@ def conflict(model: Subject) -> Findings:
 @probe("eos-end-of-turn", "the token that closes a turn")
 def end_of_turn(model: Subject) -> Findings:
     model.render(ANSWERED, False)
-    declared = model.declared_stop_ids
-    if (last := model.end_of_turn) is not None and last not in declared:
+    declared, last = model.declared_stop_ids, model.end_of_turn
+    if last is None:
+        raise Skip("the chat template closes the assistant's turn with no token of its own")
+    if last not in declared:
         yield Finding(
             # llama.cpp also stops on the usual spellings of an end of turn.
             "warning" if model.is_gguf else "error",
@@ -90,13 +94,8 @@ def end_of_turn(model: Subject) -> Findings:
         )
 
 
-def _stop_ids(model: Subject) -> list[int]:
-    """The end of turn comes first, for engines that keep one id."""
-    return sorted(model.codec.stop_sources, key=lambda token: token != model.end_of_turn)
-
-
 def _how_to_stop(model: Subject) -> str:
-    ids = _stop_ids(model)
+    ids = model.stop_ids
     if model.is_gguf:
         return f"Convert the model again with eos_token_id {ids[0]}, or set tokenizer.ggml.eot_token_id to it."
     return f"Set eos_token_id to {ids} in generation_config.json, or send vLLM those as stop_token_ids."
@@ -104,7 +103,7 @@ def _how_to_stop(model: Subject) -> str:
 
 def _stop_on_all(model: Subject) -> Mend:
     def mend(draft: Draft) -> None:
-        files, ids = model.files, _stop_ids(model)
+        files, ids = model.files, model.stop_ids
         draft.generation_config["eos_token_id"] = ids if len(ids) > 1 else ids[0]
         # A sound eos_token stays, since templates write it.
         if files.id_of(files.config.named.get("eos_token")) is None:

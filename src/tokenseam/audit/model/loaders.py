@@ -1,6 +1,7 @@
 """The tokenizers that other engines make of a model's files. They are slow to import, and run only where installed."""
 
 import importlib
+import logging
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,11 +29,18 @@ def auto_tokenizer(model: Subject) -> Findings:
     # In a folder of these files alone, it has nothing to download and no code to run.
     with TemporaryDirectory() as folder:
         copy_text_files(model.files, Path(folder))
+        # Its log quotes the configs as they are, which may hold a terminal's control sequences.
+        log = logging.getLogger("transformers")
+        level = log.level
         try:
             transformers: Any = importlib.import_module("transformers")
+            level = log.level
+            log.setLevel(logging.CRITICAL)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise Skip(f"transformers cannot load the tokenizer ({first_line(error)[:200]})") from error
+        finally:
+            log.setLevel(level)
     if len(tokenizer) < len(model.codec.table.token_bytes) / 2:
         raise Skip(f"transformers does not read {model.files.vocabulary_file}")
     yield from _compared(

@@ -39,7 +39,7 @@ def missing(model: Subject) -> Findings:
     else:
         yield Finding(
             "note",
-            f"The model has no chat template, as is right for a base model. {effect}.",
+            f"The model has no chat template, which is right only for a base model. {effect}.",
             Evidence(shown(ASKED), "a refusal", chatml),
             f"For a base model, use completions. A chat model needs the template that it was trained with. {SUPPLY}",
         )

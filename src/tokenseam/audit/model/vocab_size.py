@@ -36,7 +36,7 @@ def _stored_rows(model: Subject) -> tuple[int, str] | None:
     if file := own_gguf_file(model.files.model):
         shapes = read_header(model.files.model.path(file)).shapes
         return next(((shapes[name][-1], file) for name in filter(_EMBEDDINGS.search, shapes)), None)
-    for path in sorted(Path(model.name).expanduser().glob("*.safetensors")):
+    for path in sorted(Path(model.name).expanduser().glob("[!.]*.safetensors")):
         try:
             with safe_open(path, "numpy") as weights:
                 for name in filter(_EMBEDDINGS.search, weights.keys()):

@@ -10,7 +10,7 @@ from typing import Any
 from tokenseam.audit.corpus import Chat
 from tokenseam.audit.probes import Abort, Skip
 from tokenseam.audit.subject import Subject
-from tokenseam.engine.remote.connecting import _base_url
+from tokenseam.engine.remote.connecting import base_url
 from tokenseam.engine.remote.transport import Transport, Unreachable
 from tokenseam.engine.remote.wire import COMPLETIONS, Object, PassingError, Refusal, ServerError
 
@@ -150,7 +150,7 @@ class Server:
 
 @contextmanager
 def open_server(address: str, model: Subject, name: str | None) -> Iterator[Server]:
-    url, transport = _base_url(address), Transport(TIMEOUT_SECONDS)
+    url, transport = base_url(address), Transport(TIMEOUT_SECONDS)
     try:
         try:
             server = Server(transport, url, model, name)

@@ -22,8 +22,14 @@ def forged(server: Server) -> Findings:
         once, twice = (_chat(role, marker * times) for times in (1, 2))
         try:
             right = [model.chat_ids(each) for each in (once, twice)]
+        except TokenseamError as error:
+            # Many templates know no tools, but a user's message must be tried.
+            if role == "user":
+                yield Skip(str(error))
+            continue
+        try:
             first, second = map(server.prompt_ids, (once, twice))
-        except (TokenseamError, Refused):
+        except Refused:
             continue  # What is refused forges nothing.
         # The second marker alone is measured, so that this holds whatever template the server has.
         if isinstance(first, int) or isinstance(second, int):

@@ -3,7 +3,7 @@
 from tokenseam.audit.corpus import ASKED
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.server.client import Prompt, Server
+from tokenseam.audit.server.client import Prompt, Reply, Server
 from tokenseam.audit.server.forcing import PROMPT, REPEATS, force, written
 
 _MOST_IDS = 4
@@ -14,14 +14,13 @@ _USUAL_EOS = 2
 @probe("server-eos", "the model's stop ids")
 def runs_on(server: Server) -> Findings:
     model = server.model
-    ids = sorted(model.codec.stop_token_ids, key=lambda token: (token != model.end_of_turn, token))
-    if not ids:
+    if not (ids := model.stop_ids):
         raise Skip("the model has no stop id")
     for token in ids[:_MOST_IDS]:
         is_turn = token == model.end_of_turn
         prompt: Prompt = ASKED if is_turn else PROMPT
         reply = force(server, token, prompt)
-        if reply.finish_reason != "length":
+        if not _runs_on(reply):
             continue
         yield Finding(
             # A chat model seldom writes its other stop ids.
@@ -46,7 +45,7 @@ def stops_short(server: Server) -> Findings:
     model = server.model
     if _USUAL_EOS in model.codec.table.control_ids:
         return
-    if (reply := force(server, _USUAL_EOS)).finish_reason == "stop":
+    if not _runs_on(reply := force(server, _USUAL_EOS)):
         yield Finding(
             "error",
             f"The server stops on {model.named([_USUAL_EOS])}, which is Llama's end of sequence and ordinary text "
@@ -54,3 +53,11 @@ def stops_short(server: Server) -> Findings:
             Evidence(f"logit_bias {{{_USUAL_EOS}: 100}}", model.tokens([_USUAL_EOS] * REPEATS), written(server, reply)),
             "Give the server the model's own eos_token_id.",
         )
+
+
+def _runs_on(reply: Reply) -> bool:
+    if reply.finish_reason == "length" or (reply.count or 0) >= REPEATS:
+        return True
+    if reply.finish_reason is None and reply.count is None:
+        raise Skip("the server tells neither why it stopped nor after how many tokens")
+    return False

@@ -62,7 +62,7 @@ def connect(
         check_number("backend_timeout, in seconds,", timeout, Real, 0.001, 86_400)
     if max_model_len is not None:
         check_number("max_model_len", max_model_len, Integral, 2)
-    bases = dict.fromkeys(map(_base_url, re.findall(r"[^,\s]+", urls)))
+    bases = dict.fromkeys(map(base_url, re.findall(r"[^,\s]+", urls)))
     transport = Transport(float(timeout or TIMEOUT_SECONDS))
     try:
         servers = [_open(transport, url, expected, served_name) for url in bases]
@@ -73,7 +73,7 @@ def connect(
     return RemoteEngine(transport, servers, expected.vocab_size, max_calls), window
 
 
-def _base_url(text: str) -> str:
+def base_url(text: str) -> str:
     """No message repeats `text`, in case it holds a key."""
     if any(mark in text for mark in "@?#"):
         raise TokenseamError(f"a backend's URL cannot hold a user, a query or a fragment: put a key in {KEY_VARIABLE}")

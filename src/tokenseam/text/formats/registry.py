@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.lfs import refuse_lfs_pointer
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.text.formats.config import TokenizerConfig
 from tokenseam.text.formats.vocabulary import Vocabulary
@@ -47,10 +48,9 @@ def vocabulary_files(source: Checkpoint) -> list[str]:
 def load_vocabulary(source: Checkpoint, file: str, config: TokenizerConfig) -> tuple[Format, Vocabulary]:
     path = source.path(file)
     try:
+        refuse_lfs_pointer(path, "the vocabulary")
         with path.open("rb") as opened:
             start = opened.read(256)
-        if start.startswith(b"version https://git-lfs"):
-            raise TokenseamError(f"{path} is a Git LFS pointer, not the vocabulary: run git lfs pull")
         # A file that the user names may be a tokenizer.json under any name.
         chosen = next((row for row in _formats_by_name(file) if re.match(row.start, start)), FORMATS[0])
         module, function = chosen.loader.split(".")
