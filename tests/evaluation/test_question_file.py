@@ -38,6 +38,8 @@ FORMS = {
     "title rows": 'sep=;\nOur "quiz", week 1;;;;\n;;;;\n' + SEMICOLONS,
     "empty columns": "".join(f",{line},\n" for line in CLEAN.splitlines()),
     "repeated header": CLEAN.replace("\nBees", "\nquestion,A,B,C,answer\nBees"),
+    "numbered": "Question #,Question text,A,B,C,Answer #\n1,"
+    + answered(1, 2).split("\n", 1)[1].replace("Bees", "2,Bees"),
     "other order": 'answer,C,B,A,question\nA,"so ""hot""",dry,wet,"Ice, once warm, is"\nB,,honey,silk,Bees make',
     "letters as typed": answered("a)", "(B)"),
     "full width": answered("Ａ", "ｂ"),
@@ -61,6 +63,7 @@ def test_every_form_gives_the_same_questions(read, form):
 
 FAULTS = {
     "has no header": "Ice is,wet,dry,A\n",
+    "line 1: .* the header comes later, on line 2": "Bees make,silk,honey,B\nquestion,A,B,answer\nWater is,wet,dry,A\n",
     "holds no questions": "question,A,B,answer\n",
     "line 1: no columns name the answer": "question,A,B\nq,a,b\n",
     "line 1: the choices' columns are 'A', 'C'": "question,A,C,answer\nq,a,b,A\n",

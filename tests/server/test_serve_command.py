@@ -13,9 +13,8 @@ from sentencepiece import SentencePieceProcessor
 from serving import serve_model
 from tiny_model import write_tiny_llama
 
-from tokenseam import LLM, TokenseamError
+from tokenseam import TokenseamError
 from tokenseam.cli import app
-from tokenseam.evaluation.run import run_tasks
 
 
 def test_vllms_flags_and_a_drain_on_sigterm(byte_folder):
@@ -62,7 +61,7 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_for(tmp_path):
         app(["serve", str(tmp_path), "--port", str(taken.getsockname()[1])], standalone_mode=False)
 
 
-def test_stock_lm_eval_gets_the_scores_of_tokenseam_eval_and_shares_prefixes(byte_folder, tmp_path):
+def test_stock_lm_eval_gets_the_scores_of_tokenseam_eval_and_shares_prefixes(byte_folder, tmp_path, capsys):
     # Perplexity, unlike accuracy, moves with every score. lm-eval asks the server's tokenizer for no BOS.
     preamble = "These are easy questions about nature. " * 4
     task = write_quiz(
@@ -78,7 +77,8 @@ def test_stock_lm_eval_gets_the_scores_of_tokenseam_eval_and_shares_prefixes(byt
     vocabulary = model / "tokenizer.json"
     vocabulary.write_text(json.dumps(json.loads(vocabulary.read_text()) | {"post_processor": None}))
 
-    ours = run_tasks("model", lambda: LLM(model, dtype="float32"), [str(task)])
+    app(["eval", str(model), "--dtype", "float32", "--tasks", str(task), "--json"], standalone_mode=False)
+    ours = json.loads(capsys.readouterr().out)
     with serve_model(model, "--dtype", "float32") as served:
         options = f"model={model},base_url={served.url}/v1/completions,tokenizer_backend=remote,num_concurrent=3"
         command = [sys.executable, "-m", "lm_eval", "--model", "local-completions", "--model_args", options]

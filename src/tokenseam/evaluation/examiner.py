@@ -3,6 +3,7 @@
 lm-eval's tasks and a user's own questions both go through it, and it needs no lm-eval.
 """
 
+import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -189,10 +190,22 @@ class Examiner:
             mininterval=0.2 if sys.stderr.isatty() else 30,
         ) as bar:
             for position, answer in self.subject.answer([work[index] for index in order], bar.update):
-                answers[order[position]] = answer
+                index = order[position]
+                if work[index].choices:
+                    self._check_scores(sources[index], answer)
+                answers[index] = answer
                 if journal:
-                    journal.keep(work[order[position]], answer)
+                    journal.keep(work[index], answer)
         return [answers[index] for index in range(len(work))]
+
+    def _check_scores(self, source: Source, answer: Answer) -> None:
+        """Among NaNs the first choice wins, which would pass for a score."""
+        if any(math.isnan(logprob) for logprob, _ in answer):
+            raise TokenseamError(
+                f"{source.task}, document {source.document}: {self.subject.codec.files.model.name} gives a "
+                f"log-probability that is not a number on {self.subject.backend} in {self.subject.dtype}: "
+                "check its weights, or try --dtype bfloat16 or float32"
+            )
 
 
 def check_pair_encoding(name: str) -> None:

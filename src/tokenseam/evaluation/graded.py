@@ -61,8 +61,9 @@ class Run(Graded):
         return float(value) if isinstance(value, float) else None
 
     def higher_is_better(self, measure: Measure) -> bool | None:
-        direction: bool | None = self.results["higher_is_better"].get(measure.name, {}).get(measure.metric)
-        return direction
+        """A group's is that of its tasks, since lm-eval may leave a group of groups, such as mmlu, without one."""
+        directions = {self.results["higher_is_better"].get(task, {}).get(measure.metric) for task in measure.tasks}
+        return directions.pop() if len(directions) == 1 else None
 
     def values(self, measure: Measure, task: str) -> dict[int, Any]:
         """By document."""

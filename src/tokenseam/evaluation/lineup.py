@@ -17,6 +17,8 @@ class Entrant:
     options: Mapping[str, Any]
     """`LLM`'s keywords."""
     pair_encoding: str = "joint"
+    is_against: bool = False
+    """Whether --against names it."""
 
     @property
     def is_remote(self) -> bool:
@@ -43,7 +45,8 @@ def line_up(
         if "model" not in given:
             raise TokenseamError(f"--against-{next(iter(given))} describes another model: name it with --against")
         # A server holds one model, and would answer for the baseline with the very model that is compared with it.
-        backend = "auto" if _is_url(backends[0]) else backends[0]
+        # llama.cpp runs only GGUF files, and what one is compared with is most often its source.
+        backend = "auto" if _is_url(backends[0]) or backends[0] == "llamacpp" else backends[0]
         chosen.insert(0, ({**options, "revision": None, "backend": backend, "dtype": dtypes[0], **given}, "joint"))
     kinds = {_is_url(each["backend"]) for each, _ in chosen}
     if kinds == {True} and len(dtypes) > 1:
@@ -52,7 +55,7 @@ def line_up(
         # Each option goes to the backends that can take it. Where none can, loading says so.
         for each, _ in chosen:
             each |= _LOCAL_ONLY if _is_url(each["backend"]) else _REMOTE_ONLY
-    return [Entrant(each, pair_encoding) for each, pair_encoding in chosen]
+    return [Entrant(*each, is_against=bool(given) and not at) for at, each in enumerate(chosen)]
 
 
 def _is_url(backend: str) -> bool:

@@ -6,7 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ from tokenseam.evaluation.answer_key import Row, find_answers
 MAX_BYTES = 64 * 2**20
 MAX_ROWS_BEFORE_HEADER = 20
 
-_QUESTION = ("question", "prompt")
-_ANSWER = ("answer", "correct", "correctanswer", "correctchoice", "correctoption", "answerkey", "label")
+_QUESTION = ("question", "questiontext", "prompt")
+_ANSWER = ("answer", "correct", "correctanswer", "correctchoice", "correctoption", "answerkey", "answernumber", "label")
 _LISTED = ("choices", "options")
 _CHOICE = re.compile(r"(?:choice|option|answer)?([a-z]|[0-9]{1,2})")
 _HEADER = "name the columns question, A, B and so on, and answer"
@@ -82,6 +82,14 @@ def _csv_records(text: str) -> Iterator[tuple[int, _Columns, Sequence[Any]]]:
         raise TokenseamError(f"has no header in its first {MAX_ROWS_BEFORE_HEADER} rows: {_HEADER}")
     start, header = found
     columns = _columns(start, header)
+    # Sorting a sheet may move its header down among the questions. A title does not fill a question's cells.
+    needed = (columns.question, columns.answer, *columns.choices[:2])
+    for line, cells in takewhile(lambda row: row[0] < start, _csv_rows(text, delimiter, strict=False)):
+        if all(at < len(cells) and cells[at].strip() for at in needed):
+            raise TokenseamError(
+                f"line {line}: this looks like a question, but the header comes later, on line {start}: "
+                "move the header to the top, or delete this row"
+            )
     for line, cells in _csv_rows(text, delimiter, strict=True, first=start):
         if cells == header:
             continue
@@ -131,7 +139,8 @@ def _json_records(text: str) -> Iterator[tuple[int, _Columns, Sequence[Any]]]:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    # "Question #" numbers the questions, and does not hold them.
+    return re.sub(r"[\W_]", "", re.sub(r"#\s*$", "number", name.casefold()))
 
 
 def _is_header(cells: Sequence[str]) -> bool:

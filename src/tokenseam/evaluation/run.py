@@ -2,11 +2,12 @@
 
 import gc
 import logging
+import re
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -81,17 +82,6 @@ def grade(suites: Sequence[Suite], examiner: Examiner, settings: Settings, keep_
     return Run(results, samples, measures, config["model"], examiner.exchanges, examiner.subject.codec.table)
 
 
-def run_tasks(model: str, load_model: Callable[[], LLM], names: Sequence[str], **options: Any) -> dict[str, Any]:
-    """The results of lm-eval's tasks on one model in this process. The options are those of `Settings`."""
-    from tokenseam.evaluation.harness import TaskSuite
-
-    settings = Settings(**options)
-    suite = TaskSuite(names, settings)
-    results = grade([suite], Examiner(local_subject(load_model())), settings, keep_samples=False).results
-    results["config"]["model"] = model
-    return results
-
-
 def _run(
     suites: Sequence[Suite], entrant: Entrant, settings: Settings, plan: Plan, database: sqlite3.Connection | None
 ) -> Run:
@@ -100,8 +90,13 @@ def _run(
         log.warning("a server cannot show which weights it holds, so its answers are not kept for a later run.")
         database = None
     stamp = weights_stamp(options["model"], options.get("revision")) if database else None
-    with _subject(options, plan) as subject:
-        identity = subject.facts() | {"weights": stamp, "remote_code": options.get("trust_remote_code")}
+    with _subject(entrant, plan) as subject:
+        table = subject.codec.table
+        identity = subject.facts() | {
+            "weights": stamp,
+            "remote_code": options.get("trust_remote_code"),
+            "decoding": [sorted(table.special_ids), sorted(table.control_ids), table.dummy_space],
+        }
         examiner = Examiner(
             subject,
             pair_encoding=entrant.pair_encoding,
@@ -112,10 +107,20 @@ def _run(
         return grade(suites, examiner, settings, plan.keep_samples)
 
 
-def _subject(options: Mapping[str, Any], plan: Plan) -> AbstractContextManager[Subject]:
-    if plan.has_workers:
-        return ray_subject(options, plan.workers, plan.ray_address)
-    return nullcontext(local_subject(LLM(**options)))
+@contextmanager
+def _subject(entrant: Entrant, plan: Plan) -> Iterator[Subject]:
+    with ExitStack() as held:
+        try:
+            if plan.has_workers:
+                subject = held.enter_context(ray_subject(entrant.options, plan.workers, plan.ray_address))
+            else:
+                subject = local_subject(LLM(**entrant.options))
+        except TokenseamError as error:
+            if not entrant.is_against:
+                raise
+            # The way out is an option of the baseline's own.
+            raise TokenseamError(re.sub(r"(?<= )--(backend|dtype) ", r"--against-\1 ", str(error))) from error
+        yield subject
 
 
 def _labelled(runs: Sequence[Run]) -> list[Run]:

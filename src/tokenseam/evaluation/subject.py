@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 from tokenseam.llm import LLM
 from tokenseam.params import SamplingParams
 from tokenseam.text.codec import Codec
+
+_PACKAGES = {"openvino": ("openvino",), "torch": ("torch", "transformers"), "llamacpp": ("llama-cpp-python",)}
 
 Ids: TypeAlias = "array[int]"
 """Four bytes an id, where a list takes up to forty."""
@@ -39,6 +41,8 @@ Answering: TypeAlias = Callable[[Sequence[Work], Callable[[int], object]], Itera
 class Subject:
     codec: Codec
     backend: str
+    backend_versions: Mapping[str, str]
+    """Of the packages that compute."""
     dtype: str
     window: int
     answer: Answering
@@ -46,7 +50,7 @@ class Subject:
     def facts(self) -> dict[str, Any]:
         """Beside the weights, all that decides the answer to a piece of work."""
         computing = {"backend": self.backend, "dtype": self.dtype, "max_model_len": self.window}
-        return computing | codec_facts(self.codec)
+        return computing | {"backend_versions": self.backend_versions} | codec_facts(self.codec)
 
 
 def codec_facts(codec: Codec) -> dict[str, Any]:
@@ -66,7 +70,8 @@ def compact(ids: Sequence[int]) -> Ids:
 
 
 def local_subject(llm: LLM) -> Subject:
-    return Subject(llm.codec, llm.backend, llm.dtype, llm.max_model_len, partial(_answer, llm))
+    versions = {package: version(package) for package in _PACKAGES.get(llm.backend, ())}
+    return Subject(llm.codec, llm.backend, versions, llm.dtype, llm.max_model_len, partial(_answer, llm))
 
 
 def _answer(llm: LLM, work: Sequence[Work], on_progress: Callable[[int], object]) -> Iterator[tuple[int, Answer]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tokenseam.evaluation import wording
 from tokenseam.evaluation.comparison import Change
-from tokenseam.evaluation.graded import Run
+from tokenseam.evaluation.graded import Measure, Run
 from tokenseam.evaluation.run import Evaluation
 from tokenseam.evaluation.wording import number
 
@@ -38,7 +38,7 @@ def _score_rows(run: Run) -> Iterator[list[str]]:
     for measure in run.measures:
         yield [
             f"- {measure.name}" if measure.is_part else measure.name,
-            measure.title + (" (lower is better)" if run.higher_is_better(measure) is False else ""),
+            _metric(run, measure),
             str(run.results["n-shot"].get(measure.name, "")),
             str(run.results["results"][measure.name].get("sample_len", "")),
             number(run.score(measure)),
@@ -49,7 +49,7 @@ def _score_rows(run: Run) -> Iterator[list[str]]:
 def _comparison_rows(evaluation: Evaluation) -> Iterator[list[str]]:
     baseline = evaluation.runs[0]
     shown = {at: measure for at, measure in enumerate(baseline.measures) if not measure.is_part}
-    yield ["", *(f"{measure.name} {measure.title}" for measure in shown.values())]
+    yield ["", *(f"{measure.name} {_metric(baseline, measure)}" for measure in shown.values())]
     yield [f"{baseline.label} (baseline)", *(number(baseline.score(measure)) for measure in shown.values())]
     for comparison in evaluation.comparisons:
         changes = [comparison.changes[at] for at in shown]
@@ -57,6 +57,10 @@ def _comparison_rows(evaluation: Evaluation) -> Iterator[list[str]]:
         for name, describe in _CHANGE_ROWS.items():
             if any(cells := [describe(change) for change in changes]):
                 yield [f"- {name}", *cells]
+
+
+def _metric(run: Run, measure: Measure) -> str:
+    return measure.title + (" (lower is better)" if run.higher_is_better(measure) is False else "")
 
 
 def _table(rows: Sequence[Sequence[str]], names: int) -> list[str]:

@@ -61,7 +61,10 @@ def ray_subject(options: Mapping[str, Any], count: int | None, address: str | No
         options["threads"] = resources["num_cpus"]
         remote = ray.remote(max_concurrency=SHARES_AT_ONCE, **resources)(_Worker)
         pool = _Pool(ray, remote, options, codec_facts(codec), count)
-        yield Subject(codec, pool.facts["backend"], pool.facts["dtype"], pool.facts["max_model_len"], pool.answer)
+        backend, versions, dtype, window = (
+            pool.facts[name] for name in ("backend", "backend_versions", "dtype", "max_model_len")
+        )
+        yield Subject(codec, backend, versions, dtype, window, pool.answer)
 
 
 class _Worker:
@@ -123,7 +126,7 @@ class _Pool:
             if self.facts.setdefault(name, value) != value:
                 raise TokenseamError(
                     f"a worker's {name} is {str(value)[:70]}, not {str(self.facts[name])[:70]}: set --backend and "
-                    "--dtype, and give every machine the same model and version of tokenseam"
+                    "--dtype, and give every machine the same model and packages"
                 )
         if facts:
             self._free += [worker] * SHARES_AT_ONCE

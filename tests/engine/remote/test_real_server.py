@@ -10,7 +10,7 @@ from engine.remote.test_decoding import summary
 from serving import Script, fake_pipeline, serve_model, serve_pipeline
 
 from tokenseam import LLM, Codec, SamplingParams, StructuredOutputsParams
-from tokenseam.evaluation.run import run_tasks
+from tokenseam.cli import app
 from tokenseam.pipeline import load_pipeline
 
 HI = [{"role": "user", "content": "Hi <|end|>"}]
@@ -58,16 +58,18 @@ def test_a_cached_prompt_is_counted(remote):
     assert [remote.generate([200] * 20, params)[0].num_cached_tokens for _ in range(2)] == [0, 19]
 
 
-def test_eval_gives_the_local_scores(remote, local, tmp_path):
+def test_eval_gives_the_local_scores(upstream, text_files, whole_model, tmp_path, capsys):
+    command = ["eval", text_files, "--backend", upstream.url, "--against", whole_model, "--against-dtype", "float32"]
+    command += ["--against-backend", "openvino", "--max-model-len", 256, "--data", tmp_path, "--json"]
     rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{question * 12}}"}
     single = {"output_type": "loglikelihood", "doc_to_target": " {{choices[answer]}}"}
     for metric, task in (("bits_per_byte", rolling), ("perplexity", single)):
         metrics = [{"metric": metric}]
         file = write_quiz(tmp_path, doc_to_choice=None, metric_list=metrics, **task)
-        ours, expected = (
-            run_tasks("model", lambda llm=llm: llm, [str(file)], data=tmp_path)["results"]["quiz"][f"{metric},none"]
-            for llm in (remote, local)
-        )
+        app(list(map(str, [*command, "--tasks", file])), standalone_mode=False)
+        runs = json.loads(capsys.readouterr().out)["runs"]
+        assert [run["config"]["backend"] == "openvino" for run in runs] == [True, False]
+        expected, ours = (run["results"]["quiz"][f"{metric},none"] for run in runs)
         assert ours == pytest.approx(expected, rel=1e-3)
 
 
