@@ -256,9 +256,7 @@ def test_pickled_weights_load_and_cannot_run_code(tmp_path):
     tensors = load_file(tmp_path / "model.safetensors")
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
-    loaded = load_runtime(find_checkpoint(tmp_path), dtype="float32", cache_size=0.01)
-    assert loaded.backend == "torch"
-    assert_same_logits(loaded.runtime, model)
+    assert_same_logits(load(tmp_path).runtime, model)
     torch.save(tensors | {"extra": MakesAFolder(tmp_path / "ran")}, tmp_path / "other")
     (tmp_path / "other").replace(tmp_path / "pytorch_model.bin")
     assert "hold more than tensors" in refusal(tmp_path)
