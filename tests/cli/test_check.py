@@ -67,7 +67,7 @@ def test_fix_shows_the_diff_and_its_folder_passes(command, tmp_path):
 
 def test_our_own_server_with_a_real_runtime_has_no_fault(command, tmp_path):
     model = write_tiny_llama(write_model(tmp_path / "model"), 384)
-    with serve_pipeline(load_pipeline(model)) as served:
+    with serve_pipeline(load_pipeline(model, dtype="float32")) as served:
         status, out, _ = command("check", model, "--server", served.url, "--strict", "--json")
     assert (status, {"server-prompt", "server-eos", "server-control-text"} <= set(json.loads(out)["passed"])) == (
         0,

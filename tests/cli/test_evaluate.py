@@ -70,13 +70,14 @@ def logprobs(samples):
 
 
 def test_json_is_all_of_standard_output_and_needs_no_torch(byte_model, tmp_path):
-    arguments = [byte_model, "--tasks", write_quiz(tmp_path), "--data", tmp_path, "--json"]
+    arguments = [byte_model, "--tasks", write_quiz(tmp_path), "--data", tmp_path, "--dtype", "float32", "--json"]
     process = in_a_process(WITHOUT.format(("torch", "transformers")), *arguments)
     assert process.returncode == 0, process.stderr
     results = json.loads(process.stdout)
 
     questions = [(f"Question: {row['question']}\nAnswer:", [f" {c}" for c in row["choices"]]) for row in QUESTIONS]
-    picks = [max(range(3), key=lambda n: scores[n].logprob) for scores in LLM(byte_model).score_choices(questions)]
+    scored = LLM(byte_model, dtype="float32").score_choices(questions)
+    picks = [max(range(3), key=lambda n: scores[n].logprob) for scores in scored]
     right = sum(pick == row["answer"] for pick, row in zip(picks, QUESTIONS, strict=True))
     assert results["results"]["quiz"]["acc,none"] == right / 3
     assert (results["requests"]["quiz"]["total"], results["requests"]["quiz"]["cut"]) == (9, 0)
@@ -107,7 +108,7 @@ def test_lm_evals_spellings_are_taken(results, models, tmp_path):
 
 
 def test_a_killed_run_goes_on_where_it_was_and_needs_no_lm_eval(results, models, tmp_path):
-    arguments = [models[1], "--against", models[0], "--questions", EXAMPLE, "--output"]
+    arguments = [models[1], "--against", models[0], "--questions", EXAMPLE, "--dtype", "float32", "--output"]
     bare = WITHOUT.format(("lm_eval", "datasets", "torch", "transformers", "ray", "scipy"))
     assert in_a_process(bare + KILLED_AFTER_FIVE_ANSWERS, *arguments, tmp_path / "out").returncode == -signal.SIGKILL
     assert not (tmp_path / "out" / "results.json").exists()
@@ -213,7 +214,8 @@ def test_the_first_token_that_differs_is_shown(command, models, tmp_path):
 
 def test_the_gate_fails_only_on_a_drop_beyond_its_allowance(command, models):
     def gate(model, baseline, most):
-        status, _, err = command("eval", model, "--against", baseline, "--questions", EXAMPLE, "--fail-on-drop", most)
+        options = ["--questions", EXAMPLE, "--dtype", "float32", "--fail-on-drop", most]
+        status, _, err = command("eval", model, "--against", baseline, *options)
         return status, err.count("failed: questions")
 
     # acc falls by 2 of 12, and acc_norm by 6.
