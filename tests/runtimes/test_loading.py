@@ -167,3 +167,9 @@ def test_paged_attention_has_the_signature_that_the_graph_uses(folder):
     kinds = [node.get_rt_info()["layerType"].astype(str) for node in kernels]
     counts = {kind: kinds.count(kind) for kind in ("PagedAttention", "RoPE", "RMS")}
     assert counts == {"PagedAttention": 2, "RoPE": 4, "RMS": 5}, f"OpenVINO {ov.__version__} compiles to {set(kinds)}"
+
+
+def test_a_part_of_the_machine_is_not_pinned_to_its_first_cores(folder, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    runtime = load_runtime(find_checkpoint(folder), threads=1, cache_size=0.01).runtime
+    assert not runtime._request.get_compiled_model().get_property("ENABLE_CPU_PINNING")

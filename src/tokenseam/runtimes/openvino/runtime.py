@@ -1,5 +1,6 @@
 """Compiles a graph for this processor, owns the cache's memory, and runs one packed batch at a time."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
@@ -29,6 +30,9 @@ class OpenVinoRuntime(BlockPool):
         self._graph = graph
         self._sizes_run: set[tuple[int, int]] = set()
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads or 0, **precision.settings()}
+        if threads and threads < (os.cpu_count() or 1):
+            # OpenVINO pins to the first cores, so processes that each take a part of the machine would share those.
+            settings["ENABLE_CPU_PINNING"] = False
         compiled = ov.Core().compile_model(graph.model, "CPU", settings)
         self._request = compiled.create_infer_request()
         by_shape = defaultdict(list)
