@@ -13,6 +13,7 @@ from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.ir import MODEL_XML
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG, open_model
 from tokenseam.checkpoint.settings import size as read_size
+from tokenseam.checkpoint.settings import text_settings
 from tokenseam.defaults import read_defaults, resolve, resolve_sampling
 from tokenseam.engine.beams import BeamOptions, BeamSearch
 from tokenseam.engine.engine import MAX_TRACKS, Engine, Speculator
@@ -145,7 +146,7 @@ def load_pipeline(
     check_number("max_num_seqs", max_num_seqs, Integral, 1)
     if draft_model is not None and prompt_lookup:
         raise TokenseamError("draft_model cannot work with prompt_lookup: drop one of them")
-    is_remote = "://" in str(backend)
+    is_remote = is_url(backend)
     if is_remote:
         _refuse(
             "a remote backend, where it is the server's to set",
@@ -189,6 +190,10 @@ def load_pipeline(
     return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults)
 
 
+def is_url(backend: str) -> bool:
+    return "://" in str(backend)
+
+
 def _refuse(backend: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
@@ -197,9 +202,7 @@ def _refuse(backend: str, **options: object) -> None:
 
 def _expected(checkpoint: Checkpoint, codec: Codec) -> Expected:
     """The tokens that every decoder spells alike: whole characters, and for added tokens only ASCII."""
-    config, table = checkpoint.config("config.json"), codec.table
-    if isinstance(config.get("text_config"), dict):
-        config |= config["text_config"]
+    config, table = text_settings(checkpoint.config("config.json")), codec.table
     vocab_size = read_size(config, "vocab_size", len(table.token_bytes))
     added = {*codec.files.vocabulary.markers.values(), *table.control_ids}
     plain: dict[int, str] = {}

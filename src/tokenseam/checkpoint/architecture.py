@@ -6,7 +6,7 @@ from numbers import Integral
 from tokenseam.checkpoint.families import FAMILIES, Config, Family
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.rope import Rope, read_rope
-from tokenseam.checkpoint.settings import number, size
+from tokenseam.checkpoint.settings import number, size, text_settings
 from tokenseam.checkpoint.window import asked_window
 from tokenseam.errors import TokenseamError, UnsupportedError
 
@@ -103,8 +103,7 @@ def _architecture(stated: Config, max_model_len: int | None) -> Architecture:
 
 def _complete(stated: Config, family: Family) -> Config:
     """The text model's config under Llama's names, with nothing left to defaults."""
-    if isinstance(stated.get("text_config"), dict):
-        stated = stated | stated["text_config"]
+    stated = text_settings(stated)
     ours = {name: value for name, value in stated.items() if name not in family.config_names}
     ours |= {name: stated[theirs] for name, theirs in family.config_names.items() if theirs in stated}
     config = {"hidden_act": "silu"} | family.defaults | ours

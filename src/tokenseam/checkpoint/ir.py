@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.settings import text_settings
 from tokenseam.checkpoint.window import asked_window, cut_window, stated_window
 from tokenseam.errors import TokenseamError
 
@@ -14,9 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def read_window(checkpoint: Checkpoint, max_model_len: int | None, graph_slides: bool) -> int:
-    config = checkpoint.config("config.json")
-    if isinstance(config.get("text_config"), dict):
-        config |= config["text_config"]
+    config = text_settings(checkpoint.config("config.json"))
     if config.get("attn_logit_softcapping"):
         # Only attention without a cap can be paged, and the exporter drops the cap to write that kind.
         log.warning("%s lacks the soft cap on attention that its source has, so their logits differ.", checkpoint.name)

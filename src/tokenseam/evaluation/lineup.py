@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.examiner import check_pair_encoding
+from tokenseam.pipeline import is_url
 
 _LOCAL_ONLY = {"dtype": "auto", "threads": None, "cache_size": None}
 _REMOTE_ONLY = {"backend_model": None, "backend_timeout": None}
@@ -22,7 +23,7 @@ class Entrant:
 
     @property
     def is_remote(self) -> bool:
-        return _is_url(self.options.get("backend", "auto"))
+        return is_url(self.options.get("backend", "auto"))
 
 
 def line_up(
@@ -39,24 +40,20 @@ def line_up(
     chosen = [
         ({**options, "backend": backend, "dtype": dtype}, pair_encoding)
         for backend in backends
-        for dtype, pair_encoding in product(dtypes[:1] if _is_url(backend) else dtypes, pair_encodings)
+        for dtype, pair_encoding in product(dtypes[:1] if is_url(backend) else dtypes, pair_encodings)
     ]
     if given := {name: value for name, value in against.items() if value is not None}:
         if "model" not in given:
             raise TokenseamError(f"--against-{next(iter(given))} describes another model: name it with --against")
         # A server holds one model, and would answer for the baseline with the very model that is compared with it.
         # llama.cpp runs only GGUF files, and what one is compared with is most often its source.
-        backend = "auto" if _is_url(backends[0]) or backends[0] == "llamacpp" else backends[0]
+        backend = "auto" if is_url(backends[0]) or backends[0] == "llamacpp" else backends[0]
         chosen.insert(0, ({**options, "revision": None, "backend": backend, "dtype": dtypes[0], **given}, "joint"))
-    kinds = {_is_url(each["backend"]) for each, _ in chosen}
+    kinds = {is_url(each["backend"]) for each, _ in chosen}
     if kinds == {True} and len(dtypes) > 1:
         raise TokenseamError("dtype cannot work with a remote backend, where it is the server's to set: leave it out")
     if len(kinds) > 1:
         # Each option goes to the backends that can take it. Where none can, loading says so.
         for each, _ in chosen:
-            each |= _LOCAL_ONLY if _is_url(each["backend"]) else _REMOTE_ONLY
+            each |= _LOCAL_ONLY if is_url(each["backend"]) else _REMOTE_ONLY
     return [Entrant(*each, is_against=bool(given) and not at) for at, each in enumerate(chosen)]
-
-
-def _is_url(backend: str) -> bool:
-    return "://" in backend
