@@ -6,9 +6,7 @@ without that space and gets only the text between markers, and its rules for bot
 
 import ctypes
 import logging
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,15 +14,14 @@ from typing import Any, NoReturn
 
 from tokenseam.checkpoint.gguf_library import GgufModel
 from tokenseam.errors import TokenseamError
+from tokenseam.text.deep_stack import with_stack
 from tokenseam.text.formats.gguf_tokens import SPELLED_KINDS, read_tokens
 from tokenseam.text.formats.vocabulary import PartsEncoder, Vocabulary, single_ids, spelled_out
 from tokenseam.text.markers import Markers, Part
 
-# llama.cpp splits most byte-level text with std::regex, which recurses on each character of a match. A long word would
-# overflow an ordinary stack, and end the process.
+# llama.cpp splits most byte-level text with std::regex, which recurses on each character of a match.
 _STACK_PER_CHARACTER = 2048
 _SHORT_TEXT = 1024
-_stack_size_lock = threading.Lock()
 _OVERRIDES: dict[str, bool | int | str] = {
     "tokenizer.ggml.add_space_prefix": False,
     "tokenizer.ggml.metaspace.prepend_scheme": "never",
@@ -148,7 +145,8 @@ class _Encoder:
         library, vocab = self._model.library, self._model.vocab
         call = partial(library.llama_tokenize, vocab, data, len(data), ids, len(ids), False, False)
         is_shallow = self._is_sentencepiece or len(text) <= _SHORT_TEXT
-        count = call() if is_shallow else _with_stack(len(text) * _STACK_PER_CHARACTER, call)
+        megabytes = 8 + len(text) * _STACK_PER_CHARACTER // 2**20
+        count = call() if is_shallow else with_stack(megabytes * 2**20, call)
         if count < 0:
             raise ValueError("llama.cpp gives more ids than it has bytes")
         return ids[:count]
@@ -166,15 +164,3 @@ class _Encoder:
     @cached_property
     def _lacks_bytes(self) -> bool:
         return not all(bytes([byte]) in self._singles for byte in range(256))
-
-
-def _with_stack(size: int, call: Callable[[], int]) -> int:
-    """Only the part of a stack that is used takes memory."""
-    with ThreadPoolExecutor(1) as pool:
-        with _stack_size_lock:
-            usual = threading.stack_size((size // 2**20 + 8) * 2**20)
-            try:
-                result = pool.submit(call)
-            finally:
-                threading.stack_size(usual)
-        return result.result()

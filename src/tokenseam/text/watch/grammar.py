@@ -2,9 +2,7 @@
 
 import copy
 import json
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -14,6 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from tokenseam.errors import TokenseamError
+from tokenseam.text.deep_stack import with_stack
 from tokenseam.text.table import TokenTable
 from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_PARTS
 
@@ -21,10 +20,9 @@ Encode = Callable[[str], list[int]]
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that only its name or id can match. No UTF-8 holds this byte.
 _MAX_QUOTED_ERROR = 300
-# llguidance's compiler takes a few kilobytes of stack for each rule that it enters, and an overflow ends the process.
-# Python accepts stacks of under 256 MB on every system, and only the pages that are touched take memory.
+# llguidance's compiler takes a few kilobytes of stack for each rule that it enters.
+# Python accepts stacks of under 256 MB on every system.
 _COMPILER_STACK = MAX_GRAMMAR_PARTS * 12 * 1024
-_stack_size_lock = threading.Lock()
 
 
 class _Vocabulary:
@@ -73,14 +71,7 @@ class Grammar:
 
 @lru_cache(maxsize=16)
 def compile_grammar(table: TokenTable, encode: Encode, source: str) -> Grammar:
-    with ThreadPoolExecutor(1) as thread:
-        with _stack_size_lock:
-            usual = threading.stack_size(_COMPILER_STACK)
-            try:
-                compiled = thread.submit(_compile, table, encode, source)
-            finally:
-                threading.stack_size(usual)
-        return compiled.result()
+    return with_stack(_COMPILER_STACK, lambda: _compile(table, encode, source))
 
 
 def _compile(table: TokenTable, encode: Encode, source: str) -> Grammar:

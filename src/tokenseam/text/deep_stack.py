@@ -1,0 +1,23 @@
+"""Runs native code that recurses on its input. On an ordinary stack it could overflow, and end the process."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+
+# The size of a new thread's stack is one setting for the whole process.
+_lock = threading.Lock()
+
+
+def with_stack(size: int, call: Callable[[], _Result]) -> _Result:
+    """Only the part of the stack that is used takes memory."""
+    with ThreadPoolExecutor(1) as pool:
+        with _lock:
+            usual = threading.stack_size(size)
+            try:
+                result = pool.submit(call)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
