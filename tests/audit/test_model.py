@@ -27,6 +27,7 @@ from safetensors.numpy import save_file
 from tokenizers import normalizers, pre_tokenizers
 from vocabularies import byte_level_tokenizer, write_sentencepiece
 
+from tokenseam import TokenseamError
 from tokenseam.audit.probes import probes_of
 from tokenseam.audit.subject import open_subject
 
@@ -299,3 +300,10 @@ def test_an_exported_tokenizer_is_run(tmp_path, other_loaders):
 
     assert export(byte_level_tokenizer()).findings == []
     assert "openvino_tokenizer.xml gives other ids" in finding(export(adding_bos()), "tokenizer-mismatch").message
+
+
+@pytest.mark.parametrize("path", ["~no-such-user/a", pytest.param("a" * 5000, id="long")])
+@pytest.mark.parametrize("option", ["tokenizer", "chat_template"])
+def test_a_path_that_cannot_be_looked_for_is_refused(tmp_path, option, path):
+    with pytest.raises(TokenseamError, match=f"no {option.replace('_', ' ')} at"):
+        open_subject(str(write_model(tmp_path)), **{option: path})

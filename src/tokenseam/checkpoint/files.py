@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenseam.checkpoint.gguf_names import is_gguf, is_gguf_model, shards
-from tokenseam.errors import TokenseamError
+from tokenseam.errors import TokenseamError, first_line
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,8 @@ class Checkpoint:
 
 def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """Open a folder, a single file such as a GGUF, a Hub id, or one GGUF file there as owner/name/file.gguf."""
-    name = os.fspath(model)
-    try:
-        path = Path(name).expanduser()
-        exists = path.exists()
-    except (OSError, RuntimeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "no such home folder"
-        raise TokenseamError(f"no model at '{name[:200]}' ({reason}): give a readable folder, or a Hub id") from error
-    if not name or not exists:
+    path, name = given_path(model, "model"), os.fspath(model)
+    if not name or not path.exists():
         is_too_deep = name.count("/") > 1 and not is_gguf(name)
         if not isinstance(model, str) or not name or name.startswith((".", "/", "~")) or is_too_deep:
             raise TokenseamError(f"no model at '{name}': give an existing folder, or a Hub id such as owner/name")
@@ -81,6 +75,19 @@ def _on_the_hub(name: str, revision: str | None) -> Checkpoint:
         way_out = f"name one of {', '.join(offered[:30])}" if offered else "name a model that has GGUF files"
         raise TokenseamError(f"{owner}/{repository} has no {file}: {way_out}")
     return Checkpoint(name, files.intersection(shards(file)), fetch, commit)
+
+
+def given_path(given: str | os.PathLike[str], what: str) -> Path:
+    """A user's name for a file or folder, with `~` expanded. It need not exist, but it can be looked for."""
+    if not isinstance(given, str | os.PathLike):
+        raise TokenseamError(f"the {what} must be a name or a path, not {type(given).__name__}")
+    try:
+        path = Path(given).expanduser()
+        path.exists()
+    except (OSError, RuntimeError, TypeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else first_line(error)
+        raise TokenseamError(f"no {what} at {str(given)[:200]!r} ({reason}): check the path") from error
+    return path
 
 
 def read_text(path: Path) -> str:

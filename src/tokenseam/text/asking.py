@@ -102,7 +102,7 @@ class Asker:
             ids = ids[:kept]
         else:
             choices = [self._codec.encode_literal(each) for each in continuations]
-        forged = [not self._codec._allow_control_text and self._adds_marker(chat, each) for each in continuations]
+        forged = [not self._codec.allow_control_text and self._adds_marker(chat, each) for each in continuations]
         return Asked(
             ids,
             [self._as_text(each) if is_forged else each for each, is_forged in zip(choices, forged, strict=True)],
@@ -126,7 +126,7 @@ class Asker:
         return {cause for cause, applies in found.items() if applies}
 
     def _is_forged(self, context: str, continuations: Sequence[str]) -> bool:
-        is_guarded = isinstance(context, UserText) and not self._codec._allow_control_text
+        is_guarded = isinstance(context, UserText) and not self._codec.allow_control_text
         return is_guarded and any(self.spells_control(context + each) for each in continuations)
 
     def _open(self, text: str) -> list[int]:

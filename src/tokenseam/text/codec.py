@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenseam.checkpoint.files import Checkpoint
@@ -29,7 +28,11 @@ _Input = TypeVar("_Input")
 
 
 class Codec:
-    """One model's vocabulary, special tokens and chat format. Any number of threads may share it."""
+    """One model's vocabulary, special tokens and chat format. Any number of threads may share it.
+
+    Public: `load`, `encode`, `decode`, `encode_pair`, `encode_choices`, `encode_chat`, `stop_token_ids` and
+    `bad_words_token_ids`. The constructor and the other members serve tokenseam's own layers, and may change.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,7 @@ class Codec:
     ) -> None:
         self.files = files
         self._vocabulary = vocabulary = files.vocabulary
-        self._allow_control_text = allow_control_text
+        self.allow_control_text = allow_control_text
         self._mistral = vocabulary.mistral_tokenizer if chat_template is None else None
         self._why_no_template = f"{files.model.name} has no chat template: {HOW_TO_SUPPLY}"
         self.bos_token_id = _bos_id(files)
@@ -75,14 +78,7 @@ class Codec:
         allow_control_text: bool = False,
     ) -> "Codec":
         """Read a folder, a Hub id or a vocabulary file. No weights are read and none of the model's code runs."""
-        for what, given in (("chat template", chat_template), ("tokenizer", tokenizer)):
-            if given is not None:
-                _check_location(given, what)
-        if isinstance(model, Checkpoint):
-            checkpoint = model
-        else:
-            _check_location(model, "model")
-            checkpoint = open_model(model, revision)
+        checkpoint = model if isinstance(model, Checkpoint) else open_model(model, revision)
         files = read_model_files(checkpoint, tokenizer)
         check_vocabulary_fits(files)
         return cls(files, chat_template, eos_token, allow_control_text)
@@ -133,7 +129,7 @@ class Codec:
             return self._encode_mistral(self._mistral, chat)
         template = self._require_template()
         chat, text = template.render_whole(chat)
-        if self._allow_control_text:
+        if self.allow_control_text:
             parts = self._control.split(text)
         else:
             parts = self._shield.split(chat, text, template.render)
@@ -141,7 +137,7 @@ class Codec:
         if not self.files.role_ids and parts == self._control.split(text):
             ids = _run(self._vocabulary.encode, text)
             # A normalizer can still make a marker, out of full-width brackets for one.
-            if self._allow_control_text or sum(token in self._guarded_ids for token in ids) <= len(control_ids(parts)):
+            if self.allow_control_text or sum(token in self._guarded_ids for token in ids) <= len(control_ids(parts)):
                 return ids
         return _run(self._chat_encoder, parts)
 
@@ -166,6 +162,7 @@ class Codec:
         return [list(run) for run in dict.fromkeys(runs)]
 
     def require_stop_ids(self) -> frozenset[int]:
+        """`stop_token_ids`, or an error if the model names none."""
         if not self.stop_token_ids:
             raise TokenseamError(NONE_FOUND)
         return self.stop_token_ids
@@ -190,7 +187,7 @@ class Codec:
         return self._template
 
     def _encode_mistral(self, open_tokenizer: Callable[[], Any], chat: Chat) -> list[int]:
-        if self._allow_control_text:
+        if self.allow_control_text:
             raise TokenseamError(
                 "mistral-common never lets text spell a control token: drop --allow-control-text, "
                 "or give a --chat-template"
@@ -233,18 +230,6 @@ def _named_tokens(files: ModelFiles, bos_id: int | None) -> dict[str, str]:
     ids = {"bos_token": bos_id, "eos_token": eos_id}
     spellings = {name: files.spelling_of(token) for name, token in ids.items() if token is not None}
     return {name: each for name, each in spellings.items() if each in files.vocabulary.markers} | files.named
-
-
-def _check_location(given: Any, what: str) -> None:
-    if not isinstance(given, str | os.PathLike):
-        raise TokenseamError(f"the {what} must be a name or a path, not {type(given).__name__}")
-    if what == "chat template" and isinstance(given, str) and ("{{" in given or "{%" in given):
-        raise TokenseamError("the chat template is given as Jinja text: save it in a file, and name the file")
-    try:
-        Path(given).expanduser().exists()
-    except (OSError, RuntimeError, TypeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else first_line(error)
-        raise TokenseamError(f"cannot look for the {what} {str(given)[:200]!r} ({reason}): check the path") from error
 
 
 def _ids(values: Iterable[int]) -> list[int]:

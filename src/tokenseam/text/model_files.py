@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
+from tokenseam.checkpoint.files import Checkpoint, find_checkpoint, given_path
 from tokenseam.checkpoint.gguf_metadata import gguf_files, own_gguf_file, read_gguf_metadata, require_gguf_file
 from tokenseam.checkpoint.gguf_names import is_gguf
 from tokenseam.checkpoint.rt_info import read_rt_info
@@ -99,11 +99,13 @@ def _vocabulary_among_its_files(model: Checkpoint) -> Path | None:
 
 def _choose_vocabulary(model: Checkpoint, tokenizer: Location | None) -> tuple[Checkpoint, Checkpoint, str]:
     """Where the configs lie, where the vocabulary lies, and its file."""
-    if tokenizer is not None and os.fspath(tokenizer) in model.files:
-        return model, model, os.fspath(tokenizer)
-    if tokenizer is not None and (path := Path(tokenizer).expanduser()).is_file():
-        folder = find_checkpoint(path.parent)
-        return folder if "tokenizer_config.json" in folder.files else model, folder, path.name
+    if tokenizer is not None:
+        path = given_path(tokenizer, "tokenizer")
+        if os.fspath(tokenizer) in model.files:
+            return model, model, os.fspath(tokenizer)
+        if path.is_file():
+            folder = find_checkpoint(path.parent)
+            return folder if "tokenizer_config.json" in folder.files else model, folder, path.name
     source = model if tokenizer is None else find_checkpoint(tokenizer)
     if files := vocabulary_files(source):
         return source, source, files[0]

@@ -1,12 +1,14 @@
 """Where a template comes from, what it is given, and what it may not lose."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import reduce
 
 import pytest
 from vocabularies import controls, said, templated, user, write_byte_level, write_sentencepiece
 
 from tokenseam import Codec, TokenseamError
+from tokenseam.checkpoint.files import find_checkpoint
 
 EACH = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
 
@@ -50,6 +52,20 @@ def test_named_templates(tmp_path, as_files):
     assert Codec.load(tmp_path).render_chat(user("hi")) == "defaultuser:hi;"
     assert Codec.load(tmp_path).render_chat(user("hi"), [{"name": "f"}]) == "tool_useuser:hi;"
     assert Codec.load(tmp_path, "rag").render_chat(user("hi")) == "raguser:hi;"
+
+
+def test_only_the_models_own_named_templates_count(tmp_path):
+    templated(tmp_path, EACH)
+    (tmp_path / "chat_template.jinja").write_text(EACH)
+    own, earlier = "additional_chat_templates/tool_use.jinja", "checkpoint-1/additional_chat_templates/tool_use.jinja"
+    for file, start in ((own, "own"), (earlier, "earlier")):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).write_text(start + EACH)
+    (tmp_path / "additional_chat_templates/._tool_use.jinja").write_bytes(b"\0\5\x16\7\xb0")
+    # The Hub lists a model's files at any depth.
+    folder = find_checkpoint(tmp_path)
+    codec = Codec.load(replace(folder, files=folder.files | {earlier}))
+    assert codec.render_chat(user("hi"), [{"name": "f"}]) == "ownuser:hi;"
 
 
 def test_a_file_saved_on_windows_gives_the_same_ids(tmp_path):

@@ -86,3 +86,8 @@ def test_markup_that_would_never_fire_is_refused(tmp_path, line):
 def test_a_missing_file(tmp_path):
     with pytest.raises(TokenseamError, match="cannot read"):
         read_words(tmp_path / "none.txt")
+
+
+def test_a_home_folder_that_does_not_exist():
+    with pytest.raises(TokenseamError, match="no word list at '~no-such-user/"):
+        read_words("~no-such-user/words.txt")

@@ -1,18 +1,20 @@
 """Where a model's chat template comes from."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tokenseam.checkpoint.files import Checkpoint, read_text
+from tokenseam.checkpoint.files import Checkpoint, given_path, read_text
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import TokenseamError
 from tokenseam.text.chat.builtin import NAMES, builtin_template, identified_template
 from tokenseam.text.model_files import Location, ModelFiles
 
 HOW_TO_SUPPLY = f"give a Jinja file or one of {', '.join(NAMES)} with --chat-template or chat_template="
+# Neither those of a checkpoint in a folder below, nor macOS's hidden files.
+_NAMED_FILE = re.compile(r"additional_chat_templates/([^./][^/]*)\.jinja")
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,13 @@ class Templates:
 
 def given_templates(files: ModelFiles, given: Location) -> Templates:
     """A built-in name, the name of one of the model's templates, or a file."""
-    name = os.fspath(given)
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        raise TokenseamError("the chat template is given as Jinja text: save it in a file, and name the file")
+    path, name = given_path(given, "chat template"), os.fspath(given)
     if isinstance(given, str) and name in NAMES:
         return Templates({"default": builtin_template(name, files)}, f"built-in {name}")
-    if os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111 (Path.exists raises on an overlong name)
-        source = read_text(Path(name).expanduser())
+    if path.exists():
+        source = read_text(path)
         if not source.strip():
             raise TokenseamError(f"the chat template {name} is empty: {HOW_TO_SUPPLY}")
         return Templates({"default": source}, name)
@@ -59,8 +63,7 @@ def _candidates(files: ModelFiles) -> Iterator[tuple[str, Any]]:
 
 
 def _jinja_files(holder: Checkpoint) -> dict[str, str]:
-    paths = map(PurePosixPath, sorted(holder.files))
-    names = {path.stem: str(path) for path in paths if path.match("additional_chat_templates/*.jinja")}
+    names = {found[1]: file for file in sorted(holder.files) if (found := _NAMED_FILE.fullmatch(file))}
     if "chat_template.jinja" in holder.files:
         names["default"] = "chat_template.jinja"
     return {name: read_text(holder.path(file)) for name, file in names.items()}

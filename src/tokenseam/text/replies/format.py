@@ -66,7 +66,7 @@ class _Probe:
         messages = [{"role": "user", "content": _QUESTION}, *turns]
         try:
             return self.codec.encode_chat(
-                messages, self.tools, messages[-1]["role"] != "assistant", template_kwargs=switches or None
+                messages, self.tools, messages[-1]["role"] != "assistant", template_kwargs=switches
             )
         except TokenseamError:
             return []

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenseam.checkpoint.files import read_json, read_text
+from tokenseam.checkpoint.files import given_path, read_json, read_text
 from tokenseam.errors import TokenseamError
 
 _SEPARATORS = "\t;,\uff0c\uff1b\u3001"  # The last three are the commas and semicolon of Chinese and Japanese.
@@ -31,7 +31,7 @@ class _Line(NamedTuple):
 
 def read_words(path: str | os.PathLike[str]) -> list[str]:
     """One entry a line, one line of separated entries, a table with a column of words, or a JSON list."""
-    file = Path(path).expanduser()
+    file = given_path(path, "word list")
     words = _json_words(file) if file.suffix.lower() == ".json" else _text_words(file)
     words = [word for each in words if (word := each.translate(_INVISIBLE).strip())]
     if not words:
