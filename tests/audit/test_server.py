@@ -361,6 +361,21 @@ def test_what_is_no_server_is_refused(served, model):
             probed(f"http://127.0.0.1:{idle.getsockname()[1]}", model)
 
 
+@pytest.mark.parametrize("url", ["127.0.0.1:8000", "http://user@127.0.0.1"])
+def test_a_wrong_url_is_called_the_servers(model, url):
+    with pytest.raises(TokenseamError, match=r"^a server's URL"):
+        probed(url, model)
+
+
+def test_the_window_of_a_model_with_an_image_encoder_is_found(served, tmp_path):
+    def states_no_window(it):
+        return (200, {"data": [{"id": it.forward()[1]["data"][0]["id"]}]}) if it.path == "/v1/models" else None
+
+    model = write_model(tmp_path, config={"text_config": {"max_position_embeddings": 512}})
+    with proxy(served, model, states_no_window) as url:
+        assert probed(url, model, "server-truncation").passed == ["server-truncation"]
+
+
 def test_the_key_is_sent_and_never_shown(served, model, monkeypatch):
     codec = Codec.load(model)
     with serve_pipeline(fake_pipeline(codec, copying_model(codec)), api_keys=("s3cret",)) as locked:

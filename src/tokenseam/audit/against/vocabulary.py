@@ -7,10 +7,10 @@ from tokenseam.audit.differences import counted, encoding_difference, respelled_
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, probe
 from tokenseam.audit.subject import Subject
+from tokenseam.text.formats.gguf_tokens import PADDING
 
 RESTORE = "Convert the model again from the source's own files, or copy the source's tokenizer files over these."
-# What converters fill a vocabulary with, up to the size of the embedding table.
-_PADDING = re.compile(rb"|\[PAD\d+\]|<dummy\d+>")
+_PADDING = re.compile(PADDING.pattern.encode())
 
 
 @probe("against-vocabulary", "each id's spelling")

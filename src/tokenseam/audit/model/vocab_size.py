@@ -11,6 +11,7 @@ from tokenseam.audit.probes import Findings, Skip, probe
 from tokenseam.audit.subject import Subject
 from tokenseam.checkpoint.gguf_header import read_header
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file
+from tokenseam.checkpoint.settings import text_settings
 from tokenseam.errors import first_line
 
 _EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|token_embd)\.weight$")
@@ -47,8 +48,7 @@ def _stored_rows(model: Subject) -> tuple[int, str] | None:
 
 
 def _declared_rows(model: Subject) -> tuple[int, str]:
-    config = model.files.model.config("config.json")
-    for each in (config.get("text_config"), config):
-        if isinstance(each, dict) and type(rows := each.get("vocab_size")) is int and rows > 0:
-            return rows, "vocab_size in config.json"
+    rows = text_settings(model.files.model.config("config.json")).get("vocab_size")
+    if type(rows) is int and rows > 0:
+        return rows, "vocab_size in config.json"
     raise Skip("neither weights nor a config.json give its size")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from tokenseam.audit.probes import Abort, Skip
 from tokenseam.audit.subject import Subject
 from tokenseam.engine.remote.connecting import base_url
 from tokenseam.engine.remote.transport import Transport, Unreachable
-from tokenseam.engine.remote.wire import COMPLETIONS, Object, PassingError, Refusal, ServerError
+from tokenseam.engine.remote.wire import COMPLETIONS, Object, PassingError, Refusal, ServerError, expecting
 
 TIMEOUT_SECONDS = 120
 CHAT = "/v1/chat/completions"
@@ -49,10 +49,9 @@ class Reply:
 class Server:
     def __init__(self, transport: Transport, url: str, model: Subject, name: str | None) -> None:
         self._transport, self.url, self.model = transport, url, model
-        self._name = name
         with readable("a list of models"):
             cards = {str(card["id"]): card for card in self.ask("/v1/models")[0]["data"]}
-            self._name = name or (next(iter(cards)) if len(cards) == 1 else model.name)
+            self._name: str = name or (next(iter(cards)) if len(cards) == 1 else model.name)
             if self._name not in cards:
                 served = list(cards)[:20]
                 raise Abort(f"{url} serves {served}, and not {self._name!r}: name one of them with --server-model")
@@ -162,13 +161,9 @@ def open_server(address: str, model: Subject, name: str | None) -> Iterator[Serv
         transport.close()
 
 
-@contextmanager
-def readable(what: str) -> Iterator[None]:
-    """Around code that takes an answer apart."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise Skip(f"the server answered with something other than {what}") from error
+def readable(what: str) -> AbstractContextManager[None]:
+    """An answer that is something else skips the probe."""
+    return expecting(what, lambda cause: Skip(f"the server {cause}"))
 
 
 def _reply(events: list[Object]) -> Reply:

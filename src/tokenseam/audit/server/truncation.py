@@ -6,6 +6,8 @@ from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
 from tokenseam.audit.server.client import Failed, Refused, Server, readable
 from tokenseam.audit.server.forcing import any_word
+from tokenseam.checkpoint.settings import text_settings
+from tokenseam.checkpoint.window import stated_window
 
 # A server that cuts the prompt goes on to compute a whole window.
 _LONGEST_WINDOW = 2**17
@@ -63,8 +65,8 @@ def _window(server: Server) -> int:
     if stated is None:
         with suppress(Skip), readable("its settings"):
             stated = server.ask("/props")[0]["default_generation_settings"]["n_ctx"]
-    config = server.model.files.model.config("config.json")
-    for window in (stated, config.get("max_position_embeddings"), config.get("n_positions")):
-        if type(window) is int and window > 0:
-            return window
+    if type(stated) is int and stated > 0:
+        return stated
+    if window := stated_window(text_settings(server.model.files.model.config("config.json"))):
+        return window
     raise Skip("neither the server nor config.json states a window")

@@ -76,8 +76,8 @@ def connect(
 def base_url(text: str) -> str:
     """No message repeats `text`, in case it holds a key."""
     if any(mark in text for mark in "@?#"):
-        raise TokenseamError(f"a backend's URL cannot hold a user, a query or a fragment: put a key in {KEY_VARIABLE}")
-    wrong = TokenseamError("a backend's URL must be like http://host:8000, with commas between several")
+        raise TokenseamError(f"a server's URL cannot hold a user, a query or a fragment: put a key in {KEY_VARIABLE}")
+    wrong = TokenseamError("a server's URL must be like http://host:8000")
     try:
         url = httpx.URL(text)
         if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) <= 65_535:

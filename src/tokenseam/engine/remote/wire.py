@@ -1,6 +1,6 @@
 """What is sent to /v1/completions, and what is read from its answers: ids and numbers, never the text."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -129,13 +129,17 @@ class Reader:
         return Piece(ids, logprobs, of_prompt, reason is not None or not self._body["stream"], cached)
 
 
+def _wrong_server(cause: str) -> ServerError:
+    return ServerError(f"{cause}: give the URL of vLLM or tokenseam")
+
+
 @contextmanager
-def expecting(what: str) -> Iterator[None]:
+def expecting(what: str, failure: Callable[[str], Exception] = _wrong_server) -> Iterator[None]:
     """Around code that takes an answer apart."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise ServerError(f"answered with something other than {what}: give the URL of vLLM or tokenseam") from error
+        raise failure(f"answered with something other than {what}") from error
 
 
 def _output_logprobs(ids: list[int], given: Object | None, top: int) -> list[Logprob]:

@@ -11,7 +11,7 @@ from tokenseam.text.formats.vocabulary import Vocabulary, byte_level_bytes, spac
 
 SPELLED_KINDS = ("llama", "gpt2", "gemma4")
 # What converters call the rows of an embedding table that lie beyond the vocabulary.
-_PADDING = re.compile(r"\[PAD\d+\]|<dummy\d+>")
+PADDING = re.compile(r"\[PAD\d+\]|<dummy\d+>")
 
 
 class _Type(IntEnum):
@@ -47,7 +47,7 @@ def read_tokens(file: str, metadata: Mapping[str, Any]) -> GgufTokens:
             token_bytes.append(piece.encode())
             if token_type in special_types:
                 special_ids.add(token)
-        elif token_type == _Type.UNUSED and _PADDING.fullmatch(piece):
+        elif token_type == _Type.UNUSED and PADDING.fullmatch(piece):
             token_bytes.append(b"")
         else:
             token_bytes.append(byte_level_bytes(piece) if is_byte_level else spaced_bytes(piece, True))
@@ -62,7 +62,7 @@ def check_fit(vocabulary: Vocabulary, origin: str, file: str, metadata: Mapping[
     for token, (piece, ours, theirs) in enumerate(rows):
         if ours == theirs or (piece and not is_spelled and not (piece.isascii() and piece.isalnum())):
             continue
-        if piece is None or _PADDING.fullmatch(piece):
+        if piece is None or PADDING.fullmatch(piece):
             # A tokenizer may add tokens that the weights never got, such as one for images.
             fits = not theirs or token in added
         else:
