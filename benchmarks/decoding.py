@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 from itertools import count, islice
 
+import engines
 import peers
 from harness import alternate, report, timed
 
@@ -117,14 +118,16 @@ def beams(args):
     tokens = args.tokens or 32
     model = peers.fastest_transformers_model(args.model, args.threads, (4, 1))
     print(f"GenAI: 16-bit weights; arithmetic and cache in {llm.dtype}")
-    paged = peers.genai_paged(args.ir, llm.dtype, args.threads, 2048)
-    stateful = peers.genai_stateful(args.ir, llm.dtype, args.threads)
+    folder, settings = engines.ir_folder(args.exports), engines.genai_settings("16-bit", args.threads)
+    paged, stateful = engines.genai_paged(folder, settings, 2048), engines.genai_stateful(folder, settings)
     params = SamplingParams(num_beams=4, min_tokens=tokens, max_tokens=tokens)
-    options = {"num_beams": 4, "min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+    options = {"num_beams": 4, "min_new_tokens": tokens, "do_sample": False}
 
     def transformers(prompt):
         ids = torch.tensor([prompt])
-        return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :]
+        return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, **options)[
+            0, len(prompt) :
+        ]
 
     def contender(search):
         def work(number):
@@ -136,8 +139,8 @@ def beams(args):
     contenders = {
         "tokenseam": peers.cold(llm, contender(lambda prompt: llm.generate(prompt, params)[0].outputs[0].token_ids)),
         "transformers": contender(transformers),
-        "GenAI": contender(lambda prompt: paged([prompt], **options)[0]),
-        "GenAI stateful": contender(lambda prompt: stateful([prompt], **options)[0]),
+        "GenAI": contender(lambda prompt: paged([prompt], tokens, **options)[0]),
+        "GenAI stateful": contender(lambda prompt: stateful([prompt], tokens, **options)[0]),
     }
     report(f"4 beams, {tokens} tokens", alternate(contenders, args.rounds))
 
@@ -187,7 +190,7 @@ def main():
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
     if "beams" in args.rows:
-        peers.check_export(args.ir)
+        engines.ir_folder(args.exports)
     for name in args.rows:
         ROWS[name](args)
 

@@ -8,12 +8,9 @@ memory:  what the engine takes to score a tenth of MMLU and all of it, on a tiny
 
 import ctypes
 import gc
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -25,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import peers
 import psutil
-from harness import alternate, report, timed
+from harness import alternate, report, timed, until_it_prints
 
 from tokenseam import LLM, Codec, TokenseamLM
 from tokenseam.evaluation.examiner import Examiner
@@ -38,37 +35,21 @@ MIB = 2**20
 TINY_CACHE_GIB = 0.01
 
 
-def until_it_prints(sign, command, folder):
-    """A contender that times a command until the sign of its first request, and then ends it."""
-
-    def contender(round_number):
-        # After the first run has filled the caches, neither waits for the network.
-        settings = {"HF_HUB_OFFLINE": "1"} if round_number else {}
-        environment = os.environ | settings | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-        start, printed = time.perf_counter(), b""
-        with subprocess.Popen(
-            [sys.executable, "-m", *command],
-            cwd=folder,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        ) as process:
-            while sign not in printed:
-                if not (more := process.stdout.read1()):
-                    raise SystemExit(f"{command[0]} ended before its first request:\n{printed.decode()[-2000:]}")
-                printed += more
-            seconds = time.perf_counter() - start
-            process.kill()
-        return seconds
-
-    return contender
-
-
 def startup(args):
     model = str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
     task = ["--tasks", "arc_easy", "--limit", "100"]
-    ours = ["tokenseam", "eval", model, *task, "--dtype", "float32", *(["--data", "."] if args.data else [])]
-    theirs = ["lm_eval", "--model", "hf", "--model_args", f"pretrained={model},dtype=float32", "--device", "cpu", *task]
+    ours = ["-m", "tokenseam", "eval", model, *task, "--dtype", "float32", *(["--data", "."] if args.data else [])]
+    theirs = [
+        "-m",
+        "lm_eval",
+        "--model",
+        "hf",
+        "--model_args",
+        f"pretrained={model},dtype=float32",
+        "--device",
+        "cpu",
+        *task,
+    ]
     # In that folder, lm-eval finds the data sets under their Hub names.
     contenders = {
         "tokenseam": until_it_prints(b"Scoring:", ours, args.data),

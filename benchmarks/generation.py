@@ -1,138 +1,145 @@
-"""Times prefill, decode and concurrent requests against OpenVINO GenAI, and compares peak memory (on Linux).
+"""Times prefill, decode, concurrent requests and chats with one system prompt against OpenVINO GenAI and llama.cpp.
 
-Both engines get the same random ids, new in each round, and the same threads, precision and number of cache blocks.
-Decoding is greedy and goes on past the end of sequence. The memory row runs the concurrent load, which fills most of
-the cache, in a new process for each engine and round.
+All engines get the same random ids, new in each round, and the same threads. Decoding is greedy and goes on past the
+end of sequence. llama.cpp gets the settings that are quickest for it in a trial, and keeps its own 16-bit cache.
 """
 
-import multiprocessing
 import random
-import re
-from concurrent.futures import ProcessPoolExecutor
+import statistics
 from functools import partial
-from pathlib import Path
+from itertools import product
 from typing import NamedTuple
 
+import engines
+import hardware
 import peers
 from harness import alternate, report, timed
+
+TRIAL_TOKENS = 6
 
 
 class Load(NamedTuple):
     requests: int
     prompt: int
     output: int
+    shared: int = 0
+    """The tokens before each prompt that all have in common. An earlier request has left them in the cache."""
 
     def __str__(self):
-        return f"{self.requests} × ({self.prompt} in, {self.output} out)"
+        return f"{self.requests} × ({f'{self.shared} shared, ' * bool(self.shared)}{self.prompt} in, {self.output} out)"
+
+    @property
+    def prefix(self):
+        return _random_ids(random.Random(0), self.shared)
+
+    @property
+    def cache_tokens(self):
+        """With a spare block for each request."""
+        blocks = -(-self.shared // engines.BLOCK) + self.requests * (
+            -(-(self.prompt + self.output) // engines.BLOCK) + 1
+        )
+        return blocks * engines.BLOCK
 
 
 ROWS = {
     "prefill": Load(1, 512, 1),
     "decode": Load(1, 4, 64),
     "concurrent": Load(16, 128, 64),
-    "memory": Load(16, 128, 64),
+    "shared": Load(16, 32, 32, shared=1000),
 }
 
 
-def load_llm(args, cache_tokens):
-    from tokenseam import LLM
-    from tokenseam.checkpoint.architecture import read_architecture
-    from tokenseam.checkpoint.files import find_checkpoint
-    from tokenseam.runtimes.loading import GIB
-    from tokenseam.runtimes.openvino.precision import choose_precision
-
-    shape = read_architecture(find_checkpoint(args.model))
-    cache_size = cache_tokens * shape.cached_values * choose_precision("auto").element_type.size / GIB
-    return LLM(args.model, threads=args.threads, cache_size=cache_size, max_model_len=min(cache_tokens, shape.window))
+def _random_ids(draw, count):
+    return draw.choices(range(100, 30_000), k=count)
 
 
-def run_ours(llm, prompts, tokens):
-    from tokenseam import SamplingParams
-
-    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-    return [result.outputs[0].token_ids for result in llm.generate(prompts, params)]
-
-
-def run_genai(generate, prompts, tokens):
-    return generate(prompts, max_new_tokens=tokens, ignore_eos=True)
-
-
-def work(run, load, round_number):
+def work(generate, load, round_number):
     draw = random.Random(f"{load} {round_number}")
-    prompts = [draw.choices(range(100, 30_000), k=load.prompt) for _ in range(load.requests)]
-    lengths = [len(output) for output in run(prompts, load.output)]
+    prompts = [load.prefix + _random_ids(draw, load.prompt) for _ in range(load.requests)]
+    lengths = [len(output) for output in generate(prompts, load.output)]
     if lengths != [load.output] * load.requests:
         raise SystemExit(f"{load} gave outputs of {lengths} tokens, so the times do not compare")
 
 
-def cache_tokens_for(loads):
-    """Room for the largest load, with a spare block for each request."""
-    block = peers.GENAI_BLOCK
-    return max(load.requests * (-(-(load.prompt + load.output) // block) + 1) * block for load in loads)
+def least_seconds(limits, shape, weights, load):
+    """What the machine's limits allow, if each step reads all weights and the cache once."""
+    weight_bytes = 1 if weights == "int8" else 2
+    token_bytes = shape.cached_values * engines.precision_of(weights).element_type.size
+    steps = [(0, load.prompt), *((load.prompt + done, 1) for done in range(load.output - 1))]
+    return sum(
+        limits.least_seconds(
+            shape,
+            weight_bytes,
+            (load.shared + load.requests * own) * token_bytes,
+            load.requests,
+            load.shared + own,
+            new,
+        )
+        for own, new in steps
+    )
 
 
-def peak_mib(engine, args, dtype, load, round_number):
-    cache_tokens = cache_tokens_for([load])
-    if engine == "tokenseam":
-        run = partial(run_ours, load_llm(args, cache_tokens))
-    else:
-        run = partial(run_genai, peers.genai_paged(args.ir, dtype, args.threads, cache_tokens))
-    work(run, load, round_number)
-    return peak_so_far()
+def quickest_llamacpp(model, threads, load):
+    trial = load._replace(prompt=min(load.prompt, 512 // load.requests**2), output=min(load.output, TRIAL_TOKENS))
+    if load.requests == 1 or load.shared:
+        trial = trial._replace(prompt=min(trial.prompt, 128))
+    contexts = {
+        f"flash attention {'on' if flash else 'off'}, {'one pool' if one_pool else 'a pool each'}": engines.llamacpp(
+            model, threads, load.requests, load.prompt + load.output, load.prefix, flash, one_pool
+        )
+        for flash, one_pool in product((True, False), (True, False)[: load.requests])
+    }
+    trials = {name: partial(work, generate, trial, 0) for name, generate in contexts.items()}
+    return contexts[peers.fastest("  llama.cpp", trials, repeats=2)]
 
 
-def peak_so_far():
-    # getrusage would report the parent's peak, which a child inherits.
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def compare_speed(loads, args, dtype):
-    cache_tokens = cache_tokens_for(loads.values())
-    llm = load_llm(args, cache_tokens)
-    paged = {"GenAI": peers.genai_paged(args.ir, dtype, args.threads, cache_tokens)}
-    stateful = {}
-    if any(load.requests == 1 for load in loads.values()):
-        stateful["GenAI stateful"] = peers.genai_stateful(args.ir, dtype, args.threads)
+def compare(args, weights, loads, limits):
+    cache_tokens = max(load.cache_tokens for load in loads.values())
+    llm = engines.load_llm(args.model, weights, args.threads, cache_tokens)
+    folder, settings = engines.ir_folder(args.exports, weights), engines.genai_settings(weights, args.threads)
+    gguf = engines.llamacpp_model(args.exports, weights)
+    paged = stateful = None
     for name, load in loads.items():
-        contenders = {"tokenseam": peers.cold(llm, timed(partial(work, partial(run_ours, llm), load)))}
-        for peer, generate in (paged | stateful if load.requests == 1 else paged).items():
-            contenders[peer] = timed(partial(work, partial(run_genai, generate), load))
-        report(f"{name}, {load}", alternate(contenders, args.rounds))
+        if paged is None or load.shared:
+            paged = engines.genai_paged(folder, settings, cache_tokens, prefix_cache=bool(load.shared))
+        stateful = (stateful or engines.genai_stateful(folder, settings)) if load.requests == 1 else None
+        generators = {"tokenseam": engines.ours(llm), "GenAI": paged, "GenAI stateful": stateful}
+        generators["llama.cpp"] = quickest_llamacpp(gguf, args.threads, load)
+        generators = {engine: generate for engine, generate in generators.items() if generate}
+        llm.reset_prefix_cache()
+        for generate in generators.values():
+            # The first call caches what is shared, and the second prepares the kernels of this many streams.
+            work(generate, load._replace(requests=1, output=1), 0)
+            work(generate, load._replace(prompt=min(load.prompt, 4), output=min(load.output, 3)), 0)
+        contenders = {engine: timed(partial(work, generate, load)) for engine, generate in generators.items()}
+        costs = alternate(contenders, args.rounds, warm_up=False)
+        report(f"{name}, {weights}, {load}", costs)
+        least = least_seconds(limits, engines.shape_of(args.model), weights, load)
+        print(
+            f"  tokenseam is at {least / statistics.median(costs['tokenseam']):.0%} of the machine's limit", flush=True
+        )
 
 
 def main():
     parser = peers.options(__doc__, ROWS, exported=True)
-    parser.add_argument("--requests", type=int, help="in the concurrent and memory rows")
-    parser.add_argument("--prompt-tokens", type=int, help="in every row but decode")
+    parser.add_argument("--weights", nargs="+", choices=engines.WEIGHTS, default=list(engines.WEIGHTS))
+    parser.add_argument("--prompt-tokens", type=int, help="in the concurrent row")
     parser.add_argument("--output-tokens", type=int, help="in every row but prefill")
     args = parser.parse_args()
-    peers.check_export(args.ir)
-    from tokenseam.runtimes.openvino.precision import choose_precision
-
-    dtype = choose_precision("auto").name
-    peers.describe(args.model, dtype, args.threads, "tokenseam and GenAI")
-    loads = {}
-    for name in args.rows:
-        load = ROWS[name]
-        loads[name] = Load(
-            (load.requests > 1 and args.requests) or load.requests,
-            (name != "decode" and args.prompt_tokens) or load.prompt,
-            (name != "prefill" and args.output_tokens) or load.output,
+    loads = {
+        name: load._replace(
+            prompt=(name == "concurrent" and args.prompt_tokens) or load.prompt,
+            output=(name != "prefill" and args.output_tokens) or load.output,
         )
-    memory = loads.pop("memory", None)
-    if loads:
-        compare_speed(loads, args, dtype)
-    if memory:
-        contenders = {
-            name: partial(in_new_process, peak_mib, name, args, dtype, memory) for name in ("tokenseam", "GenAI")
-        }
-        costs = alternate(contenders, args.rounds, warm_up=False)
-        report(f"peak memory, {memory}, a cache of {cache_tokens_for([memory])} tokens", costs, "MiB")
+        for name, load in ROWS.items()
+        if name in args.rows
+    }
+    for weights in args.weights:
+        arithmetic = "float32" if weights == "int8" else engines.precision_of(weights).name
+        limits = hardware.measure(args.threads, arithmetic)
+        print(f"{args.model}, {weights}, {args.threads} threads, in {arithmetic}. The machine's limits: {limits}")
+        # A process each, so that one set of engines is in memory at a time.
+        peers.in_new_process(compare, args, weights, loads, limits)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import argparse
 import os
 import statistics
+import subprocess
+import sys
 import time
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -29,6 +31,32 @@ def timed(work):
     return contender
 
 
+def until_it_prints(sign, command, folder=None):
+    """A contender that times Python with these arguments until it prints the sign, and then ends it."""
+
+    def contender(round_number):
+        # After the first run has filled the caches, none waits for the network.
+        settings = {"HF_HUB_OFFLINE": "1"} if round_number else {}
+        environment = os.environ | settings | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        start, printed = time.perf_counter(), b""
+        with subprocess.Popen(
+            [sys.executable, *command],
+            cwd=folder,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as process:
+            while sign not in printed:
+                if not (more := process.stdout.read1()):
+                    raise SystemExit(f"the command ended before it printed {sign}:\n{printed.decode()[-2000:]}")
+                printed += more
+            seconds = time.perf_counter() - start
+            process.kill()
+        return seconds
+
+    return contender
+
+
 def alternate(contenders, rounds, warm_up=True):
     """Each contender's cost in every round. A contender takes the round's number, 0 being the unreported warm-up."""
     costs = {name: [] for name in contenders}
@@ -41,12 +69,13 @@ def alternate(contenders, rounds, warm_up=True):
 
 
 def report(work, costs, unit="s"):
-    """Print every other contender's cost over the first one's: above 1×, the first is ahead."""
+    """Print each other's median cost over the first one's, and the rounds' ratios. Above 1×, the first is ahead."""
     (ours, our_costs), *peers = costs.items()
     for peer, peer_costs in peers:
         ratios = [theirs / mine for mine, theirs in zip(our_costs, peer_costs, strict=True)]
+        mine, theirs = statistics.median(our_costs), statistics.median(peer_costs)
         print(
-            f"{work}: {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f}, {len(ratios)} rounds); "
-            f"{ours} {statistics.median(our_costs):.4g} {unit}, {peer} {statistics.median(peer_costs):.4g} {unit}",
+            f"{work}: {theirs / mine:.2f}× ({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} rounds, median "
+            f"{statistics.median(ratios):.2f}); {ours} {mine:.4g} {unit}, {peer} {theirs:.4g} {unit}",
             flush=True,
         )

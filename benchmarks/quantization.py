@@ -6,7 +6,8 @@ A ratio above 1× means that 16 bits are ahead. Perplexity comes from `tokenseam
 from functools import partial
 
 import peers
-from generation import ROWS, in_new_process, peak_so_far, run_ours, work
+from engines import ours
+from generation import ROWS, work
 from harness import alternate, report, timed
 
 from tokenseam import LLM
@@ -20,26 +21,26 @@ def load(model, dtype, threads):
 
 
 def peak_mib(loader, round_number):
-    run = partial(run_ours, loader())
+    run = ours(loader())
     for row in ("prefill", "decode"):
         work(run, ROWS[row]._replace(output=min(ROWS[row].output, 8)), round_number)
-    return peak_so_far()
+    return peers.peak_mib()
 
 
 def main():
     parser = peers.options(__doc__, ["prefill", "decode", "memory"])
-    parser.add_argument("--exports", nargs="+", default=[], metavar="MODEL", help="IR folders and GGUF files")
+    parser.add_argument("--others", nargs="+", default=[], metavar="MODEL", help="IR folders and GGUF files")
     args = parser.parse_args()
-    models = [(args.model, "auto"), (args.model, "int8"), *((export, "auto") for export in args.exports)]
+    models = [(args.model, "auto"), (args.model, "int8"), *((export, "auto") for export in args.others)]
     loaders = [partial(load, model, dtype, args.threads) for model, dtype in models]
     llms = [loader() for loader in loaders]
     names = [f"{number}: {llm.backend} {llm.dtype}" for number, llm in enumerate(llms, 1)]
     for row in args.rows:
         if row == "memory":
-            contenders = [partial(in_new_process, peak_mib, loader) for loader in loaders]
+            contenders = [partial(peers.in_new_process, peak_mib, loader) for loader in loaders]
             report("peak memory", alternate(dict(zip(names, contenders, strict=True)), 1, warm_up=False), "MiB")
         else:
-            contenders = [peers.cold(llm, timed(partial(work, partial(run_ours, llm), ROWS[row]))) for llm in llms]
+            contenders = [peers.cold(llm, timed(partial(work, ours(llm), ROWS[row]))) for llm in llms]
             report(f"{row}, {ROWS[row]}", alternate(dict(zip(names, contenders, strict=True)), args.rounds))
 
 

@@ -18,11 +18,13 @@ import psutil
 # Each benchmark, and the options of this script that it takes.
 BENCHMARKS = {
     "score_parity": ["data"],
-    "scoring": ["data"],
+    "scoring": ["data", "exports"],
     "evaluation": ["data"],
     "pair_encoding": ["data"],
-    "generation": ["ir"],
-    "decoding": ["ir"],
+    "generation": ["exports"],
+    "startup": ["exports"],
+    "footprint": ["exports"],
+    "decoding": ["exports"],
     "quantization": [],
     "ban_leaks": [],
     "text": [],
@@ -31,7 +33,7 @@ BENCHMARKS = {
     "server_load": [],
     "server_throughput": [],
 }
-PACKAGES = ["tokenseam", "openvino", "openvino-genai", "torch", "transformers", "lm-eval"]
+PACKAGES = ["tokenseam", "openvino", "openvino-genai", "torch", "transformers", "lm-eval", "llama-cpp-python"]
 
 
 def print_machine():
@@ -52,14 +54,14 @@ def print_machine():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
-    parser.add_argument("--ir", type=Path, metavar="DIR", help=peers.EXPORT)
+    parser.add_argument("--exports", type=Path, metavar="DIR", help=peers.EXPORTS)
     peers.add_data_option(parser)
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]}: choose from {', '.join(BENCHMARKS)}")
     names = args.names or list(BENCHMARKS)
-    if args.ir is None and any("ir" in BENCHMARKS[name] for name in names):
-        parser.error(peers.EXPORT)
+    if args.exports is None and {"generation", "startup", "decoding"} & set(names):
+        parser.error(f"--exports is needed: {peers.EXPORTS}")
 
     print_machine()
     failed = []

@@ -55,6 +55,12 @@ class Architecture:
         """For each token."""
         return 2 * len(self.layers) * self.kv_heads * self.head_size
 
+    @property
+    def parameters(self) -> int:
+        """The weights that a token is multiplied by, if the MLP is gated."""
+        layer_width = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.mlp_size
+        return self.hidden_size * (len(self.layers) * layer_width + self.vocab_size)
+
 
 def read_architecture(checkpoint: Checkpoint, max_model_len: int | None = None) -> Architecture:
     checkpoint.path("config.json")

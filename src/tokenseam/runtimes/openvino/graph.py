@@ -40,8 +40,7 @@ class Graph:
         self._int8 = int8
         self.store = attention.store
         self.vocab_size = shape.vocab_size
-        layer_width = 2 * (shape.heads + shape.kv_heads) * shape.head_size + 3 * shape.mlp_size
-        self.parameters = shape.hidden_size * (len(shape.layers) * layer_width + shape.vocab_size)
+        self.parameters = shape.parameters
         names = (name for layer in range(len(shape.layers)) for name in cache_names(layer))
         self.cache_shapes = dict.fromkeys(names, (shape.kv_heads, shape.head_size))
         self._borrowed: list[NDArray[Any]] = []

@@ -1,0 +1,125 @@
+"""Measures peak memory, Python's share of a step, and how time and memory grow with context and streams (on Linux).
+
+Each load runs in a new process, with the default cache. Memory is compared with an allowance: the weights, the cache
+in use, and 300 MB.
+"""
+
+import statistics
+import time
+from functools import partial
+
+import engines
+import hardware
+import peers
+from generation import ROWS as LOADS
+from generation import Load, least_seconds, work
+from harness import alternate, report
+
+from tokenseam import LLM, SamplingParams
+
+MIB = 2**20
+ALLOWED_BYTES = 300e6
+STEPS = 16
+GROWTH = {
+    "context": [Load(1, context - STEPS, STEPS + 1) for context in (512, 2000, 4000, 8000)],
+    "streams": [Load(streams, 32, STEPS + 1) for streams in (1, 4, 16, 64)],
+}
+
+
+def allowance_mib(model, weights, load):
+    shape = engines.shape_of(model)
+    cache = load.requests * (load.prompt + load.output) * shape.cached_values
+    cache_bytes = cache * engines.precision_of(weights).element_type.size
+    return (shape.parameters * (1 if weights == "int8" else 2) + cache_bytes + ALLOWED_BYTES) / MIB
+
+
+def peak_mib(engine, args, weights, load, round_number):
+    if engine == "tokenseam":
+        generate = engines.ours(LLM(args.model, dtype=engines.WEIGHTS[weights][0], threads=args.threads))
+    else:
+        folder = engines.exported(args.exports, engines.WEIGHTS[weights][1])
+        generate = engines.genai_paged(folder, engines.genai_settings(weights, args.threads), load.cache_tokens)
+    # One request first, since a lone stream and a batch may each need their own layout of the weights.
+    work(generate, Load(1, 4, 2), round_number)
+    work(generate, load, round_number)
+    return peers.peak_mib()
+
+
+def memory(args):
+    # The same tokens as the concurrent load, in fewer steps.
+    load = LOADS["concurrent"]
+    load = load._replace(prompt=load.prompt + load.output - 4, output=4)
+    for weights in engines.WEIGHTS:
+        names = ["tokenseam", "GenAI"] if args.exports else ["tokenseam"]
+        contenders = {name: partial(peers.in_new_process, peak_mib, name, args, weights, load) for name in names}
+        costs = alternate(contenders, 1, warm_up=False)
+        report(f"peak memory, {weights}, {load}", costs, "MiB")
+        (ours,), allowed = costs["tokenseam"], allowance_mib(args.model, weights, load)
+        print(f"  tokenseam's {ours:.0f} MiB are {ours / allowed:.2f}× the allowance of {allowed:.0f} MiB", flush=True)
+
+
+def python_share(args):
+    """All that is not OpenVINO's own time for the inference counts as Python's."""
+    for weights, (dtype, *_) in engines.WEIGHTS.items():
+        llm = LLM(args.model, dtype=dtype, threads=args.threads)
+        request = llm._pipeline.engine.runtime._request
+        params = SamplingParams(temperature=0.8, top_p=0.95, seed=0, max_tokens=128, ignore_eos=True)
+        stream = llm.generate_stream("Once upon a time", params)
+        next(stream)
+        steps, start = [], time.perf_counter()
+        for _ in stream:
+            now = time.perf_counter()
+            steps.append((now - start, now - start - request.latency / 1000))
+            start = now
+        step, python = map(statistics.median, zip(*steps, strict=True))
+        print(f"Python's share, {weights}: {python / step:.1%}, {python * 1e3:.2f} of {step * 1e3:.1f} ms", flush=True)
+
+
+def timed_steps(args, load):
+    """The seconds until every stream has its first token, the median seconds of a step after that, and the peak."""
+    llm = LLM(args.model, threads=args.threads)
+    work(engines.ours(llm), Load(load.requests, 4, 3), 0)
+    ends, begun = {}, set()
+
+    def generate(prompts, tokens):
+        outputs = [[] for _ in prompts]
+        for piece in llm.generate_stream(prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)):
+            outputs[piece.prompt_index] += piece.outputs[0].token_ids
+            begun.add(piece.prompt_index)
+            if len(begun) == len(prompts):
+                ends.setdefault(llm.stats.steps, time.perf_counter())
+        return outputs
+
+    start = time.perf_counter()
+    work(generate, load, 1)
+    steps = [(ends[b] - ends[a]) / (b - a) for a, b in zip(ends, list(ends)[1:], strict=False)]
+    return min(ends.values()) - start, statistics.median(steps), peers.peak_mib()
+
+
+def growth(row, args):
+    limits = hardware.measure(args.threads, engines.precision_of("16-bit").name)
+    print(f"The machine's limits: {limits}")
+    least = partial(least_seconds, limits, engines.shape_of(args.model), "16-bit")
+    for load in GROWTH[row]:
+        prefill, step, peak = peers.in_new_process(timed_steps, args, load)
+        least_prefill = least(load._replace(output=1))
+        least_step = (least(load) - least_prefill) / (load.output - 1)
+        print(
+            f"{load}: prefill {prefill:.3g} s ({least_prefill / prefill:.0%} of the limit), "
+            f"a step {step * 1e3:.0f} ms ({least_step / step:.0%}), "
+            f"{peak:.0f} MiB ({peak / allowance_mib(args.model, '16-bit', load):.2f}× the allowance)",
+            flush=True,
+        )
+
+
+ROWS = {"memory": memory, "python": python_share, **{row: partial(growth, row) for row in GROWTH}}
+
+
+def main():
+    args = peers.options(__doc__, ROWS, exported=True).parse_args()
+    for name in args.rows:
+        ROWS[name](args)
+
+
+if __name__ == "__main__":
+    main()
