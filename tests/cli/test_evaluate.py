@@ -57,7 +57,7 @@ def results(command):
 
 
 def in_a_process(prelude, *arguments):
-    script = prelude + "import tokenseam.__main__"
+    script = prelude + "from tokenseam.cli import main; main()"
     return subprocess.run([sys.executable, "-c", script, "eval", *arguments], capture_output=True, text=True)
 
 
@@ -286,3 +286,34 @@ def test_without_an_extra_the_install_command_is_named(command, byte_model, monk
 def test_a_wrong_model_is_refused_before_the_tasks_load(command, tmp_path):
     task = write_quiz(tmp_path, dataset_path="example/absent")
     assert command("eval", tmp_path / "absent", "--tasks", task, "--data", tmp_path).refused("no model at")
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "options", "cause"),
+    [
+        ("config.json", {"hidden_size": "wide"}, [], "hidden_size"),
+        ("config.json", {"max_position_embeddings": 50}, ["--max-model-len", 60], "max_model_len"),
+        ("generation_config.json", {"temperature": -1}, [], "temperature"),
+        ("tokenizer_config.json", {"chat_template": None}, ["--apply-chat-template"], "chat template"),
+        ("tokenizer.json", None, [], "tokenizer.json"),
+        ("model.safetensors", None, [], "has no weights"),
+        ("config.json", {}, ["--against-backend", "troch"], "no backend 'troch'"),
+    ],
+)
+def test_a_broken_baseline_is_refused_before_any_work(command, models, tmp_path, file, change, options, cause):
+    path = shutil.copytree(models[0], tmp_path / "baseline") / file
+    if change is None:
+        path.unlink()
+    else:
+        path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | change))
+    # One line means that no progress was shown.
+    assert command("eval", models[1], "--against", path.parent, "--questions", EXAMPLE, *options).refused(cause)
+
+
+def test_an_output_folder_may_begin_with_a_tilde(results, models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    results(models[0], "--questions", EXAMPLE, "--limit", 1, "--output=~/out")
+    assert json.loads((tmp_path / "out" / "results.json").read_text())["format_version"] == 1
+    assert samples_in(tmp_path / "out")[0]["format_version"] == 1
+    assert not (tmp_path / "~").exists()

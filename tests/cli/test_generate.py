@@ -40,6 +40,15 @@ def test_a_cut_output_is_announced(saying):
     assert "cut at the limit of 3 tokens" in err
 
 
+def test_a_structure_with_no_way_on_is_not_blamed_on_the_limit(saying):
+    _, out, err = saying("ab", "--regex", "ab", "--allowed-token-ids", ord("a"), "--max-tokens", 9)
+    assert (out, "is unfinished" in err, "limit" in err) == ("a\n", True, False)
+
+
+def test_json_has_a_version(saying):
+    assert json.loads(saying("a", "--json").out)["version"] == 1
+
+
 def test_a_model_cannot_drive_the_terminal(saying):
     text = "a\x1b]0;title\x07\x9b2J\x08\x7f"
     assert saying(text).out == "a\\x1b]0;title\\x07\\u009b2J\\x08\\u007f\n"

@@ -46,6 +46,19 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"numpy", "openvino", "tokenizers", "huggingface_hub", "lm_eval", "fastapi", "jinja2"}
 
 
+def test_generate_imports_nothing_of_the_other_commands(byte_model):
+    with started("generate", byte_model, "a", "--max-tokens", 1, python=["-X", "importtime"]) as process:
+        imported = {line.rpartition("|")[2].strip() for line in process.communicate()[1].decode().splitlines()}
+    assert (process.returncode, "tokenseam.llm" in imported) == (0, True)
+    assert not imported & {"tokenseam.server", "tokenseam.evaluation", "tokenseam.audit", "fastapi", "huggingface_hub"}
+
+
+def test_ctrl_c_during_the_first_imports_ends_the_process_quietly(tmp_path):
+    (tmp_path / "typer.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
+    with started("--help", cwd=tmp_path) as process:
+        assert (process.communicate(), process.returncode) == ((b"", b""), 130)
+
+
 def test_text_streams_and_ctrl_c_ends_it_quietly(byte_model):
     with started("generate", byte_model, "a", *ENDLESS) as process:
         read_until(process.stdout.fileno(), b"aa")

@@ -1,6 +1,8 @@
 import json
 import shutil
 import sqlite3
+from contextlib import closing
+from datetime import date
 
 import pytest
 from byte_model import SIZE
@@ -8,12 +10,32 @@ from engine.remote.stand_in import StandIn
 from fakes import random_model
 
 from tokenseam import Codec, TokenseamError
-from tokenseam.evaluation.journal import FILE, Journal, open_database, weights_stamp
+from tokenseam.evaluation.journal import FILE, Journal, first_date, open_database, weights_stamp
 from tokenseam.evaluation.lineup import line_up
 from tokenseam.evaluation.questions import QuestionSuite
 from tokenseam.evaluation.run import Plan, evaluate
 from tokenseam.evaluation.settings import Settings
 from tokenseam.evaluation.subject import Work, compact
+
+# As users have it on disk, so it is never edited.
+VERSION_1 = """
+PRAGMA user_version=1;
+CREATE TABLE answers (key BLOB PRIMARY KEY, answer TEXT) WITHOUT ROWID;
+INSERT INTO answers VALUES (
+    X'e44ab9a21e94db440aaa3d7aac3178c5ab842dc4d3a872d00b56613c74746908', '[[-0.5, true], [-Infinity, false]]'
+);
+CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT);
+INSERT INTO settings VALUES ('date', '2025-01-31');
+"""
+
+
+def test_a_journal_of_version_1_is_read(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "requests.sqlite")) as database:
+        database.executescript(VERSION_1)
+    work = Work(compact([1, 2]), (compact([3]), compact([4, 5])))
+    with open_database(tmp_path) as database:
+        assert Journal(database, {"backend": "openvino"}).find(work) == [[-0.5, True], [float("-inf"), False]]
+        assert first_date(database, date.today()) == date(2025, 1, 31)
 
 
 def test_the_same_ids_cut_elsewhere_are_other_work(tmp_path):
@@ -30,7 +52,7 @@ def test_a_folder_that_is_in_use_or_damaged_is_refused(tmp_path):
     database = sqlite3.connect(tmp_path / FILE)
     database.execute("PRAGMA user_version=99")
     database.close()
-    with pytest.raises(TokenseamError, match="another version"), open_database(tmp_path):
+    with pytest.raises(TokenseamError, match=r"format version 99.*upgrade tokenseam"), open_database(tmp_path):
         pass
     (tmp_path / FILE).write_text("Not a database. " * 100)
     with pytest.raises(TokenseamError, match="delete it to start afresh"), open_database(tmp_path):

@@ -49,6 +49,8 @@ FORMS = {
     "text": answered("wet", " Honey "),
     "mixed": answered("A", "honey"),
     "json lines": lines(*({"question": q, "choices": choices, "answer": at} for q, choices, at in EXPECTED)),
+    "json lines from Windows": "\ufeff"
+    + "".join(json.dumps({"question": q, "choices": c, "answer": str(at)}) + "\r\n\r\n" for q, c, at in EXPECTED),
     "json columns": lines(
         {"Question": EXPECTED[0][0], "A": "wet", "B": "dry", "C": 'so "hot"', "Answer": "A"},
         {"Question": "Bees make", "A": "silk", "B": "honey", "C": None, "Answer": "B"},

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 from byte_model import write_quiz
-from lm_eval.tasks._index import TaskIndex
+from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
 from tokenseam import TokenseamError
 from tokenseam.evaluation.harness import read_keywords
@@ -28,6 +28,29 @@ from tokenseam.evaluation.tasks import load_tasks
 def test_a_task_that_cannot_run_is_refused(tmp_path, overrides, shots, cause):
     with pytest.raises(TokenseamError, match=cause):
         load_tasks([str(write_quiz(tmp_path, **overrides))], Settings(num_fewshot=shots, data=tmp_path))
+
+
+YAML_FAULTS = {
+    "line 3, column 1": "task: quiz\nmetric_list:\n\t- metric: acc\n",
+    "names no task": "task:\ndataset_path: example/quiz\n",
+    "num_fewshot is '1'": 'task: quiz\nnum_fewshot: "1"\n',
+}
+
+
+@pytest.mark.parametrize("cause", YAML_FAULTS)
+def test_a_fault_in_a_tasks_file_is_named(tmp_path, cause):
+    (tmp_path / "task.yaml").write_text(YAML_FAULTS[cause])
+    with pytest.raises(TokenseamError, match=f"^[^\n]*{cause}[^\n]*$"):
+        load_tasks([str(tmp_path / "task.yaml")], Settings(data=tmp_path))
+
+
+@pytest.mark.parametrize(("text", "cause"), [('{"answer": 0,}\n', "JSON parse error"), ("", "a file is empty")])
+def test_a_fault_in_a_data_file_is_named(tmp_path, text, cause):
+    task = write_quiz(tmp_path)
+    for file in (tmp_path / "example" / "quiz").iterdir():
+        file.write_text(text)
+    with pytest.raises(TokenseamError, match=cause):
+        load_tasks([str(task)], Settings(data=tmp_path))
 
 
 def test_a_missing_folder_is_refused(tmp_path):
@@ -72,6 +95,17 @@ def test_the_index_is_lm_evals_and_is_built_again_only_when_a_file_changes(own_t
     assert set(cached_index(own_tasks)) == {"all", "renamed"}
 
 
+def test_an_index_of_version_1_is_read_and_no_other_version_finds_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENSEAM_CACHE", str(tmp_path))
+    (tasks := tmp_path / "tasks").mkdir()
+    (tmp_path / "task-indexes").mkdir()
+    name = "6b86b273ff34fce19d6b804eff5a3f5747ada4eaa22f1d49c01e52ddb7875b4b.json"
+    (tmp_path / "task-indexes" / name).write_text('[["quiz", "TASK", "quiz.yaml", ["small"]]]')
+    assert cached_index(tasks) == {"quiz": Entry("quiz", Kind.TASK, Path("quiz.yaml"), tags={"small"})}
+    monkeypatch.setattr("tokenseam.evaluation.task_index._VERSION", 2)
+    assert cached_index(tasks) == {}
+
+
 def test_a_cache_that_cannot_be_written_costs_a_warning(own_tasks, tmp_path, caplog):
     (tmp_path / "cache").touch()
     assert list(cached_index(own_tasks)) == ["quiz"]
@@ -83,6 +117,16 @@ def test_an_included_task_takes_the_place_of_lm_evals_and_that_is_said(own_tasks
     loaded = load_tasks(["qu*"], Settings(data=own_tasks, include_paths=[folder]))
     assert loaded["tasks"]["quiz"].config.description == "Mine. "
     assert "takes the place of lm-eval's own quiz" in caplog.text
+
+
+def test_an_included_file_that_cannot_be_read_is_named(own_tasks, tmp_path, caplog):
+    (folder := tmp_path / "mine").mkdir()
+    (folder / "quiz.yaml").write_text("task: quiz\n\tdescription: Mine.\n")
+    (folder / "template.yaml").write_text("test_split: test\n")
+    load_tasks(["quiz"], Settings(data=own_tasks, include_paths=[folder]))
+    (notice,) = [message for message in caplog.messages if "left out" in message]
+    assert "quiz.yaml" in notice
+    assert "line 2" in notice
 
 
 def test_unsafe_code_loads_once_it_is_confirmed(tmp_path):

@@ -1,6 +1,7 @@
 """A chat's history, kept short enough for the model's window."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -49,7 +50,11 @@ class Conversation:
         return len(self.codec.encode_chat(self._messages(question, first_turn)))
 
     def _messages(self, question: str, first_turn: int) -> list[Message]:
-        messages = [] if self.system is None else [{"role": "system", "content": self.system}]
-        for asked, answered in self.turns[first_turn:]:
-            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-        return [*messages, {"role": "user", "content": question}]
+        return as_messages(self.system, question, self.turns[first_turn:])
+
+
+def as_messages(system: str | None, question: str, turns: Iterable[tuple[str, str]] = ()) -> list[Message]:
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for asked, answered in turns:
+        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+    return [*messages, {"role": "user", "content": question}]

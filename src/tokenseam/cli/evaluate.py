@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from tokenseam.checkpoint.lora import open_model
 from tokenseam.cli.evaluate_options import (
     ComparedModels,
     ComparisonOptions,
@@ -36,6 +35,7 @@ def evaluate(
     """Score a model on lm-eval's tasks or on your own questions, and compare models or backends."""
     from tokenseam.evaluation import output, run, table
     from tokenseam.evaluation.lineup import line_up
+    from tokenseam.evaluation.preflight import check_models
     from tokenseam.evaluation.settings import read_date
 
     if running.log_samples and not (running.output or as_json):
@@ -50,25 +50,24 @@ def evaluate(
         loading.keywords(), loading.backend or [], loading.dtype or [], comparing.pair_encoding or [], against
     )
     _check_gate(comparing.fail_on_drop, len(entrants))
+    folder = running.output and running.output.expanduser()
     plan = run.Plan(
-        output=running.output,
-        keep_samples=running.log_samples or running.output is not None,
+        output=folder,
+        keep_samples=running.log_samples or folder is not None,
         today=read_date(asking.template_date),
         workers=running.workers,
         ray_address=running.ray_address,
     )
     with redirect_stdout(sys.stderr):  # lm-eval, its tasks and Ray print as they go.
         settings = _settings(asking)
-        # The tasks load first, and a large group takes a minute.
-        for model, revision in dict.fromkeys((each.options["model"], each.options["revision"]) for each in entrants):
-            open_model(model, revision)
+        check_models(entrants, settings.apply_chat_template)  # Before the tasks, of which a large group takes a minute.
         evaluation = run.evaluate(_suites(asking, settings), entrants, settings, plan)
     try:
         write(output.as_json(evaluation, running.log_samples) if as_json else table.as_text(evaluation))
     finally:
-        if running.output:
-            output.write_output(evaluation, running.output)
-            notify(f"wrote results.json, samples.jsonl and report.html to {running.output}")
+        if folder:
+            output.write_output(evaluation, folder)
+            notify(f"wrote results.json, samples.jsonl and report.html to {folder}")
     if comparing.fail_on_drop is not None:
         _gate(evaluation, comparing.fail_on_drop)
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tokenseam.cli.conversation import as_messages
 from tokenseam.cli.options import GeneratorOptions, Json, System, expand_groups
 from tokenseam.cli.sampling import SamplingOptions
 from tokenseam.cli.show import show
@@ -27,10 +28,6 @@ def generate(
     params = sampling.params()
     text = "".join(input_lines()) if prompt == "-" else prompt
     llm = loading.load()
-    if chat:
-        messages = [] if system is None else [{"role": "system", "content": system}]
-        stream = llm.chat_stream([*messages, {"role": "user", "content": text}], params)
-    else:
-        stream = llm.generate_stream(text, params)
+    stream = llm.chat_stream(as_messages(system, text), params) if chat else llm.generate_stream(text, params)
     with closing(stream):
         show(stream, params, as_json)

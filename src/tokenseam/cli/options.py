@@ -28,6 +28,7 @@ Model = Annotated[
     Argument(
         metavar="MODEL",
         help="A Hub id such as owner/name, a model's folder, a GGUF file, an OpenVINO IR folder or a LoRA adapter.",
+        show_default=False,
     ),
 ]
 Revision = Annotated[str | None, model_option(help="A branch, tag or commit on the Hub.")]

@@ -11,6 +11,7 @@ from typer import Option
 from tokenseam.checkpoint.files import read_json, read_text
 from tokenseam.errors import TokenseamError
 from tokenseam.params import SamplingParams, StructuredOutputsParams
+from tokenseam.text.watch.word_file import read_words
 
 _sampling = partial(Option, rich_help_panel="Sampling (unset: from generation_config.json, else neutral)")
 _ending = partial(Option, rich_help_panel="Length and stops")
@@ -76,8 +77,6 @@ class SamplingOptions:
     length_penalty: Annotated[float | None, _beams(help="A beam's score is divided by length to this power.")] = None
 
     def params(self) -> SamplingParams:
-        from tokenseam.text.watch.word_file import read_words
-
         values = asdict(self)
         for name in ("bad_words_file", "json_object", "json_schema", "regex", "choice", "grammar"):
             del values[name]

@@ -4,18 +4,16 @@ import json
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from tokenseam.cli.options import GeneratorOptions, expand_groups
+from tokenseam.cli.options import GeneratorOptions, Model, expand_groups
 from tokenseam.cli.terminal import notify
 from tokenseam.errors import TokenseamError
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Loading(GeneratorOptions):
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="A Hub id such as owner/name, or a model's folder.", show_default=False)
-    ] = ""
+    model: Model = ""
 
 
 @expand_groups

@@ -9,8 +9,8 @@ from tokenseam.params import SamplingParams
 from tokenseam.results import Output, Result, TokenLogprob
 
 
-def show(stream: Iterable[Result], params: SamplingParams, as_json: bool) -> Result:
-    """Print one prompt's stream, live if it is one plain text, and return the whole result."""
+def show(stream: Iterable[Result], params: SamplingParams, as_json: bool) -> None:
+    """Print one prompt's stream, live if it is one plain text."""
     from tokenseam.job import join_results
 
     live = params.n == 1 and not as_json
@@ -25,7 +25,8 @@ def show(stream: Iterable[Result], params: SamplingParams, as_json: bool) -> Res
             write("\n")
     result = join_results(pieces)
     if as_json:
-        write(json.dumps(asdict(result), ensure_ascii=False, default=list) + "\n")  # bytes become lists of numbers
+        # Bytes become lists of numbers.
+        write(json.dumps({"version": 1} | asdict(result), ensure_ascii=False, default=list) + "\n")
     else:
         if result.prompt_logprobs is not None:
             write("--- prompt\n" + _logprob_rows(result.prompt_logprobs[1:]))
@@ -38,7 +39,6 @@ def show(stream: Iterable[Result], params: SamplingParams, as_json: bool) -> Res
     for output in result.outputs:
         if cause := _cut_cause(output, params):
             notify(f"{'the output' if params.n == 1 else f'output {output.index + 1}'} {cause}")
-    return result
 
 
 def _cut_cause(output: Output, params: SamplingParams) -> str | None:
@@ -47,6 +47,8 @@ def _cut_cause(output: Output, params: SamplingParams) -> str | None:
         return "ends early, because the model found no way around a banned word"
     if output.finish_reason != "length":
         return None
+    if output.stop_reason == "structured_outputs":
+        return "is unfinished, because no allowed token can continue its structure"
     if params.max_tokens is None:
         return "was cut at the end of the model's window"
     return f"was cut at the limit of {params.max_tokens} tokens: raise --max-tokens for more"

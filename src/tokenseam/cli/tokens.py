@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tokenseam.checkpoint.files import read_json
+from tokenseam.cli.conversation import as_messages
 from tokenseam.cli.options import AllowControlText, ChatTemplate, EosToken, Json, Model, Revision, System, Tokenizer
 from tokenseam.cli.terminal import input_lines, write, write_coloured
 from tokenseam.errors import TokenseamError
@@ -53,9 +54,8 @@ def tokens(
         raise TokenseamError("--chat and --continuation need a text: give it after the model")
     text = "".join(input_lines()) if text == "-" else text
     request = None if messages is None else _read_request(messages)
-    if chat and request is None:
-        first = [] if system is None else [{"role": "system", "content": system}]
-        request = {"messages": [*first, {"role": "user", "content": text}]}
+    if chat and text is not None:
+        request = {"messages": as_messages(system, text)}
 
     from tokenseam.text.codec import Codec
 

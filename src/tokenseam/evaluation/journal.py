@@ -60,8 +60,11 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
             # Held alone, the log needs no shared memory, which network folders lack. A commit waits for no disk.
             database.executescript("PRAGMA locking_mode=EXCLUSIVE; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
-            if database.execute("PRAGMA user_version").fetchone()[0] not in (0, _VERSION):
-                raise TokenseamError(f"{path} is from another version of tokenseam: delete it to start afresh")
+            if (found := database.execute("PRAGMA user_version").fetchone()[0]) > _VERSION:
+                raise TokenseamError(
+                    f"{path} has format version {found}, and this tokenseam reads up to {_VERSION}: "
+                    "upgrade tokenseam, or give --output another folder"
+                )
             database.executescript(
                 f"PRAGMA user_version={_VERSION};"
                 "CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, answer TEXT) WITHOUT ROWID;"

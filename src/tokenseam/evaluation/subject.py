@@ -9,11 +9,13 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple, TypeAlias
 
+from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.llm import LLM
 from tokenseam.params import SamplingParams
 from tokenseam.text.codec import Codec
 
-_PACKAGES = {"openvino": ("openvino",), "torch": ("torch", "transformers"), "llamacpp": ("llama-cpp-python",)}
+PACKAGES = {"openvino": ("openvino",), "torch": ("torch", "transformers"), "llamacpp": ("llama-cpp-python",)}
+"""Those that compute, for each local backend."""
 
 Ids: TypeAlias = "array[int]"
 """Four bytes an id, where a list takes up to forty."""
@@ -53,6 +55,12 @@ class Subject:
         return computing | {"backend_versions": self.backend_versions} | codec_facts(self.codec)
 
 
+def load_codec(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Codec:
+    """The one that `LLM` would load with these keywords."""
+    names = ("chat_template", "tokenizer", "eos_token", "allow_control_text")
+    return Codec.load(checkpoint, **{name: options[name] for name in names if name in options})
+
+
 def codec_facts(codec: Codec) -> dict[str, Any]:
     tokens = b"".join(len(token).to_bytes(4) + token for token in codec.table.token_bytes)
     template = codec.chat_template
@@ -70,7 +78,7 @@ def compact(ids: Sequence[int]) -> Ids:
 
 
 def local_subject(llm: LLM) -> Subject:
-    versions = {package: version(package) for package in _PACKAGES.get(llm.backend, ())}
+    versions = {package: version(package) for package in PACKAGES.get(llm.backend, ())}
     return Subject(llm.codec, llm.backend, versions, llm.dtype, llm.max_model_len, partial(_answer, llm))
 
 

@@ -12,8 +12,9 @@ from unittest.mock import patch
 
 import datasets
 import numpy as np
+from datasets.exceptions import DatasetGenerationError
 from lm_eval.tasks import TaskManager
-from lm_eval.tasks._index import Entry, Kind
+from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 from tqdm import tqdm
 
@@ -65,11 +66,12 @@ def load_tasks(names: Sequence[str], settings: Settings) -> dict[str, Any]:
 def _index(names: Sequence[str], settings: Settings) -> tuple[TaskManager, list[str]]:
     """A manager that knows the files among the names, and what it calls everything that is named."""
     paths = {name: Path(name) for name in names if name.lower().endswith((".yaml", ".yml")) and Path(name).is_file()}
-    configs = {name: load_yaml(path, resolve_func=False) for name, path in paths.items()}
+    configs = {name: _definition(path) for name, path in paths.items()}
     manager = TaskManager(
         include_path=list(settings.include_paths), include_defaults=False, metadata=dict(settings.metadata)
     )
     index = manager.task_index
+    _warn_of_unread(settings.include_paths, index)
     # A task's file needs none of lm-eval's own tasks, but a group's may.
     if any("group" in config for config in configs.values()) or any(name not in paths for name in names):
         own = cached_index(OWN_TASKS)
@@ -87,6 +89,33 @@ def _index(names: Sequence[str], settings: Settings) -> tuple[TaskManager, list[
         else:
             found.append(name)
     return manager, list(dict.fromkeys(found))
+
+
+def _definition(path: Path) -> dict[str, Any]:
+    config = _read_yaml(path)
+    if not (config.get("task") or config.get("group")):
+        raise TokenseamError(f"{path} names no task: add a line such as `task: my_task`")
+    if not isinstance(shots := config.get("num_fewshot"), int | None):
+        raise TokenseamError(f"{path}: num_fewshot is {shots!r}: write a whole number, without quotes")
+    return config
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        config: dict[str, Any] = load_yaml(path, resolve_func=False)
+    except Exception as error:  # PyYAML gives the line and the column on its message's later lines.
+        raise TokenseamError(f"cannot read {path} ({' '.join(str(error).split())[:600]}): correct it") from error
+    return config
+
+
+def _warn_of_unread(folders: Sequence[Path], index: Mapping[str, Entry]) -> None:
+    """lm-eval passes over a broken file in silence, and would run its own task of that name."""
+    found = {path for folder in folders for path in TaskIndex._iter_yaml_files(folder)}
+    for path in sorted(found - {entry.yaml_path for entry in index.values()}):
+        try:
+            _read_yaml(path)
+        except TokenseamError as error:
+            logger.warning("%s. Until then it is left out.", error)
 
 
 def _find(index: Mapping[str, Entry], name: str) -> list[str]:
@@ -137,7 +166,7 @@ def _data_sets_from(folder: Path | None) -> Iterator[None]:
             data_set = load_dataset(path, *arguments, **options)
         except Exception as error:
             way_out = "check its files" if folder else "go online, or give --data a folder that holds it"
-            raise TokenseamError(f"cannot load the data set {path} ({first_line(error)}): {way_out}") from error
+            raise TokenseamError(f"cannot load the data set {path} ({_cause(error)}): {way_out}") from error
         bar.update()
         return data_set
 
@@ -150,6 +179,13 @@ def _data_sets_from(folder: Path | None) -> Iterator[None]:
         patch.multiple(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False, HF_HUB_OFFLINE=offline),
     ):
         yield
+
+
+def _cause(error: Exception) -> str:
+    """`datasets` words every fault in a file alike, and lets an empty one end its reading with no word."""
+    if isinstance(error, DatasetGenerationError) and error.__cause__:
+        return first_line(error.__cause__)
+    return "a file is empty" if isinstance(error, StopIteration) else first_line(error)
 
 
 @contextmanager

@@ -16,10 +16,9 @@ from urllib.parse import urlsplit
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.engine.prefix_tree import shared_length
 from tokenseam.errors import TokenseamError, first_line, import_extra
-from tokenseam.evaluation.subject import Answer, Subject, Work, codec_facts, local_subject
+from tokenseam.evaluation.subject import Answer, Subject, Work, codec_facts, load_codec, local_subject
 from tokenseam.llm import LLM
 from tokenseam.params import check_number
-from tokenseam.text.codec import Codec
 
 MAX_SHARE = 256
 SHARES_PER_WORKER = 4
@@ -28,6 +27,7 @@ SHARES_AT_ONCE = 2
 # For each worker, with no share finished in between.
 MAX_LOSSES = 3
 CONNECT_SECONDS = 15
+_MAY_BE_PATHS = ("model", "chat_template", "tokenizer")
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +50,9 @@ def ray_subject(options: Mapping[str, Any], count: int | None, address: str | No
     if count is not None:
         check_number("workers", count, Integral, 1, 4096)
     checkpoint = open_model(options["model"], options.get("revision"))
-    text_options = ("chat_template", "tokenizer", "eos_token", "allow_control_text")
-    codec = Codec.load(checkpoint, **{name: options[name] for name in text_options if name in options})
+    codec = load_codec(checkpoint, options)
     # A worker has a working folder of its own, and must not find a newer commit.
-    paths = {name: Path(options[name]).expanduser() for name in ("model", *text_options[:2]) if options.get(name)}
+    paths = {name: Path(options[name]).expanduser() for name in _MAY_BE_PATHS if options.get(name)}
     options = {**options, **{name: str(path.absolute()) for name, path in paths.items() if path.exists()}}
     options["revision"] = checkpoint.commit
     with _connected(address, (count or 1) * (options.get("threads") or 1)) as ray:

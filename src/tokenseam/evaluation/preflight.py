@@ -1,0 +1,51 @@
+"""Finds what is wrong with a model's small files before any work, since its turn to load may come hours later."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from tokenseam.checkpoint.architecture import read_architecture
+from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.gguf_names import is_gguf
+from tokenseam.checkpoint.ir import MODEL_XML
+from tokenseam.checkpoint.lora import open_model
+from tokenseam.checkpoint.weights import has_weights
+from tokenseam.defaults import read_defaults
+from tokenseam.errors import TokenseamError, UnsupportedError
+from tokenseam.evaluation.lineup import Entrant
+from tokenseam.evaluation.subject import PACKAGES, load_codec
+
+
+def check_models(entrants: Sequence[Entrant], as_chats: bool) -> None:
+    """No weights are read or fetched. A model that runs alone is only looked for, since it is about to load."""
+    for entrant in entrants:
+        checkpoint = open_model(entrant.options["model"], entrant.options["revision"])
+        if len(entrants) > 1:
+            with _without_notices():
+                _check_files(checkpoint, entrant, as_chats)
+
+
+def _check_files(checkpoint: Checkpoint, entrant: Entrant, as_chats: bool) -> None:
+    backend, files = entrant.options["backend"], checkpoint.files
+    if not entrant.is_remote:
+        if backend not in ("auto", *PACKAGES):
+            raise TokenseamError(f"there is no backend {backend!r}: use auto, {', '.join(PACKAGES)} or a server's URL")
+        if not (has_weights(checkpoint) or MODEL_XML in files or any(map(is_gguf, files))):
+            raise TokenseamError(f"{checkpoint.name} has no weights that run here: name a complete model")
+    codec = load_codec(checkpoint, entrant.options)
+    if as_chats:
+        codec.encode_chat([{"role": "user", "content": "Hi"}])
+    read_defaults(checkpoint)
+    if backend in ("auto", "openvino") and has_weights(checkpoint):
+        with suppress(UnsupportedError):  # Another backend may run it.
+            read_architecture(checkpoint, entrant.options["max_model_len"])
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """Loading the model gives them again."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
