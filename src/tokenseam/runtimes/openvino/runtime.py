@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tokenseam.errors import TokenseamError
 from tokenseam.runtimes.interface import Chunk, ChunkResult
 from tokenseam.runtimes.logprobs import reduce_targets
+from tokenseam.runtimes.openvino import huge_pages
 from tokenseam.runtimes.openvino.exported import Exported
 from tokenseam.runtimes.openvino.graph import Graph
 from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE
@@ -20,6 +21,8 @@ from tokenseam.runtimes.openvino.precision import Precision
 from tokenseam.runtimes.paged import BlockPool
 
 _PAGE_OUT_EVERY_MS = 50
+# Moving the weights costs about as much as 20 steps, which a short run would not win back.
+STEPS_BEFORE_HUGE_PAGES = 100
 
 
 class OpenVinoRuntime(BlockPool):
@@ -29,6 +32,8 @@ class OpenVinoRuntime(BlockPool):
         self.parameters = graph.parameters
         self._graph = graph
         self._sizes_run: set[tuple[int, int]] = set()
+        self._steps = 0
+        self._added_memory: set[int] = set()
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads or 0, **precision.settings()}
         if threads and threads < (os.cpu_count() or 1):
             # OpenVINO pins to the first cores, so processes that each take a part of the machine would share those.
@@ -58,6 +63,10 @@ class OpenVinoRuntime(BlockPool):
         ids = np.fromiter(chain.from_iterable(chunk.ids for chunk in chunks), np.int32)
         inputs = self._graph.inputs(chunks, ids, positions, np.array(rows or [0], np.int32))
         self._infer(inputs, (len(ids).bit_length(), len(rows).bit_length()))
+        self._steps += 1
+        if self._added_memory and self._steps % STEPS_BEFORE_HUGE_PAGES == 0:
+            huge_pages.collapse_in_background(self._added_memory)
+            self._added_memory = set()
         logits = self._request.get_output_tensor(0).data.reshape(-1, self.vocab_size)
         self._graph.store(chunks, self._request, self._storage[0])
 
@@ -79,6 +88,7 @@ class OpenVinoRuntime(BlockPool):
         # A batch of a new size may repack the weights for other kernels. The file's pages are then a second copy,
         # so they are given back while it runs.
         self._sizes_run.add(size)
+        memory = huge_pages.spans()
         self._request.start_async(inputs, share_inputs=True)
         try:
             while not self._request.wait_for(_PAGE_OUT_EVERY_MS):
@@ -86,6 +96,7 @@ class OpenVinoRuntime(BlockPool):
         finally:
             self._request.wait()
         self._graph.page_out()
+        self._added_memory |= huge_pages.spans() - memory
 
     def _attach_caches(self, compiled: Any, names: list[str], heads: int, head_size: int) -> NDArray[Any]:
         """One array for all layers, so that a block is copied in one call. Its pages cost nothing until touched."""

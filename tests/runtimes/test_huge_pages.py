@@ -1,0 +1,61 @@
+"""Memory that is in use moves to huge pages, and nothing else about it changes."""
+
+import ctypes
+import mmap
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from architectures import load, our_logits
+from tiny_model import write_tiny_llama
+
+from tokenseam.runtimes.openvino import huge_pages, runtime
+
+pytestmark = pytest.mark.skipif(not huge_pages.spans(), reason="this system has no transparent huge pages")
+
+
+def huge_bytes(address):
+    for mapping in re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text()):
+        start, end = (int(each, 16) for each in mapping.split()[0].split("-"))
+        if start <= address < end:
+            return int(re.search(r"AnonHugePages:\s*(\d+)", mapping)[1]) * 1024
+    raise AssertionError("the address is not mapped")
+
+
+@pytest.mark.parametrize(("touched_every", "expected"), [(1, huge_pages.SIZE), (8, 0)])
+def test_only_memory_in_use_is_moved(touched_every, expected):
+    if "[madvise]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+        pytest.skip("this system gives huge pages unasked")
+    memory = mmap.mmap(-1, 2 * huge_pages.SIZE, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_DONTFORK)  # So that it stays a mapping of its own.
+    data = np.frombuffer(memory, np.uint8)
+    data[:: touched_every * mmap.PAGESIZE] = 7
+    address = -(-data.ctypes.data // huge_pages.SIZE) * huge_pages.SIZE
+    assert address in huge_pages.spans()
+    huge_pages.collapse_in_background({address}).join()
+    moved = huge_bytes(address)
+    if not moved and expected and ctypes.CDLL(None).madvise(ctypes.c_void_p(address), expected, 25):
+        pytest.skip("this kernel cannot make a huge page now")
+    assert moved == expected
+    assert data.sum() == 7 * len(data) // (touched_every * mmap.PAGESIZE)
+
+
+def test_the_system_setting_is_obeyed(tmp_path, monkeypatch):
+    monkeypatch.setattr(huge_pages, "_SETTINGS", tmp_path)
+    assert not huge_pages.spans()
+    (tmp_path / "hpage_pmd_size").write_text(f"{huge_pages.SIZE}\n")
+    for setting, allowed in (("always [madvise] never", True), ("always madvise [never]", False)):
+        (tmp_path / "enabled").write_text(setting)
+        assert bool(huge_pages.spans()) == allowed
+
+
+def test_logits_stay_the_same_while_the_weights_move(tmp_path, monkeypatch):
+    # The head is too large for the allocator to take from memory that the process already has.
+    folder = write_tiny_llama(tmp_path, 80_000, hidden_size=256)
+    expected, moved = our_logits(load(folder)), []
+    collapse = huge_pages.collapse_in_background
+    monkeypatch.setattr(huge_pages, "collapse_in_background", lambda spans: moved.append(collapse(spans)))
+    monkeypatch.setattr(runtime, "STEPS_BEFORE_HUGE_PAGES", 2)
+    assert np.array_equal(our_logits(load(folder)), expected)
+    assert moved
