@@ -23,7 +23,7 @@ def load_weights(
 ) -> tuple[Runtime, str, int]:
     """The runtime, its dtype and its window."""
     shape = read_architecture(checkpoint, max_model_len)
-    precision = choose_precision(dtype, "int8" if dtype == "int8" else None)
+    precision = choose_precision(dtype)
     capacity = size_cache(shape.window, shape.cached_values * precision.element_type.size)
     if capacity < shape.window:
         shape = read_architecture(checkpoint, capacity)

@@ -9,6 +9,7 @@ from tokenseam.errors import TokenseamError
 
 # Each dtype's element type, and the capability that a processor needs to compute in it.
 _FLOATS = {"float32": (ov.Type.f32, "FP32"), "bfloat16": (ov.Type.bf16, "BF16"), "float16": (ov.Type.f16, "FP16")}
+# With integer weights and VNNI, activations are rounded to 8 bits in groups. Larger ones are quicker, and err more.
 _ACTIVATION_GROUP = 32
 
 
@@ -28,13 +29,16 @@ class Precision:
 
 
 def choose_precision(dtype: str, quantized: str | None = None) -> Precision:
-    """`quantized` names the type of weights that are stored as integers."""
+    """`quantized` names the type of an export's integer weights."""
     if dtype in ("auto", quantized) and quantized:
-        # The integer kernels take float32 activations, which they round to 8 bits where the processor has VNNI.
+        # bfloat16 would add its own rounding to the export's, and hardly speeds up a lone stream.
         return Precision(quantized, ov.Type.f32)
     capabilities = ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     usable = [name for name, (_, capability) in _FLOATS.items() if capability in capabilities]
-    name = dtype if dtype != "auto" else "bfloat16" if "bfloat16" in usable else "float32"
+    fastest = "bfloat16" if "bfloat16" in usable else "float32"
+    if dtype == "int8":
+        return Precision(dtype, _FLOATS[fastest][0])
+    name = fastest if dtype == "auto" else dtype
     if name not in usable:
         problem = "does not run on this processor" if name in _FLOATS else "is unknown"
         raise TokenseamError(f"dtype {dtype!r} {problem}: use {', '.join(['auto', *usable])} or int8")
