@@ -7,19 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.ir import MODEL_XML
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG, open_model
 from tokenseam.checkpoint.settings import size as read_size
 from tokenseam.checkpoint.settings import text_settings
+from tokenseam.checkpoint.weights import has_weights
 from tokenseam.defaults import read_defaults, resolve, resolve_sampling
 from tokenseam.engine.beams import BeamOptions, BeamSearch
 from tokenseam.engine.engine import MAX_TRACKS, Engine, Speculator
 from tokenseam.engine.generation import Completion, Generation, Prompted
-from tokenseam.engine.remote.connecting import Expected, connect
-from tokenseam.engine.remote.engine import RemoteEngine
 from tokenseam.engine.remote.generation import RemoteGeneration, refuse_inexact
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.errors import TokenseamError
@@ -32,8 +31,13 @@ from tokenseam.text.table import TokenTable
 from tokenseam.text.watch.rules import compile_rules
 from tokenseam.text.watch.watcher import TextWatcher
 
+# These import an HTTP client, which a local model does not wait for.
+if TYPE_CHECKING:
+    from tokenseam.engine.remote.connecting import Expected
+    from tokenseam.engine.remote.engine import RemoteEngine
+
 Location = str | os.PathLike[str]
-AnyEngine = Engine | RemoteEngine
+AnyEngine: TypeAlias = "Engine | RemoteEngine"
 CONTINUATION = Reply()
 # Encoding takes hundreds of bytes a character, so text that is far too long is refused before it is encoded.
 MAX_CHARACTERS_PER_TOKEN = 32
@@ -54,7 +58,7 @@ class Pipeline:
 
     @property
     def vocab_size(self) -> int:
-        return (self.engine if isinstance(self.engine, RemoteEngine) else self.engine.runtime).vocab_size
+        return (self.engine.runtime if isinstance(self.engine, Engine) else self.engine).vocab_size
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
         self.check_text_size(len(prompt))
@@ -85,7 +89,7 @@ class Pipeline:
         sampling = resolve_sampling(params, self.defaults, self.vocab_size)
         limits = (max_tokens, params.logprobs, params.prompt_logprobs)
         request: Prompted[TextWatcher]
-        if isinstance(self.engine, RemoteEngine):
+        if not isinstance(self.engine, Engine):
             refuse_inexact(params, sampling)
             request = RemoteGeneration(prompt, sampling, completions, *limits)
             request.stop_ids = [token for token in rules.stop_ids if token < self.vocab_size]
@@ -162,10 +166,12 @@ def load_pipeline(
     codec = Codec.load(
         checkpoint, chat_template, tokenizer=tokenizer, eos_token=eos_token, allow_control_text=allow_control_text
     )
-    if MODEL_XML in checkpoint.files and tokenizer is None:
+    if MODEL_XML in checkpoint.files and not has_weights(checkpoint) and tokenizer is None:
         log.info("An export's tokenizer may split text otherwise than its source's, which --tokenizer can name.")
     defaults = read_defaults(checkpoint)
     if is_remote:
+        from tokenseam.engine.remote.connecting import connect
+
         remote, window = connect(
             backend,
             _expected(checkpoint, codec),
@@ -200,8 +206,10 @@ def _refuse(backend: str, **options: object) -> None:
             raise TokenseamError(f"{name} cannot work with {backend}: leave it out")
 
 
-def _expected(checkpoint: Checkpoint, codec: Codec) -> Expected:
+def _expected(checkpoint: Checkpoint, codec: Codec) -> "Expected":
     """The tokens that every decoder spells alike: whole characters, and for added tokens only ASCII."""
+    from tokenseam.engine.remote.connecting import Expected
+
     config, table = text_settings(checkpoint.config("config.json")), codec.table
     vocab_size = read_size(config, "vocab_size", len(table.token_bytes))
     added = {*codec.files.vocabulary.markers.values(), *table.control_ids}

@@ -132,13 +132,13 @@ def test_the_torch_extra_is_named_where_it_is_missing(folder, monkeypatch, backe
     assert ("'relu2'" in message) == (backend == "auto")
 
 
-def test_the_default_runtime_does_not_import_torch(folder):
+def test_the_default_runtime_imports_neither_torch_nor_an_http_client(folder):
     script = (
-        "import shutil, sys; from tokenseam.checkpoint.files import find_checkpoint; "
+        "import shutil, sys, tokenseam.llm; from tokenseam.checkpoint.files import find_checkpoint; "
         "from tokenseam.runtimes.loading import load_runtime; shutil.which = lambda name: None; "
-        "print(load_runtime(find_checkpoint(sys.argv[1])).backend, 'torch' in sys.modules)"
+        "print(load_runtime(find_checkpoint(sys.argv[1])).backend, {'torch', 'httpx'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "openvino False\n"
+    assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "openvino set()\n"
 
 
 @pytest.mark.parametrize(
