@@ -4,6 +4,7 @@ Libraries are imported where they are used, so that a process that measures one 
 """
 
 import os
+import threading
 from collections import Counter
 
 import harness  # noqa: F401  It turns usage reports off, which must come before the peers are imported.
@@ -42,7 +43,7 @@ def ir_folder(exports, weights="16-bit"):
 def precision_of(weights):
     from tokenseam.runtimes.openvino.precision import choose_precision
 
-    return choose_precision(WEIGHTS[weights][0], "int8" if weights == "int8" else None)
+    return choose_precision(WEIGHTS[weights][0])
 
 
 def shape_of(model):
@@ -58,7 +59,19 @@ def load_llm(model, weights, threads, cache_tokens):
     shape = shape_of(model)
     cache_size = cache_tokens * shape.cached_values * precision_of(weights).element_type.size / 2**30
     window = min(cache_tokens, shape.window)
-    return LLM(model, dtype=WEIGHTS[weights][0], threads=threads, cache_size=cache_size, max_model_len=window)
+    return settled(LLM(model, dtype=WEIGHTS[weights][0], threads=threads, cache_size=cache_size, max_model_len=window))
+
+
+def settled(llm):
+    """The model once its weights lie in huge pages, which a short run does not wait for."""
+    if llm.backend == "openvino":
+        from tokenseam.runtimes.openvino.runtime import STEPS_BEFORE_HUGE_PAGES
+
+        ours(llm)([[100]], STEPS_BEFORE_HUGE_PAGES)
+        for thread in threading.enumerate():
+            if thread.name == "tokenseam-huge-pages":
+                thread.join()
+    return llm
 
 
 def ours(llm):

@@ -77,7 +77,7 @@ def python_share(args):
 
 def timed_steps(args, load):
     """The seconds until every stream has its first token, the median seconds of a step after that, and the peak."""
-    llm = LLM(args.model, threads=args.threads)
+    llm = engines.settled(LLM(args.model, threads=args.threads))
     work(engines.ours(llm), Load(load.requests, 4, 3), 0)
     ends, begun = {}, set()
 

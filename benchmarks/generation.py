@@ -94,7 +94,7 @@ def quickest_llamacpp(model, threads, load):
 
 
 def compare(args, weights, loads, limits):
-    cache_tokens = max(load.cache_tokens for load in loads.values())
+    cache_tokens = max(load.cache_tokens for load in (*loads.values(), ROWS["prefill"]))
     llm = engines.load_llm(args.model, weights, args.threads, cache_tokens)
     folder, settings = engines.ir_folder(args.exports, weights), engines.genai_settings(weights, args.threads)
     gguf = engines.llamacpp_model(args.exports, weights)
@@ -135,7 +135,7 @@ def main():
         if name in args.rows
     }
     for weights in args.weights:
-        arithmetic = "float32" if weights == "int8" else engines.precision_of(weights).name
+        arithmetic = engines.precision_of(weights).name
         limits = hardware.measure(args.threads, arithmetic)
         print(f"{args.model}, {weights}, {args.threads} threads, in {arithmetic}. The machine's limits: {limits}")
         # A process each, so that one set of engines is in memory at a time.

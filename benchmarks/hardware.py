@@ -27,14 +27,16 @@ class Limits(NamedTuple):
 
 
 def measure(threads, dtype):
-    """The best of several trials, each the better of two kernels, since a low figure would flatter every engine."""
+    """The best of several trials and kernels, since a low figure would flatter every engine."""
     import torch
 
     torch.set_num_threads(threads)
     # NumPy asks for huge pages, and 1 GiB is far more than any processor caches.
-    table = torch.from_numpy(np.ones((2**16, 2**12), np.float32))
+    table = torch.from_numpy(np.random.default_rng(0).random((2**16, 2**12), np.float32))
     reading = _quickest(table.sum, lambda: table @ table[0])
     square = torch.ones((2048, 2048), dtype=getattr(torch, dtype))
+    if dtype == "int8":
+        return Limits(table.nbytes / reading, 2 * len(square) ** 3 / _quickest(lambda: torch._int_mm(square, square)))
     layer = torch.nn.Linear(2048, 2048, bias=False, dtype=square.dtype).requires_grad_(False)
     packed = torch.utils.mkldnn.to_mkldnn(layer, square.dtype) if _has_onednn() else layer
     multiplying = _quickest(lambda: square @ square, lambda: packed(square))
@@ -57,4 +59,5 @@ def _quickest(*kernels):
 
 
 if __name__ == "__main__":
-    print(f"float32: {measure(psutil.cpu_count(logical=False), 'float32')}")
+    for dtype in ("float32", "bfloat16", "int8"):
+        print(f"{dtype}: {measure(psutil.cpu_count(logical=False), dtype)}")

@@ -6,7 +6,7 @@ A ratio above 1× means that 16 bits are ahead. Perplexity comes from `tokenseam
 from functools import partial
 
 import peers
-from engines import ours
+from engines import ours, settled
 from generation import ROWS, work
 from harness import alternate, report, timed
 
@@ -33,7 +33,7 @@ def main():
     args = parser.parse_args()
     models = [(args.model, "auto"), (args.model, "int8"), *((export, "auto") for export in args.others)]
     loaders = [partial(load, model, dtype, args.threads) for model, dtype in models]
-    llms = [loader() for loader in loaders]
+    llms = [settled(loader()) for loader in loaders]
     names = [f"{number}: {llm.backend} {llm.dtype}" for number, llm in enumerate(llms, 1)]
     for row in args.rows:
         if row == "memory":

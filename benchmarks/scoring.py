@@ -103,7 +103,7 @@ def main():
     peers.add_data_option(parser)
     args = parser.parse_args()
 
-    llm = LLM(args.model, args.backend, threads=args.threads)
+    llm = engines.settled(LLM(args.model, args.backend, threads=args.threads))
     device = str(choose_device()) if llm.backend == "torch" else "cpu"
     peers.describe(args.model, llm.dtype, args.threads, f"tokenseam on {llm.backend} ({device})")
     dtype, limits = llm.dtype, None
