@@ -75,7 +75,9 @@ def sample(logits: Logits, sampling: Sampling, noise_key: tuple[int, int, int]) 
     if best is None or sampling.temperature < _COLDEST:
         return best
     weights = np.zeros(-(-len(logits) // _RACE_WIDTH) * _RACE_WIDTH, np.float32)
-    np.exp((logits - logits[best]) / np.float32(sampling.temperature), out=weights[: len(logits)])
+    scaled = np.subtract(logits, logits[best], out=weights[: len(logits)])
+    scaled /= np.float32(sampling.temperature)
+    np.exp(scaled, out=scaled)
     if floor := _lightest_kept(weights, sampling):
         weights *= weights >= floor
     # Each candidate draws a time, and the first to arrive wins. Unlike a draw along the cumulative sum, that survives
@@ -94,9 +96,9 @@ def _lightest_kept(weights: Logits, sampling: Sampling) -> float:
         floor = float(np.partition(weights, -sampling.top_k)[-sampling.top_k])
         weights = weights[weights >= floor]
     if sampling.top_p < 1:
-        total = float(weights.sum(dtype=np.float64))
+        total = float(weights.sum())
         # Ids lighter than this cannot add up to the mass that is cut, so they need no sorting.
-        heavy = np.sort(weights[weights >= min(total * (1 - sampling.top_p) / len(weights), 1)])[::-1]
+        heavy = np.sort(weights.compress(weights >= min(total * (1 - sampling.top_p) / len(weights), 1)))[::-1]
         last = int(np.searchsorted(np.cumsum(heavy, dtype=np.float64), total * sampling.top_p))
         floor = float(heavy[min(last, len(heavy) - 1)])
     return max(floor, sampling.min_p)

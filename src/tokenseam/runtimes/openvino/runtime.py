@@ -32,6 +32,7 @@ class OpenVinoRuntime(BlockPool):
         self.parameters = graph.parameters
         self._graph = graph
         self._sizes_run: set[tuple[int, int]] = set()
+        self._inputs: dict[str, NDArray[Any]] = {}
         self._steps = 0
         self._added_memory: set[int] = set()
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads or 0, **precision.settings()}
@@ -62,11 +63,8 @@ class OpenVinoRuntime(BlockPool):
         positions = np.fromiter(chain.from_iterable(ranges), np.int32)
         ids = np.fromiter(chain.from_iterable(chunk.ids for chunk in chunks), np.int32)
         inputs = self._graph.inputs(chunks, ids, positions, np.array(rows or [0], np.int32))
-        self._infer(inputs, (len(ids).bit_length(), len(rows).bit_length()))
-        self._steps += 1
-        if self._added_memory and self._steps % STEPS_BEFORE_HUGE_PAGES == 0:
-            huge_pages.collapse_in_background(self._added_memory)
-            self._added_memory = set()
+        self._feed(inputs)
+        self._infer((len(ids).bit_length(), len(rows).bit_length()))
         logits = self._request.get_output_tensor(0).data.reshape(-1, self.vocab_size)
         self._graph.store(chunks, self._request, self._storage[0])
 
@@ -81,15 +79,30 @@ class OpenVinoRuntime(BlockPool):
         for storage in self._storage:
             storage[:, target, :, :tokens] = storage[:, source, :, :tokens]
 
-    def _infer(self, inputs: dict[str, Any], size: tuple[int, int]) -> None:
+    def _feed(self, inputs: dict[str, NDArray[Any]]) -> None:
+        """Most inputs keep their shape from step to step, and overwriting one is far quicker than setting it."""
+        for name, value in inputs.items():
+            held = self._inputs.get(name)
+            if held is not None and held.shape == value.shape:
+                held[...] = value
+            else:
+                held = np.require(value, requirements="CW")
+                self._request.set_tensor(name, ov.Tensor(held, shared_memory=True))
+                self._inputs[name] = held
+
+    def _infer(self, size: tuple[int, int]) -> None:
+        self._steps += 1
+        if self._added_memory and self._steps % STEPS_BEFORE_HUGE_PAGES == 0:
+            huge_pages.collapse_in_background(self._added_memory)
+            self._added_memory = set()
         if size in self._sizes_run:
-            self._request.infer(inputs, share_inputs=True, share_outputs=True)
+            self._request.infer(share_outputs=True)
             return
         # A batch of a new size may repack the weights for other kernels. The file's pages are then a second copy,
         # so they are given back while it runs.
         self._sizes_run.add(size)
         memory = huge_pages.spans()
-        self._request.start_async(inputs, share_inputs=True)
+        self._request.start_async()
         try:
             while not self._request.wait_for(_PAGE_OUT_EVERY_MS):
                 self._graph.page_out()
