@@ -86,7 +86,9 @@ class OpenVinoRuntime(BlockPool):
             if held is not None and held.shape == value.shape:
                 held[...] = value
             else:
-                held = np.require(value, requirements="CW")
+                # Were the old array still listed after an interrupt below, a later step would fill it in vain.
+                self._inputs.pop(name, None)
+                held = np.require(value, requirements=["C_CONTIGUOUS", "WRITEABLE"])
                 self._request.set_tensor(name, ov.Tensor(held, shared_memory=True))
                 self._inputs[name] = held
 
@@ -102,8 +104,8 @@ class OpenVinoRuntime(BlockPool):
         # so they are given back while it runs.
         self._sizes_run.add(size)
         memory = huge_pages.spans()
-        self._request.start_async()
         try:
+            self._request.start_async()
             while not self._request.wait_for(_PAGE_OUT_EVERY_MS):
                 self._graph.page_out()
         finally:
