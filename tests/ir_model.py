@@ -9,12 +9,13 @@ from openvino.op.util import Variable, VariableInfo
 from safetensors.numpy import load_file
 
 
-def export_ir(folder, bits=None, stateful=True):
+def export_ir(folder, bits=None, stateful=True, id_type=ov.Type.i64):
     """Put the IR in place of model.safetensors. With `bits`, return the weights that the rounded ones stand for."""
     config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     size = config["hidden_size"] // heads
-    ids, mask, positions = (_parameter(name, [-1, -1]) for name in ("input_ids", "attention_mask", "position_ids"))
+    ids, positions = (_parameter(name, [-1, -1], id_type) for name in ("input_ids", "position_ids"))
+    mask = _parameter("attention_mask", [-1, -1])
     beams, sinks = _parameter("beam_idx", [-1], ov.Type.i32), []
 
     def linear(x, name):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import numpy as np
+import openvino as ov
 import pytest
 from architectures import IDS, assert_close, edit_config, expected_logits, load, our_logits, save_random
 from byte_model import END, TEMPLATE, write_byte_model
@@ -38,6 +39,12 @@ def test_integer_weights_run_as_they_are(source, bits):
     assert np.abs(our_logits(load(folder, dtype="auto")) - expected).mean() < 0.05 * expected.std()
     assert LLM(folder, cache_size=0.01).dtype == f"int{bits}"
     assert LLM(folder, dtype="float32", cache_size=0.01).dtype == f"int{bits} in float32"
+
+
+def test_an_export_may_take_32_bit_ids(source):
+    folder = shutil.copytree(source, source.with_name("ir"))
+    export_ir(folder, id_type=ov.Type.i32)
+    assert_close(our_logits(load(folder)), our_logits(load(source)))
 
 
 def test_eos_and_the_template_in_rt_info_alone(folder):

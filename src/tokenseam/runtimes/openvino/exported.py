@@ -40,7 +40,12 @@ class Exported:
         if extra or any(node.get_type_name() == "ReadValue" for node in model.get_ops()):
             state = f"the input {extra[0]}" if extra else "a recurrent state"
             raise TokenseamError(f"{checkpoint.name} has {state}, which an IR cannot run with: name its source model")
-        self._takes_positions = any("position_ids" in port.names for port in model.inputs)
+        # An export may take 32 or 64 bits, and may take no positions.
+        self._token_types = {
+            name: port.element_type.to_dtype()
+            for port in model.inputs
+            for name in port.names & {"input_ids", "position_ids"}
+        }
         self.vocab_size: int = model.output(0).partial_shape[-1].get_length()
         rows = parameter("rows", [-1])
         wanted = _head_input(model)
@@ -51,8 +56,9 @@ class Exported:
     def inputs(
         self, chunks: Sequence[Chunk], ids: NDArray[np.int32], positions: NDArray[np.int32], rows: NDArray[np.int32]
     ) -> dict[str, Any]:
-        inputs = {"input_ids": ids.astype(np.int64), "rows": rows} | batch_layout(chunks)
-        return inputs | {"position_ids": positions.astype(np.int64)} if self._takes_positions else inputs
+        values = {"input_ids": ids, "position_ids": positions}
+        inputs = {name: values[name].astype(dtype) for name, dtype in self._token_types.items()}
+        return inputs | {"rows": rows} | batch_layout(chunks)
 
     def store(self, chunks: Sequence[Chunk], request: Any, storage: NDArray[Any]) -> None:
         """Attention has written the cache itself."""
