@@ -3,7 +3,9 @@
 import ctypes
 import mmap
 import re
+import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -59,3 +61,8 @@ def test_logits_stay_the_same_while_the_weights_move(tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "STEPS_BEFORE_HUGE_PAGES", 2)
     assert np.array_equal(our_logits(load(folder)), expected)
     assert moved
+
+
+def test_a_process_that_may_start_no_thread_keeps_its_small_pages(monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("can't start new thread")))
+    assert not huge_pages.collapse_in_background(huge_pages.spans()).is_alive()

@@ -32,7 +32,8 @@ def spans() -> set[int]:
 def collapse_in_background(addresses: set[int]) -> threading.Thread:
     """Contents and addresses stay as they are, so steps go on meanwhile."""
     thread = threading.Thread(target=_collapse, args=(sorted(addresses),), name="tokenseam-huge-pages", daemon=True)
-    thread.start()
+    with suppress(RuntimeError):  # The process is at its limit of threads, or ending. No step should fail for that.
+        thread.start()
     return thread
 
 
