@@ -68,6 +68,12 @@ def test_only_the_models_own_named_templates_count(tmp_path):
     assert codec.render_chat(user("hi"), [{"name": "f"}]) == "ownuser:hi;"
 
 
+def test_an_empty_name_is_not_the_working_folder(tmp_path):
+    templated(tmp_path, EACH)
+    with pytest.raises(TokenseamError, match="there is no chat template ''"):
+        Codec.load(tmp_path, "")
+
+
 def test_a_file_saved_on_windows_gives_the_same_ids(tmp_path):
     source = "{% for m in messages %}\n{{ m.content + 'a\nb' }}\n{% endfor %}\nend\n"
     (tmp_path / "windows.jinja").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())

@@ -31,7 +31,7 @@ def given_templates(files: ModelFiles, given: Location) -> Templates:
     path, name = given_path(given, "chat template"), os.fspath(given)
     if isinstance(given, str) and name in NAMES:
         return Templates({"default": builtin_template(name, files)}, f"built-in {name}")
-    if path.exists():
+    if name and path.exists():
         source = read_text(path)
         if not source.strip():
             raise TokenseamError(f"the chat template {name} is empty: {HOW_TO_SUPPLY}")
