@@ -140,7 +140,7 @@ def main():
     parser.add_argument("--documents", type=int, default=16, help="of gsm8k")
     parser.add_argument("--shots", type=int, default=5, help="for gsm8k; its own default is 5")
     parser.add_argument("--max-gen-toks", type=int, default=256, help="for gsm8k; its own default is 256")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 16], help="for lm-eval on gsm8k")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16], help="for lm-eval on gsm8k")
     parser.add_argument("--memory-task", default="mmlu")
     parser.add_argument("--memory-shots", type=int, default=0)
     peers.add_data_option(parser)
