@@ -3,16 +3,17 @@
 import ctypes
 import mmap
 import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from architectures import load, our_logits
 from tiny_model import write_tiny_llama
 
-from tokenseam.runtimes.openvino import huge_pages, runtime
+from tokenseam.runtimes.openvino import huge_pages
 
 pytestmark = pytest.mark.skipif(not huge_pages.spans(), reason="this system has no transparent huge pages")
 
@@ -52,15 +53,25 @@ def test_the_system_setting_is_obeyed(tmp_path, monkeypatch):
         assert bool(huge_pages.spans()) == allowed
 
 
-def test_logits_stay_the_same_while_the_weights_move(tmp_path, monkeypatch):
-    # The head is too large for the allocator to take from memory that the process already has.
+MOVING = """
+import sys
+from architectures import load, our_logits
+from tokenseam.runtimes.openvino import huge_pages, runtime
+
+threads, collapse = [], huge_pages.collapse_in_background
+huge_pages.collapse_in_background = lambda spans: threads.append(collapse(spans))
+runtime.STEPS_BEFORE_HUGE_PAGES = 2
+moving = our_logits(load(sys.argv[1]))
+assert threads
+runtime.STEPS_BEFORE_HUGE_PAGES = 10**6
+assert (moving == our_logits(load(sys.argv[1]))).all()
+"""
+
+
+def test_logits_stay_the_same_while_the_weights_move(tmp_path):
+    # In a new process, since this one may have freed enough memory to hold the weights without adding any.
     folder = write_tiny_llama(tmp_path, 80_000, hidden_size=256)
-    expected, moved = our_logits(load(folder)), []
-    collapse = huge_pages.collapse_in_background
-    monkeypatch.setattr(huge_pages, "collapse_in_background", lambda spans: moved.append(collapse(spans)))
-    monkeypatch.setattr(runtime, "STEPS_BEFORE_HUGE_PAGES", 2)
-    assert np.array_equal(our_logits(load(folder)), expected)
-    assert moved
+    subprocess.run([sys.executable, "-c", MOVING, folder], cwd=Path(__file__).parents[1], check=True)
 
 
 def test_a_process_that_may_start_no_thread_keeps_its_small_pages(monkeypatch):
