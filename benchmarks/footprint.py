@@ -61,7 +61,7 @@ def memory(args):
 def python_share(args):
     """All that is not OpenVINO's own time for the inference counts as Python's."""
     for weights, (dtype, *_) in engines.WEIGHTS.items():
-        llm = LLM(args.model, dtype=dtype, threads=args.threads)
+        llm = engines.settled(LLM(args.model, dtype=dtype, threads=args.threads))
         request = llm._pipeline.engine.runtime._request
         params = SamplingParams(temperature=0.8, top_p=0.95, seed=0, max_tokens=128, ignore_eos=True)
         stream = llm.generate_stream("Once upon a time", params)

@@ -104,6 +104,11 @@ def compare(args, weights, loads, limits):
             paged = engines.genai_paged(folder, settings, cache_tokens, prefix_cache=bool(load.shared))
         stateful = (stateful or engines.genai_stateful(folder, settings)) if load.requests == 1 else None
         generators = {"tokenseam": engines.ours(llm), "GenAI": paged, "GenAI stateful": stateful}
+        if weights == "int8" and load.requests == 1:
+            # Rounding the activations helps a batch, and slows a lone stream.
+            unrounded = settings | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+            generators["GenAI, unrounded"] = engines.genai_paged(folder, unrounded, cache_tokens)
+            generators["GenAI stateful, unrounded"] = engines.genai_stateful(folder, unrounded)
         generators["llama.cpp"] = quickest_llamacpp(gguf, args.threads, load)
         generators = {engine: generate for engine, generate in generators.items() if generate}
         llm.reset_prefix_cache()

@@ -18,7 +18,7 @@ import psutil
 # Each benchmark, and the options of this script that it takes.
 BENCHMARKS = {
     "score_parity": ["data"],
-    "scoring": ["data", "exports"],
+    "scoring": ["data", "exports", "optimum-python"],
     "evaluation": ["data"],
     "pair_encoding": ["data"],
     "generation": ["exports"],
@@ -55,6 +55,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--exports", type=Path, metavar="DIR", help=peers.EXPORTS)
+    parser.add_argument("--optimum-python", help="as for scoring.py")
     peers.add_data_option(parser)
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in BENCHMARKS]:
@@ -67,7 +68,8 @@ def main():
     failed = []
     for name in names:
         print(f"\n== {name}", flush=True)
-        options = [f"--{option}={value}" for option in BENCHMARKS[name] if (value := getattr(args, option))]
+        given = {option: getattr(args, option.replace("-", "_")) for option in BENCHMARKS[name]}
+        options = [f"--{option}={value}" for option, value in given.items() if value]
         start = time.perf_counter()
         if subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *options]).returncode:
             failed.append(name)
