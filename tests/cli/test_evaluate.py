@@ -298,6 +298,7 @@ def test_a_wrong_model_is_refused_before_the_tasks_load(command, tmp_path):
         ("tokenizer.json", None, [], "tokenizer.json"),
         ("model.safetensors", None, [], "has no weights"),
         ("config.json", {}, ["--against-backend", "troch"], "no backend 'troch'"),
+        ("config.json", {}, ["--against-backend", "llamacpp"], "which llamacpp does not run"),
     ],
 )
 def test_a_broken_baseline_is_refused_before_any_work(command, models, tmp_path, file, change, options, cause):

@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from tokenseam.runtimes import backends
+
 if TYPE_CHECKING:
     from tokenseam.llm import LLM
 
 model_option = functools.partial(Option, rich_help_panel="Model")
 
-BACKENDS = "What runs the model: auto, openvino, torch, llamacpp, or servers' URLs separated by commas."
+BACKENDS = f"What runs the model: auto, {', '.join(backends.BACKENDS)}, or servers' URLs separated by commas."
 DTYPES = "The precision: auto, float32, bfloat16, float16 or int8. auto never quantizes."
 
 Model = Annotated[

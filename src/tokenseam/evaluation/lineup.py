@@ -1,6 +1,8 @@
 """Turns a command's models, backends and dtypes into the list of what is run. The first is the baseline."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -24,6 +26,16 @@ class Entrant:
     @property
     def is_remote(self) -> bool:
         return is_url(self.options.get("backend", "auto"))
+
+    @contextmanager
+    def naming_own_options(self) -> Iterator[None]:
+        """The way out of a baseline's error is an option of the baseline's own."""
+        try:
+            yield
+        except TokenseamError as error:
+            if not self.is_against:
+                raise
+            raise TokenseamError(re.sub(r"(?<= )--(backend|dtype) ", r"--against-\1 ", str(error))) from error
 
 
 def line_up(

@@ -6,14 +6,13 @@ from contextlib import contextmanager, suppress
 
 from tokenseam.checkpoint.architecture import read_architecture
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.gguf_names import is_gguf
-from tokenseam.checkpoint.ir import MODEL_XML
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.checkpoint.weights import has_weights
 from tokenseam.defaults import read_defaults
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.evaluation.lineup import Entrant
-from tokenseam.evaluation.subject import PACKAGES, load_codec
+from tokenseam.evaluation.subject import load_codec
+from tokenseam.runtimes.loading import choose_format, formats_in
 
 
 def check_models(entrants: Sequence[Entrant], as_chats: bool) -> None:
@@ -21,16 +20,15 @@ def check_models(entrants: Sequence[Entrant], as_chats: bool) -> None:
     for entrant in entrants:
         checkpoint = open_model(entrant.options["model"], entrant.options["revision"])
         if len(entrants) > 1:
-            with _without_notices():
+            with _without_notices(), entrant.naming_own_options():
                 _check_files(checkpoint, entrant, as_chats)
 
 
 def _check_files(checkpoint: Checkpoint, entrant: Entrant, as_chats: bool) -> None:
-    backend, files = entrant.options["backend"], checkpoint.files
+    backend = entrant.options["backend"]
     if not entrant.is_remote:
-        if backend not in ("auto", *PACKAGES):
-            raise TokenseamError(f"there is no backend {backend!r}: use auto, {', '.join(PACKAGES)} or a server's URL")
-        if not (has_weights(checkpoint) or MODEL_XML in files or any(map(is_gguf, files))):
+        choose_format(checkpoint, backend)
+        if not formats_in(checkpoint):
             raise TokenseamError(f"{checkpoint.name} has no weights that run here: name a complete model")
     codec = load_codec(checkpoint, entrant.options)
     if as_chats:

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import sqlite3
 import time
 from collections import Counter
@@ -110,16 +109,11 @@ def _run(
 @contextmanager
 def _subject(entrant: Entrant, plan: Plan) -> Iterator[Subject]:
     with ExitStack() as held:
-        try:
+        with entrant.naming_own_options():
             if plan.has_workers:
                 subject = held.enter_context(ray_subject(entrant.options, plan.workers, plan.ray_address))
             else:
                 subject = local_subject(LLM(**entrant.options))
-        except TokenseamError as error:
-            if not entrant.is_against:
-                raise
-            # The way out is an option of the baseline's own.
-            raise TokenseamError(re.sub(r"(?<= )--(backend|dtype) ", r"--against-\1 ", str(error))) from error
         yield subject
 
 

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.llm import LLM
 from tokenseam.params import SamplingParams
+from tokenseam.runtimes.backends import BACKENDS
 from tokenseam.text.codec import Codec
-
-PACKAGES = {"openvino": ("openvino",), "torch": ("torch", "transformers"), "llamacpp": ("llama-cpp-python",)}
-"""Those that compute, for each local backend."""
 
 Ids: TypeAlias = "array[int]"
 """Four bytes an id, where a list takes up to forty."""
@@ -78,7 +76,8 @@ def compact(ids: Sequence[int]) -> Ids:
 
 
 def local_subject(llm: LLM) -> Subject:
-    versions = {package: version(package) for package in PACKAGES.get(llm.backend, ())}
+    packages = BACKENDS[llm.backend].packages if llm.backend in BACKENDS else ()
+    versions = {package: version(package) for package in packages}
     return Subject(llm.codec, llm.backend, versions, llm.dtype, llm.max_model_len, partial(_answer, llm))
 
 

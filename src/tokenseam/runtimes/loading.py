@@ -2,20 +2,28 @@
 
 import logging
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from numbers import Integral, Real
 
-from tokenseam.checkpoint.architecture import read_architecture
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.gguf_names import is_gguf
 from tokenseam.checkpoint.ir import MODEL_XML
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG, check_base_is_whole
 from tokenseam.checkpoint.weights import has_weights
-from tokenseam.errors import TokenseamError, UnsupportedError, import_extra
+from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.params import check_number
+from tokenseam.runtimes.backends import (
+    BACKENDS,
+    GGUF,
+    IR,
+    TORCH_EXTRA,
+    WEIGHTS,
+    LoadOptions,
+    backends_for,
+    import_torch,
+)
 from tokenseam.runtimes.interface import Runtime
 
 GIB = 2**30
@@ -23,9 +31,6 @@ GIB = 2**30
 MIN_DEFAULT_CACHE_GIB = 1
 MAX_DEFAULT_CACHE_GIB = 4
 
-_WEIGHTS, _IR, _GGUF = "a model in transformers' layout", "an OpenVINO IR", "a GGUF model"
-_BACKENDS_FOR = {_WEIGHTS: ("openvino", "torch"), _IR: ("openvino",), _GGUF: ("llamacpp",)}
-_TORCH_EXTRA = ("torch", "transformers", "accelerate")
 _SEE_DOCS = "docs/models.md lists the models that run"
 
 log = logging.getLogger(__name__)
@@ -39,15 +44,6 @@ class LoadedRuntime:
     window: int
 
 
-@dataclass(frozen=True)
-class _Options:
-    dtype: str
-    max_model_len: int | None
-    threads: int | None
-    cache_size: float | None
-    trust_remote_code: bool
-
-
 def load_runtime(
     checkpoint: Checkpoint,
     backend: str = "auto",
@@ -58,61 +54,67 @@ def load_runtime(
     cache_size: float | None = None,
     trust_remote_code: bool = False,
 ) -> LoadedRuntime:
-    if backend not in ("auto", *_LOADERS):
-        raise TokenseamError(f"there is no backend {backend!r}: use auto, {', '.join(_LOADERS)} or a server's URL")
     if threads is not None:
         check_number("threads", threads, Integral, 1, 4096)
     if cache_size is not None:
         check_number("cache_size, in GiB,", cache_size, Real, 0, 4096)
-    kind = _format(checkpoint, backend)
-    options = _Options("float16" if dtype == "half" else dtype, max_model_len, threads, cache_size, trust_remote_code)
+    kind = choose_format(checkpoint, backend)
+    options = LoadOptions(
+        "float16" if dtype == "half" else dtype, max_model_len, threads, cache_size, trust_remote_code
+    )
     if backend == "auto":
         return _load_fastest(checkpoint, kind, options)
     try:
-        return _LOADERS[backend](checkpoint, options)
+        return _load(backend, checkpoint, kind, options)
     except UnsupportedError as error:
         way_out = "try --backend torch" if backend == "openvino" else _SEE_DOCS
         raise TokenseamError(f"{error}: {way_out}") from error
 
 
-def _format(checkpoint: Checkpoint, backend: str) -> str:
-    """Which of the checkpoint's sets of weights runs. An export beside the original is used only if asked for."""
-    present = {
-        _WEIGHTS: has_weights(checkpoint),
-        _IR: MODEL_XML in checkpoint.files,
-        _GGUF: any(map(is_gguf, checkpoint.files)),
-    }
+def formats_in(checkpoint: Checkpoint) -> list[str]:
     if ADAPTER_CONFIG in checkpoint.files:
         check_base_is_whole(checkpoint)
-        present = {_WEIGHTS: True}
-    found = [kind for kind in present if present[kind]]
+        return [WEIGHTS] if has_weights(checkpoint) else []
+    present = {
+        WEIGHTS: has_weights(checkpoint),
+        IR: MODEL_XML in checkpoint.files,
+        GGUF: any(map(is_gguf, checkpoint.files)),
+    }
+    return [kind for kind in present if present[kind]]
+
+
+def choose_format(checkpoint: Checkpoint, backend: str) -> str:
+    """Which of the checkpoint's sets of weights runs. An export beside the original is used only if asked for."""
+    if backend not in ("auto", *BACKENDS):
+        raise TokenseamError(f"there is no backend {backend!r}: use auto, {', '.join(BACKENDS)} or a server's URL")
+    found = formats_in(checkpoint)
     if not found and "openvino_language_model.xml" in checkpoint.files:
         raise TokenseamError(f"{checkpoint.name} is the IR of a model with an image encoder: name its source model")
-    usable = [kind for kind in found or [_WEIGHTS] if backend in ("auto", *_BACKENDS_FOR[kind])]
+    usable = [kind for kind in found or [WEIGHTS] if backend in ("auto", *backends_for(kind))]
     if not usable:
-        kind = (found or [_WEIGHTS])[0]
+        kind = (found or [WEIGHTS])[0]
         raise TokenseamError(
-            f"{checkpoint.name} is {kind}, which {backend} does not run: use --backend {_BACKENDS_FOR[kind][0]}"
+            f"{checkpoint.name} is {kind}, which {backend} does not run: use --backend {backends_for(kind)[0]}"
         )
     return usable[0]
 
 
-def _load_fastest(checkpoint: Checkpoint, kind: str, options: _Options) -> LoadedRuntime:
-    order: tuple[str, ...]
-    if kind != _WEIGHTS:
-        order, why = _BACKENDS_FOR[kind], f"it is {kind}"
+def _load_fastest(checkpoint: Checkpoint, kind: str, options: LoadOptions) -> LoadedRuntime:
+    order = backends_for(kind)
+    if kind != WEIGHTS:
+        why = f"it is {kind}"
     elif options.dtype == "int8":
-        order, why = ("openvino",), "no other backend quantizes"
+        order, why = ["openvino"], "no other backend quantizes"
     elif _torch_has_cuda():
-        order, why = ("torch", "openvino"), "it has a GPU"
+        order, why = sorted(order, key=lambda name: name != "torch"), "it has a GPU"
     else:
-        order, why = ("openvino", "torch"), "it is the fastest on a CPU"
+        why = "it is the fastest on a CPU"
     refusals: list[str] = []
     for backend in order:
         if backend == "torch" and refusals:
-            _import_torch(f"{refusals[0]}, and the torch backend")
+            import_torch(f"{refusals[0]}, and the torch backend")
         try:
-            loaded = _LOADERS[backend](checkpoint, options)
+            loaded = _load(backend, checkpoint, kind, options)
         except UnsupportedError as error:
             refusals.append(f"{backend} cannot run the model ({error})")
             continue
@@ -126,57 +128,21 @@ def _load_fastest(checkpoint: Checkpoint, kind: str, options: _Options) -> Loade
 
 def _torch_has_cuda() -> bool:
     # Importing torch takes seconds, which a machine with no NVIDIA driver is spared.
-    if not shutil.which("nvidia-smi") or not all(map(find_spec, _TORCH_EXTRA)):
+    if not shutil.which("nvidia-smi") or not all(map(find_spec, TORCH_EXTRA)):
         return False
     import torch
 
     return torch.cuda.is_available()
 
 
-def _load_openvino(checkpoint: Checkpoint, options: _Options) -> LoadedRuntime:
-    is_ir = _format(checkpoint, "openvino") == _IR
-    if not is_ir:
-        # A model that is for another backend is told from its config, without the second that the import takes.
-        read_architecture(checkpoint, options.max_model_len)
-
-    from tokenseam.runtimes.openvino.loading import load_ir, load_weights
-
-    return _run(load_ir if is_ir else load_weights, "openvino", checkpoint, options)
-
-
-def _load_torch(checkpoint: Checkpoint, options: _Options) -> LoadedRuntime:
-    _import_torch("the torch backend")
-
-    from tokenseam.runtimes.torch.loading import load
-
-    return _run(partial(load, trust_remote_code=options.trust_remote_code), "torch", checkpoint, options)
-
-
-def _load_llamacpp(checkpoint: Checkpoint, options: _Options) -> LoadedRuntime:
-    import_extra("llama_cpp", "llamacpp", "running a GGUF file")
-
-    from tokenseam.runtimes.llamacpp.loading import load
-
-    return _run(load, "llamacpp", checkpoint, options)
-
-
-def _run(
-    load: Callable[..., tuple[Runtime, str, int]], backend: str, checkpoint: Checkpoint, options: _Options
-) -> LoadedRuntime:
+def _load(backend: str, checkpoint: Checkpoint, kind: str, options: LoadOptions) -> LoadedRuntime:
+    load = BACKENDS[backend].import_loader(checkpoint, kind, options)
     size_cache = partial(_capacity, checkpoint.name, options)
     runtime, dtype, window = load(checkpoint, options.dtype, options.max_model_len, options.threads, size_cache)
     return LoadedRuntime(runtime, backend, dtype, window)
 
 
-def _import_torch(purpose: str) -> None:
-    for module in _TORCH_EXTRA:
-        import_extra(module, "torch", purpose)
-
-
-_LOADERS = {"openvino": _load_openvino, "torch": _load_torch, "llamacpp": _load_llamacpp}
-
-
-def _capacity(model: str, options: _Options, window: int, token_bytes: int) -> int:
+def _capacity(model: str, options: LoadOptions, window: int, token_bytes: int) -> int:
     """The tokens that the cache holds. They are fewer than the window only where no window was asked for."""
     max_model_len, cache_size = options.max_model_len, options.cache_size
     if cache_size is None:
