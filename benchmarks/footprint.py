@@ -58,6 +58,20 @@ def memory(args):
         print(f"  tokenseam's {ours:.0f} MiB are {ours / allowed:.2f}× the allowance of {allowed:.0f} MiB", flush=True)
 
 
+def peak_after_every_size(args):
+    generate = engines.ours(LLM(args.model, threads=args.threads, cache_size=0.05, max_model_len=1024))
+    for size in range(1, engines.BATCH_TOKENS + 1):
+        work(generate, Load(1, size, 1), 0)
+    return peers.peak_mib()
+
+
+def sizes(args):
+    """A server meets every size of step in time, and OpenVINO makes kernels for each."""
+    peak = peers.in_new_process(peak_after_every_size, args)
+    allowed = allowance_mib(args.model, "16-bit", Load(1, 1024, 0))
+    print(f"after a step of each size: {peak:.0f} MiB, {peak / allowed:.2f}× the allowance", flush=True)
+
+
 def python_share(args):
     """All that is not OpenVINO's own time for the inference counts as Python's."""
     for weights, (dtype, *_) in engines.WEIGHTS.items():
@@ -112,7 +126,7 @@ def growth(row, args):
         )
 
 
-ROWS = {"memory": memory, "python": python_share, **{row: partial(growth, row) for row in GROWTH}}
+ROWS = {"memory": memory, "sizes": sizes, "python": python_share, **{row: partial(growth, row) for row in GROWTH}}
 
 
 def main():

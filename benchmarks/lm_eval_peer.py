@@ -11,6 +11,8 @@ import time
 from types import SimpleNamespace
 
 QUIET = {"OPENVINO_TELEMETRY_OPTOUT": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+# tokenseam lowers it, which a peer should not inherit.
+ONEDNN_DEFAULT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "1024"}
 
 
 class Peer:
@@ -20,7 +22,7 @@ class Peer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | QUIET | {"OMP_NUM_THREADS": str(threads)},
+            env=os.environ | QUIET | ONEDNN_DEFAULT | {"OMP_NUM_THREADS": str(threads)},
         )
 
     def seconds(self, requests, batch_size):

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+from engines import precision_of
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -32,7 +33,7 @@ from tokenseam.pipeline import load_pipeline
 PARTS = 5
 MAX_GROWTH = 0.05
 # Small enough that sequences are preempted.
-CACHE_GIB = 2 / 1024
+CACHE_GIB = precision_of("16-bit").element_type.size / 2048
 MALFORMED = [
     b'{"prompt": ',
     b"[" * 100_000,
@@ -126,7 +127,7 @@ def resident_mib():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--clients", type=int, default=64)
     options = parser.parse_args()
 

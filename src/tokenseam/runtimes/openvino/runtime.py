@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tokenseam.errors import TokenseamError
 from tokenseam.runtimes.interface import Chunk, ChunkResult
 from tokenseam.runtimes.logprobs import reduce_targets
-from tokenseam.runtimes.openvino import huge_pages
+from tokenseam.runtimes.openvino import KERNELS_KEPT, huge_pages
 from tokenseam.runtimes.openvino.exported import Exported
 from tokenseam.runtimes.openvino.graph import Graph
 from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE
@@ -36,6 +36,9 @@ class OpenVinoRuntime(BlockPool):
         self._steps = 0
         self._added_memory: set[int] = set()
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads or 0, **precision.settings()}
+        if precision.element_type != ov.Type.f32:
+            # float32's kernels are small, and replacing them costs more memory than keeping them all.
+            settings["CPU_RUNTIME_CACHE_CAPACITY"] = str(KERNELS_KEPT)
         if threads and threads < (os.cpu_count() or 1):
             # OpenVINO pins to the first cores, so processes that each take a part of the machine would share those.
             settings["ENABLE_CPU_PINNING"] = False
