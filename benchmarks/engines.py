@@ -47,7 +47,7 @@ def precision_of(weights):
 
 
 def shape_of(model):
-    from tokenseam.checkpoint.architecture import read_architecture
+    from tokenseam.model.architecture import read_architecture
     from tokenseam.checkpoint.files import find_checkpoint
 
     return read_architecture(find_checkpoint(model))

@@ -6,7 +6,7 @@ from architectures import edit_config, expected_logits, load, our_logits, save_r
 from tiny_model import write_tiny_llama
 
 from tokenseam import TokenseamError
-from tokenseam.checkpoint import int8
+from tokenseam.runtimes.openvino import int8
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,21 @@ _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 # A model's files, its modules and its adapters put different wrappers around the same names.
 _WRAPPERS = re.compile(r"^((base_model|model|transformer|language_model)\.)+|\.(base_layer|modules_to_save)")
+
+
+class LowRankUpdate(NamedTuple):
+    """The adapted matrix is the base's plus up @ down, and with DoRA each row of that is multiplied by its gain."""
+
+    down: NDArray[np.float32]
+    up: NDArray[np.float32]
+    gains: NDArray[np.float32] | None
+
+    def merged_into(self, matrix: NDArray[Any]) -> NDArray[np.float32]:
+        merged = as_float32(matrix)
+        merged += self.up @ self.down
+        if self.gains is not None:
+            merged *= self.gains[:, np.newaxis]
+        return merged
 
 
 class Adapter:
@@ -65,9 +80,14 @@ class Adapter:
 
     def merge(self, name: str, matrix: NDArray[Any], rows: slice, height: int) -> NDArray[Any]:
         """`matrix` is these rows of [height, inputs]. It comes back in float32 if the adapter changes it."""
+        update = self.update(name, matrix, rows, height)
+        return update.merged_into(matrix) if update else matrix
+
+    def update(self, name: str, matrix: NDArray[Any], rows: slice, height: int) -> LowRankUpdate | None:
+        """What `merge` would add."""
         stored = self._factors.get(_plain(name))
         if not stored:
-            return matrix
+            return None
         factors = {kind: as_float32(self.weights.tensor(tensor)) for kind, tensor in stored.items()}
         if factors.keys() == {"embedding_A", "embedding_B"}:
             factors = {"A": factors["embedding_B"].T, "B": factors["embedding_A"].T}
@@ -76,11 +96,10 @@ class Adapter:
         shapes = {kind: factor.shape for kind, factor in factors.items()}
         if shapes != {"A": (rank, matrix.shape[1]), "B": (height, rank)}:
             raise self._misfit(f"its factors for {name} are {shapes}, and the base's is {(height, matrix.shape[1])}")
-        merged = as_float32(matrix)
-        merged += factors["B"][rows] * self._scale(min(stored.values()), rank) @ factors["A"]
-        if magnitudes is not None:
-            merged *= magnitudes.reshape(-1, 1)[rows] / np.linalg.norm(merged, axis=1, keepdims=True)
-        return merged
+        update = LowRankUpdate(factors["A"], factors["B"][rows] * self._scale(min(stored.values()), rank), None)
+        if magnitudes is None:
+            return update
+        return update._replace(gains=magnitudes.ravel()[rows] / np.linalg.norm(update.merged_into(matrix), axis=1))
 
     def mark_used(self, name: str) -> None:
         self._unused.discard(_plain(name))

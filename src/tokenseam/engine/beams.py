@@ -12,11 +12,12 @@ from tokenseam.engine.requests import Track
 from tokenseam.engine.sampling import Sampling, adjust, best_id
 from tokenseam.engine.scheduler import Scheduler
 from tokenseam.runtimes.interface import Logits, Logprob
-from tokenseam.runtimes.logprobs import best_ids, log_normalizer, logprobs_of
+from tokenseam.runtimes.logprobs import best_ids, logprobs_of
 from tokenseam.watcher import Verdict
 
 # A step tries at most this many ids after each beam, however many of them the rules refuse or end on.
 MAX_TRIES = 256
+_NORMALIZED = np.float32(0)
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class BeamSearch(Prompted[W]):
     def decode(self, track: Track, logits: Logits, scheduler: Scheduler) -> None:
         if track is not self.prompt_track:
             scheduler.park(track)
-        self._rows[track] = logits[0] - log_normalizer(logits[0])
+        self._rows[track] = logits[0] - scheduler.log_normalizer(logits[0])
         if len(self._rows) < self._expected:
             return
         chosen: Counter[int] = Counter()
@@ -113,7 +114,7 @@ class BeamSearch(Prompted[W]):
                 continue
             child = _Beam(Track(self, [*parent.track.ids, token]), watcher, float(totals[row, token]))
             if self.top is not None:
-                child.logprobs = parent.logprobs + logprobs_of(self._rows[parent.track], [token], self.top)
+                child.logprobs = parent.logprobs + logprobs_of(self._rows[parent.track], [token], self.top, _NORMALIZED)
             chosen[token] += verdict is Verdict.GO_ON or length == self.max_tokens
             if verdict is Verdict.GO_ON:
                 children.append((parent, child))

@@ -119,7 +119,9 @@ class Generation(Prompted[W]):
                 verdict = Verdict.STOP
                 break
             if self.top is not None:
-                completion.logprobs += logprobs_of(logits[row], [token], self.top)
+                completion.logprobs += logprobs_of(
+                    logits[row], [token], self.top, scheduler.log_normalizer(logits[row])
+                )
             ids.append(token)
             scheduler.stats.generated_tokens += 1
             verdict = watcher.push(token)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from tokenseam.engine.prefix_tree import PrefixTree, shared_length
 from tokenseam.engine.requests import Request, Stats, Track
 from tokenseam.runtimes.interface import Chunk, Runtime
+from tokenseam.runtimes.logprobs import normalizer_for
 
 # A track waits a step for another that is computing its prefix, if that saves at least this many tokens.
 WORTH_WAITING_FOR = 4
@@ -15,6 +16,7 @@ WORTH_WAITING_FOR = 4
 class Scheduler:
     def __init__(self, runtime: Runtime, stats: Stats, token_budget: int, max_tracks: int) -> None:
         self.runtime = runtime
+        self.log_normalizer = normalizer_for(runtime)
         self.stats = stats
         self.token_budget = token_budget
         self.max_tracks = max_tracks

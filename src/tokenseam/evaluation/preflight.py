@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from tokenseam.checkpoint.architecture import read_architecture
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.checkpoint.weights import has_weights
@@ -12,6 +11,7 @@ from tokenseam.defaults import read_defaults
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.evaluation.lineup import Entrant
 from tokenseam.evaluation.subject import load_codec
+from tokenseam.model.architecture import read_architecture
 from tokenseam.runtimes.loading import choose_format, formats_in
 
 

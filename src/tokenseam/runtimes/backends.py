@@ -36,7 +36,7 @@ class Backend:
 
 
 def _openvino(checkpoint: "Checkpoint", kind: str, options: LoadOptions) -> Loader:
-    from tokenseam.checkpoint.architecture import read_architecture
+    from tokenseam.model.architecture import read_architecture
 
     if kind == WEIGHTS:
         # A model that is for another backend is told from its config, without the second that the import takes.

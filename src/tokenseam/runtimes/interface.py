@@ -79,3 +79,10 @@ class Narrow(Protocol):
     """A runtime in which only so many caches can grow side by side. More would keep recomputing one another's past."""
 
     max_sequences: int
+
+
+@runtime_checkable
+class Normalizing(Protocol):
+    """A runtime that sums over the vocabulary in its own way. A generated token then gets the bits of a scored one."""
+
+    def log_normalizer(self, logits: Logits) -> np.float32: ...

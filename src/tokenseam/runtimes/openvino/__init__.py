@@ -1,4 +1,4 @@
-"""The default runtime: an OpenVINO graph built straight from safetensors, with paged attention."""
+"""The OpenVINO runtime: an exported IR, or a graph built straight from safetensors, with paged attention."""
 
 import os
 

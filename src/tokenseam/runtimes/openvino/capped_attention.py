@@ -11,7 +11,7 @@ import openvino as ov
 import openvino.opset15 as op
 from numpy.typing import NDArray
 
-from tokenseam.checkpoint.architecture import Architecture
+from tokenseam.model.architecture import Architecture
 from tokenseam.runtimes.interface import Chunk
 from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE, Node, cache_names, parameter, soft_cap
 
@@ -24,7 +24,7 @@ class CappedAttention:
         self._shape = shape
         self._cache_type = cache_type
         self._blocks = parameter("blocks", [-1])
-        windows = {layer.sliding_window for layer in shape.layers}
+        windows = {layer.mixer.sliding_window for layer in shape.layers}
         self._masks = {window: parameter(f"mask.{window}", [1, 1, -1, -1], ov.Type.f32) for window in windows}
         self.parameters = [self._blocks, *self._masks.values()]
         self.results: list[Node] = []
@@ -35,7 +35,7 @@ class CappedAttention:
         grouped = op.reshape(query, [-1, shape.kv_heads, shape.heads // shape.kv_heads, shape.head_size], False)
         scores = op.matmul(op.transpose(grouped, [1, 2, 0, 3]), key, False, True)
         scores = soft_cap(op.multiply(scores, np.float32(shape.attention_scale)), shape.attention_cap)
-        weights = op.softmax(op.add(scores, self._masks[shape.layers[layer].sliding_window]), 3)
+        weights = op.softmax(op.add(scores, self._masks[shape.layers[layer].mixer.sliding_window]), 3)
         attended = op.transpose(op.matmul(weights, value, False, False), [2, 0, 1, 3])
         return op.reshape(attended, [-1, shape.heads * shape.head_size], False)
 

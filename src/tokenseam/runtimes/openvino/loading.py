@@ -1,14 +1,10 @@
 """Loads a checkpoint on OpenVINO: a graph built from its weights, or the IR that it holds."""
 
-from dataclasses import replace
-
 from tokenseam.checkpoint import ir
-from tokenseam.checkpoint.adapter import read_adapter
-from tokenseam.checkpoint.architecture import read_architecture
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.parts import Parts
-from tokenseam.checkpoint.weights import Weights, weight_paths
 from tokenseam.errors import TokenseamError
+from tokenseam.model.architecture import read_architecture
+from tokenseam.model.parts import open_parts
 from tokenseam.runtimes.interface import Runtime, SizeCache
 from tokenseam.runtimes.openvino.capped_attention import CappedAttention
 from tokenseam.runtimes.openvino.exported import Exported
@@ -27,12 +23,11 @@ def load_weights(
     capacity = size_cache(shape.window, shape.cached_values * precision.element_type.size)
     if capacity < shape.window:
         shape = read_architecture(checkpoint, capacity)
-    if adapter := read_adapter(checkpoint):
-        shape = replace(shape, vocab_size=adapter.vocab_size or shape.vocab_size)
-    parts = Parts(shape, Weights(checkpoint.name, weight_paths(checkpoint)), adapter, precision.name == "bfloat16")
+    parts = open_parts(checkpoint, shape, precision.name == "bfloat16")
+    shape = parts.shape
     int8 = None
     if dtype == "int8":
-        from tokenseam.checkpoint.int8 import Int8Matrices
+        from tokenseam.runtimes.openvino.int8 import Int8Matrices
 
         int8 = Int8Matrices(checkpoint, parts)
     attention = CappedAttention(shape, precision.element_type) if shape.attention_cap else PagedAttention(shape)

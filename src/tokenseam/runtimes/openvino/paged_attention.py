@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from openvino._offline_transformations import paged_attention_transformation
 from openvino.op import _PagedAttentionExtension
 
-from tokenseam.checkpoint.architecture import Architecture
 from tokenseam.errors import TokenseamError
+from tokenseam.model.architecture import Architecture
 from tokenseam.runtimes.interface import Chunk
 from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE, Node, cache_names, parameter
 
@@ -40,7 +40,7 @@ class PagedAttention:
         inputs = [
             *(query, key, value, *caches, *self._layout),
             np.float32(shape.attention_scale),
-            np.int32(shape.layers[layer].sliding_window),
+            np.int32(shape.layers[layer].mixer.sliding_window),
             no_floats,  # ALiBi slopes
             self._max_context_len,
             no_ints,  # score aggregation

@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from tokenseam.runtimes.openvino.exported import Exported
 from tokenseam.runtimes.openvino.graph import Graph
 from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE
 from tokenseam.runtimes.openvino.precision import Precision
+from tokenseam.runtimes.packing import pack_step
 from tokenseam.runtimes.paged import BlockPool
 
 _PAGE_OUT_EVERY_MS = 50
@@ -50,21 +50,13 @@ class OpenVinoRuntime(BlockPool):
         self._storage = [self._attach_caches(compiled, names, *shape) for shape, names in by_shape.items()]
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        ids, positions, target_rows, logit_rows = pack_step(chunks)
         rows: list[int] = []
         spans = []
-        start = 0
-        for chunk in chunks:
-            end = start + len(chunk.ids)
-            first_target = len(rows)
-            rows += dict.fromkeys(start + row for row, _ in chunk.targets)
-            first_whole = len(rows)
-            rows += range(end - chunk.logit_rows, end)
-            spans.append((first_target, first_whole, len(rows)))
-            start = end
-
-        ranges = (range(chunk.cache.length, chunk.cache.length + len(chunk.ids)) for chunk in chunks)
-        positions = np.fromiter(chain.from_iterable(ranges), np.int32)
-        ids = np.fromiter(chain.from_iterable(chunk.ids for chunk in chunks), np.int32)
+        for targeted, returned in zip(target_rows, logit_rows, strict=True):
+            first = len(rows)
+            rows += [*targeted, *returned]
+            spans.append((first, first + len(targeted), len(rows)))
         inputs = self._graph.inputs(chunks, ids, positions, np.array(rows or [0], np.int32))
         self._feed(inputs)
         self._infer((len(ids).bit_length(), len(rows).bit_length()))

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenseam.checkpoint.adapter import HEAD, Adapter
-from tokenseam.checkpoint.architecture import Architecture
-from tokenseam.checkpoint.weights import Weights, as_bfloat16, as_float32
+from tokenseam.checkpoint.adapter import HEAD, Adapter, LowRankUpdate, read_adapter
+from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.weights import Weights, as_bfloat16, as_float32, weight_paths
 from tokenseam.errors import UnsupportedError
+from tokenseam.model.architecture import Architecture
 
 # Buffers that follow from the config, and the image encoder of a model whose text side runs alone.
 _NOT_NEEDED = re.compile(r"rotary_emb\.|\.attn\.(masked_)?bias$|vision_tower\.|multi_modal_projector\.")
@@ -21,7 +23,7 @@ _PROJECTIONS = ("query", "key", "value", "mix", "gate", "up", "down")
 class Parts:
     def __init__(self, shape: Architecture, weights: Weights, adapter: Adapter | None, in_bfloat16: bool) -> None:
         """Matrices that the adapter changes are held in the arithmetic's type: bfloat16, or else float32."""
-        self._shape = shape
+        self.shape = shape
         self._weights = weights
         self._adapter = adapter
         self._in_bfloat16 = in_bfloat16
@@ -53,26 +55,34 @@ class Parts:
 
     def linears(self) -> Iterator[tuple[str, int | None]]:
         """Each part, and its layer, that a token is multiplied by."""
-        for layer in range(len(self._shape.layers)):
+        for layer in range(len(self.shape.layers)):
             yield from ((part, layer) for part in _PROJECTIONS if part in self)
         yield "head", None
 
     def matrix(self, part: str, layer: int | None = None) -> NDArray[Any]:
-        """[outputs, inputs], in the type that it is stored in."""
+        """[outputs, inputs], in the type that it is stored in unless an adapter is merged into it."""
+        return self.matrix_and_update(part, layer, merged=True)[0]
+
+    def matrix_and_update(
+        self, part: str, layer: int | None, merged: bool
+    ) -> tuple[NDArray[Any], LowRankUpdate | None]:
+        """Unless it is to be merged, what an adapter adds to the matrix comes apart from it."""
         name, rows, total = self._place(part, layer)
         name, width = f"{name}.weight", self._sizes[part][1]
-        adapted = _adapted(part, name)
-        if self._shape.family.transposed and layer is not None:
+        adapted, is_normalized = _adapted(part, name), part == "head" and self.shape.normalized_head
+        if self.shape.family.transposed and layer is not None:
             matrix = np.ascontiguousarray(self._read(name, width, total).T[rows])
         else:
             matrix = self._read(name, total, width, adapted=adapted)[rows]
-        if self._adapter and (merged := self._adapter.merge(adapted, matrix, rows, total)) is not matrix:
-            matrix = as_bfloat16(merged) if self._in_bfloat16 else merged
+        update = self._adapter.update(adapted, matrix, rows, total) if self._adapter else None
+        if update and (merged or is_normalized):
+            matrix, update = update.merged_into(matrix), None
+            matrix = as_bfloat16(matrix) if self._in_bfloat16 else matrix
             self._weights.page_out()
-        if part == "head" and self._shape.normalized_head:
+        if is_normalized:
             matrix = as_float32(matrix)
             matrix /= np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-12)
-        return matrix
+        return matrix, update
 
     def pass_over(self, part: str, layer: int | None) -> None:
         """Count a matrix as read, where another form of it is used."""
@@ -88,7 +98,7 @@ class Parts:
 
     def norm(self, part: str, layer: int | None, width: int) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
         """The scale and the shift."""
-        name, kind = self._names[part].format(layer), self._shape.family.norm
+        name, kind = self._names[part].format(layer), self.shape.family.norm
         scale = as_float32(self._read(f"{name}.weight", width)) + np.float32(kind == "rms around one")
         return scale, as_float32(self._read(f"{name}.bias", width)) if kind == "layer" else None
 
@@ -118,6 +128,13 @@ class Parts:
         self._unread.discard(name)
         if self._adapter:
             self._adapter.mark_used(adapted)
+
+
+def open_parts(checkpoint: Checkpoint, shape: Architecture, in_bfloat16: bool) -> Parts:
+    """Their `shape` has the adapter's vocabulary, where that adds tokens."""
+    if adapter := read_adapter(checkpoint):
+        shape = replace(shape, vocab_size=adapter.vocab_size or shape.vocab_size)
+    return Parts(shape, Weights(checkpoint.name, weight_paths(checkpoint)), adapter, in_bfloat16)
 
 
 def _adapted(part: str, name: str) -> str:

@@ -16,9 +16,9 @@ from safetensors.numpy import save_file
 from tokenseam.checkpoint.cache import cache_folder
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG
-from tokenseam.checkpoint.parts import Parts
 from tokenseam.checkpoint.weights import Weights, as_float32
 from tokenseam.errors import TokenseamError, first_line
+from tokenseam.model.parts import Parts
 
 # Part of each file's name, so a file in another version's format is made again.
 FORMAT_VERSION = 1

@@ -18,9 +18,10 @@ class Rope:
     gain: float = 1.0
 
     def cos_sin(self, positions: NDArray[np.int32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        # Angles stay in float32: at 16 bits, late positions would be rounded together.
-        angles = positions.astype(np.float32)[:, np.newaxis] * np.array(self.frequencies * 2, np.float32)
-        return np.cos(angles) * np.float32(self.gain), np.sin(angles) * np.float32(self.gain)
+        """Each is [positions, frequencies]."""
+        # Angles are rounded to float32, as in training. NumPy's cosine in float32 differs between processors.
+        angles = (positions.astype(np.float32)[:, np.newaxis] * np.array(self.frequencies, np.float32)).astype(float)
+        return (np.cos(angles) * self.gain).astype(np.float32), (np.sin(angles) * self.gain).astype(np.float32)
 
 
 def read_rope(config: dict[str, Any], layer_type: str, head_size: int, window: int) -> Rope:

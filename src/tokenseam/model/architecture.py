@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from numbers import Integral
 
-from tokenseam.checkpoint.families import FAMILIES, Config, Family
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.rope import Rope, read_rope
 from tokenseam.checkpoint.settings import number, size, text_settings
 from tokenseam.checkpoint.window import asked_window
 from tokenseam.errors import TokenseamError, UnsupportedError
+from tokenseam.model.families import FAMILIES, Config, Family
+from tokenseam.model.rope import Rope, read_rope
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "erf", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
 # Settings that change a model's arithmetic in a way that is not implemented, each with the value that turns it off.
@@ -22,10 +22,24 @@ _MUST_BE_OFF = {
 
 
 @dataclass(frozen=True)
-class Layer:
+class Attention:
     sliding_window: int
     """0 where the layer sees everything."""
     rope: Rope | None
+
+
+@dataclass(frozen=True)
+class DenseMlp:
+    activation: str
+    """silu, or GELU by erf or by tanh."""
+    is_gated: bool
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Attention
+    """What lets a token see the ones before it."""
+    mlp: DenseMlp
 
 
 @dataclass(frozen=True)
@@ -42,8 +56,6 @@ class Architecture:
     kv_heads: int
     head_size: int
     norm_epsilon: float
-    activation: str
-    """silu, or GELU by erf or by tanh."""
     attention_scale: float
     attention_cap: float
     logit_cap: float
@@ -87,8 +99,11 @@ def _architecture(stated: Config, max_model_len: int | None) -> Architecture:
         window=window,
         layers=tuple(
             Layer(
-                size(config, "sliding_window") if kind == "sliding_attention" else 0,
-                None if "positions" in family.parts else read_rope(config, kind, head_size, window),
+                Attention(
+                    size(config, "sliding_window") if kind == "sliding_attention" else 0,
+                    None if "positions" in family.parts else read_rope(config, kind, head_size, window),
+                ),
+                DenseMlp(_ACTIVATIONS[config["hidden_act"]], "gate" in family.parts),
             )
             for kind in _layer_types(config, family)
         ),
@@ -98,7 +113,6 @@ def _architecture(stated: Config, max_model_len: int | None) -> Architecture:
         kv_heads=size(config, "num_key_value_heads", heads),
         head_size=head_size,
         norm_epsilon=number(config, "rms_norm_eps", 1e-6),
-        activation=_ACTIVATIONS[config["hidden_act"]],
         attention_scale=number(config, "query_pre_attn_scalar", head_size, low=1) ** -0.5,
         attention_cap=number(config, "attn_logit_softcapping", 0),
         logit_cap=number(config, "final_logit_softcapping", 0),

@@ -1,0 +1,1 @@
+"""The default runtime: our own kernels, which give a row the same bits whatever else is in its step."""

@@ -1,0 +1,129 @@
+"""Panels of floats: float32 arithmetic on 16- or 32-bit weights, and products of bfloat16 pairs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenseam.runtimes.native.kernels.ir import BF16, F32, I16, I32, Function, Value, Variable
+from tokenseam.runtimes.native.kernels.target import Target
+from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Registers, Rows, Tile
+from tokenseam.runtimes.native.kernels.vectors import LANES, from_float16, store_apart, to_bfloat16, to_float16
+
+FloatName = Literal["float32", "bfloat16", "float16"]
+GROUP = PANEL
+"""The same as a panel's outputs, so that attention can read squares of keys and of values alike."""
+# The inputs that one turn of the innermost loop takes.
+_UNROLLED = 4
+
+
+def narrowed(vector: Value, name: FloatName) -> Value:
+    return vector if name == "float32" else to_bfloat16(vector) if name == "bfloat16" else to_float16(vector)
+
+
+@dataclass(frozen=True)
+class FloatInputs:
+    name: FloatName
+    group = GROUP
+
+    @property
+    def size(self) -> int:
+        return 4 if self.name == "float32" else 2
+
+    @property
+    def group_bytes(self) -> int:
+        return GROUP * self.size
+
+    def write(self, f: Function, vectors: list[Value], address: Value) -> None:
+        for index, vector in enumerate(vectors):
+            f.store(narrowed(vector, self.name), address + index * LANES * self.size)
+
+
+@dataclass(frozen=True)
+class FloatWeights:
+    """A group is [input, output]. In bfloat16 it is [pair of inputs, output, 2], so that a pair fills a lane."""
+
+    stored: FloatName
+    inputs: FloatInputs = FloatInputs("float32")
+
+    @property
+    def size(self) -> int:
+        return 4 if self.stored == "float32" else 2
+
+    @property
+    def group_bytes(self) -> int:
+        return GROUP * PANEL * self.size
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether each step converts the weights first."""
+        return self.stored != self.inputs.name
+
+    def registers(self, target: Target) -> Registers:
+        return Registers(2 if self.is_widened and self.stored == "bfloat16" else 1, 2)
+
+    def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
+        for index, vector in enumerate(vectors):
+            lanes = narrowed(vector, self.stored)
+            lanes = lanes.bits_as(I32) if self.stored == "bfloat16" else lanes
+            size = lanes.type.bits // 8
+            store_apart(f, lanes, address + index * LANES * PANEL * self.size + column * size, PANEL * size)
+
+    def pack_input(self, f: Function, vectors: list[Value], address: Value, position: Value) -> None:
+        """The other way across a group: all outputs' weights for one input."""
+        for index, vector in enumerate(vectors):
+            lanes = narrowed(vector, self.stored)
+            if self.stored == "bfloat16":
+                store_apart(f, lanes, address + (position // 2 * PANEL + index * LANES) * 4 + position % 2 * 2, 4)
+            else:
+                f.store(lanes, address + (position * PANEL + index * LANES) * self.size)
+
+    def multiply(
+        self, tile: Tile, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+    ) -> None:
+        sums = tile.zeros(F32)
+        self.add_products(tile, sums, x, weights, groups * GROUP, ahead)
+        for row in zip(sums, tile.places(before), tile.places(out), strict=True):
+            for cell, source, target in zip(*row, strict=True):
+                tile.f.store(tile.load(source) + cell.value, target)
+
+    def add_products(
+        self, tile: Tile, sums: list[list[Variable]], x: Rows, weights: Value, depth: Value | int, ahead: Lookahead
+    ) -> None:
+        f, step_bytes = tile.f, PANEL * self.size
+        for start in f.range(0, depth, _UNROLLED):
+            ahead.ask(start * step_bytes, _UNROLLED * step_bytes)
+            for step in range(0, _UNROLLED, 4 // self.inputs.size):
+                vectors = [
+                    self.load(f, weights + start * step_bytes, step, at, tile.columns.step) for at in tile.columns
+                ]
+                for row, cells in enumerate(sums):
+                    place = x.address + start * self.inputs.size + (row * x.stride + step * self.inputs.size)
+                    value = f.load(vectors[0].type * 0, place).splat(tile.columns.step)
+                    for cell, vector in zip(cells, vectors, strict=True):
+                        add = f.fma if self.inputs.name == "float32" else _add_pairs
+                        cell.value = add(vector, value, cell.value)
+
+    def load(self, f: Function, address: Value, step: int, column: int, lanes: int) -> Value:
+        """Some outputs' weights for one input as floats, or for a pair of inputs as they are stored."""
+        if self.stored == "float32":
+            return f.load(F32 * lanes, address + (step * PANEL + column) * 4)
+        if self.stored == "float16":
+            return from_float16(f.load(I16 * lanes, address + (step * PANEL + column) * 2))
+        pairs = f.load(I32 * lanes, address + (step // 2 * PANEL + column) * 4)
+        return _half(pairs, step % 2) if self.is_widened else pairs
+
+
+def _half(pairs: Value, which: int) -> Value:
+    return (pairs & -0x10000 if which else pairs << 16).bits_as(F32)
+
+
+def _add_pairs(first: Value, second: Value, sums: Value) -> Value:
+    f = sums.f
+    if f.target.emulates_dot_products:
+        return f.fma(_half(first, 0), _half(second, 0), f.fma(_half(first, 1), _half(second, 1), sums))
+    x86 = f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.type.lanes}"
+    name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16" if f.target.is_arm else x86
+    return f.intrinsic(name, sums.type, sums, first.bits_as(BF16), second.bits_as(BF16))
+
+
+FLOAT32 = FloatWeights("float32")
+BFLOAT16_PAIRS = FloatWeights("bfloat16", FloatInputs("bfloat16"))

@@ -1,0 +1,46 @@
+"""How weights lie in a panel, and how rows are prepared for multiplying by them."""
+
+from typing import Protocol
+
+from tokenseam.runtimes.native.kernels.ir import Function, Value
+from tokenseam.runtimes.native.kernels.target import Target
+from tokenseam.runtimes.native.kernels.tile import Lookahead, Registers, Rows, Tile
+
+BLOCK = 128
+"""An output adds up the products of this many inputs, and then adds that to what it has. A panel's block fits in L1."""
+
+
+class InputFormat(Protocol):
+    @property
+    def group(self) -> int:
+        """The inputs that are written together. Rows and weights are padded with zeros to whole groups."""
+
+    @property
+    def group_bytes(self) -> int: ...
+
+    def write(self, f: Function, vectors: list[Value], address: Value) -> None:
+        """One group, from vectors of floats."""
+
+
+class WeightFormat(Protocol):
+    @property
+    def inputs(self) -> InputFormat: ...
+
+    @property
+    def group_bytes(self) -> int:
+        """Of a panel, for one group of inputs."""
+
+    def registers(self, target: Target) -> Registers: ...
+
+    def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
+        """One group of one output's weights, from vectors of floats."""
+
+    def multiply(
+        self, tile: Tile, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+    ) -> None:
+        """Set `out` to `before` plus the products of one block."""
+
+
+def block_bytes(inputs: InputFormat) -> int:
+    """Of one row."""
+    return BLOCK // inputs.group * inputs.group_bytes

@@ -1,0 +1,161 @@
+"""Panels of 8-bit integers. Rows are rounded to 8 bits too, and a group's products are summed exactly.
+
+Each group of weights and of inputs is first multiplied by a Hadamard matrix. That leaves their product as it is, and
+spreads an outlier over its group, where it would otherwise leave its neighbours few levels.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+from tokenseam.runtimes.native.kernels.ir import F32, I8, I16, I32, I64, Function, Value
+from tokenseam.runtimes.native.kernels.target import Target
+from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Registers, Rows, Tile
+from tokenseam.runtimes.native.kernels.vectors import LANES, ROUNDER, fold, from_bfloat16, store_apart, total
+
+GROUP = 64
+SCALES_BYTES = 2 * PANEL
+# A step has four inputs, which fill a lane.
+_STEP_BYTES = 4 * PANEL
+_UNROLLED = 2
+
+
+@dataclass(frozen=True)
+class Int8Inputs:
+    """A group is its levels, their scale, and what the weights' offset of 128 adds to their sum, negated."""
+
+    group = GROUP
+    group_bytes = GROUP + 8
+
+    def write(self, f: Function, vectors: list[Value], address: Value) -> None:
+        vectors = _hadamard(vectors)
+        # Without VNNI, x86 adds four products in 16 bits. That is exact if the positive levels among those four add
+        # up to 128 at most, and the negative ones too. All processors keep to it, so that they give the same bits.
+        reach = []
+        for low, high in zip(vectors[::2], vectors[1::2], strict=True):
+            both = low.shuffle(range(2 * LANES), high)
+            reach += [_sum_lane_mates(f.max(0, both)), _sum_lane_mates(f.max(0, 0 - both))]
+        scale = _largest(reach) * (1 / 126)
+        levels = [_levels(vector, scale) for vector in vectors]
+        for index, vector in enumerate(levels):
+            f.store(vector.to(I8), address + index * LANES)
+        f.store(scale * (1 / GROUP), address + GROUP)
+        f.store(total(reduce(lambda a, b: a + b, levels)) * -128, address + GROUP + 4)
+
+
+@dataclass(frozen=True)
+class Int8Weights:
+    """A group is each output's scale in bfloat16, and then the levels as [four inputs, output, 4]."""
+
+    inputs = Int8Inputs()
+    group_bytes = SCALES_BYTES + GROUP * PANEL
+
+    def registers(self, target: Target) -> Registers:
+        return Registers(1, 3) if _has_byte_dot(target) else Registers(2, 4)
+
+    def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
+        vectors = _hadamard(vectors)
+        exact = _largest(vectors) * (1 / 127)
+        # Rounded up, so that no level passes 127.
+        scale = f.min(((exact.bits_as(I32) & 0x7FFFFFFF).to(I64) + 0xFFFF) >> 16, 0x7FC0).to(I16)
+        f.store(scale, address + column * 2)
+        for index, vector in enumerate(vectors):
+            levels = _levels(vector, from_bfloat16(scale)) + (128 if f.target.is_x86 else 0)
+            start = address + (SCALES_BYTES + index * LANES * PANEL) + column * 4
+            store_apart(f, levels.to(I8).bits_as(I32), start, _STEP_BYTES)
+
+    def multiply(
+        self, tile: Tile, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+    ) -> None:
+        f, lanes = tile.f, tile.columns.step
+        for group in f.range(0, groups):
+            offset = group * self.group_bytes
+            panel = weights + offset
+            inputs = [x.address + group * self.inputs.group_bytes + row * x.stride for row in range(tile.rows)]
+            ahead.ask(offset, SCALES_BYTES)
+            sums = tile.zeros(I32)
+            if f.target.is_x86:
+                for cells, row in zip(sums, inputs, strict=True):
+                    for cell in cells:
+                        cell.value = f.load(I32, row + GROUP + 4).splat(lanes)
+            for start in f.range(0, GROUP // 4, _UNROLLED):
+                ahead.ask(offset + SCALES_BYTES + start * _STEP_BYTES, _UNROLLED * _STEP_BYTES)
+                steps = [panel + start * _STEP_BYTES + (SCALES_BYTES + step * _STEP_BYTES) for step in range(_UNROLLED)]
+                vectors = [[f.load(I32 * lanes, step + 4 * at) for step in steps] for at in tile.columns]
+                for cells, row in zip(sums, inputs, strict=True):
+                    values = [f.load(I32, row + start * 4 + 4 * step).splat(lanes) for step in range(_UNROLLED)]
+                    for cell, levels in zip(cells, vectors, strict=True):
+                        cell.value = _add_bytes(cell.value, levels, values)
+            scales = [from_bfloat16(f.load(I16 * lanes, panel + 2 * at)) for at in tile.columns]
+            is_first = group.equals(0)
+            source = Rows(
+                f.select(is_first, before.address, out.address), f.select(is_first, before.stride, out.stride)
+            )
+            for row, cells, sources, targets in zip(inputs, sums, tile.places(source), tile.places(out), strict=True):
+                own = f.load(F32, row + GROUP)
+                for cell, scale, old, new in zip(cells, scales, sources, targets, strict=True):
+                    f.store(f.fma(cell.value.to(F32) * scale, own, tile.load(old)), new)
+
+
+def _hadamard(vectors: list[Value]) -> list[Value]:
+    """Not normalized: the product of two transformed groups is GROUP times too large."""
+    f, vectors = vectors[0].f, list(vectors)
+    for bit in (1, 2, 4, 8):
+        signs = f.vector(F32, (-1 if lane & bit else 1 for lane in range(LANES)))
+        vectors = [f.fma(each, signs, each.shuffle(lane ^ bit for lane in range(LANES))) for each in vectors]
+    for bit in (1, 2):
+        vectors = [
+            vectors[at ^ bit] - each if at & bit else each + vectors[at ^ bit] for at, each in enumerate(vectors)
+        ]
+    return vectors
+
+
+def _sum_lane_mates(x: Value) -> Value:
+    """The sums of the four inputs whose products meet in 16 bits: a pair, and the same pair of the next step."""
+    for bit in (1, 4):
+        lanes = [lane for lane in range(x.type.lanes) if not lane & (bit if bit == 1 else 2)]
+        x = x.shuffle(lanes) + x.shuffle(lane + (1 if bit == 1 else 2) for lane in lanes)
+    return x
+
+
+def _largest(vectors: list[Value]) -> Value:
+    """The largest magnitude. It is found on the bits, where NaN is the largest of all and so is not lost."""
+    f = vectors[0].f
+    return fold(reduce(f.max, (abs(vector).bits_as(I32) for vector in vectors)), f.max).bits_as(F32)
+
+
+def _levels(vector: Value, scale: Value) -> Value:
+    f = vector.f
+    rounded = f.fma(vector, f.select(scale > 1e-37, 1 / scale, 0), ROUNDER)
+    return rounded.bits_as(I32) - f.constant(F32, ROUNDER).bits_as(I32)
+
+
+def _has_byte_dot(target: Target) -> bool:
+    return target.has("dotprod" if target.is_arm else "avx512vnni" if target.lanes == 16 else "avxvnni")
+
+
+def _add_bytes(sums: Value, weights: list[Value], inputs: list[Value]) -> Value:
+    """Add the four products in each lane, for each of two steps. On x86 the weights are unsigned."""
+    f, target, lanes = sums.f, sums.f.target, sums.type.lanes
+    steps = [(first.bits_as(I8), second.bits_as(I8)) for first, second in zip(weights, inputs, strict=True)]
+    if _has_byte_dot(target):
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.is_arm else f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+        for step in steps:
+            sums = f.intrinsic(name, sums.type, sums, *step)
+    elif target.has("ssse3") and not target.emulates_dot_products:
+        bytes_name, words_name = {
+            16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+            8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+            4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+        }[lanes]
+        words = I16 * (2 * lanes)
+        first, second = (f.intrinsic(f"llvm.x86.{bytes_name}", words, *step) for step in steps)
+        sums += f.intrinsic(f"llvm.x86.{words_name}", sums.type, first + second, f.constant(words, 1))
+    else:
+        for levels, values in steps:
+            products = levels.to(I16, signed=not target.is_x86) * values.to(I16)
+            for first_lane in range(4):
+                sums += products.shuffle(range(first_lane, 4 * lanes, 4)).to(I32)
+    return sums
+
+
+INT8 = Int8Weights()

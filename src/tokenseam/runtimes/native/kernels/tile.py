@@ -1,0 +1,83 @@
+"""A tile: the sums of a few rows times a panel of outputs, held in registers while their products are added."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenseam.runtimes.native.kernels.ir import CACHE_LINE, F32, Function, Type, Value, Variable
+from tokenseam.runtimes.native.kernels.target import Target
+
+PANEL = 32
+"""The outputs whose weights lie together. One step of a panel has a 32-bit lane, or half of one, for each."""
+MAX_TILE_ROWS = 12
+
+
+class Registers(NamedTuple):
+    """What a format's step needs beside the sums."""
+
+    per_vector: int
+    spare: int
+
+    def most_rows(self, target: Target, vectors: int | None = None) -> int:
+        """That fit beside this many vectors of outputs, or else beside the fewest that pay."""
+        vectors = vectors or (4 if target.is_arm else 2)
+        return min((target.registers - self.spare) // vectors - self.per_vector, MAX_TILE_ROWS)
+
+
+class Rows(NamedTuple):
+    """Rows of floats in memory."""
+
+    address: Value
+    stride: Value | int
+
+
+class Lookahead(NamedTuple):
+    """Weights that are needed soon. A tile asks for as many bytes of them as it reads, halved `halvings` times."""
+
+    address: Value
+    halvings: Value | int
+    level: int
+
+    def ask(self, offset: Value, size: int) -> None:
+        """For the part that goes with the `size` bytes at `offset` of the tile's own weights."""
+        start = self.address + (offset >> self.halvings)
+        for line in range(0, size, CACHE_LINE):
+            self.address.f.prefetch(start + line, self.level)
+
+
+@dataclass(frozen=True)
+class Tile:
+    f: Function
+    rows: int
+    columns: range
+    """The first output of each vector."""
+
+    def zeros(self, scalar: Type) -> list[list[Variable]]:
+        zero = self.f.constant(scalar * self.columns.step, 0)
+        return [[self.f.variable(zero) for _ in self.columns] for _ in range(self.rows)]
+
+    def places(self, rows: Rows) -> list[list[Value]]:
+        return [[rows.address + row * rows.stride + 4 * at for at in self.columns] for row in range(self.rows)]
+
+    def load(self, address: Value) -> Value:
+        return self.f.load(F32 * self.columns.step, address)
+
+
+def tiles_of(f: Function, rows: Value, registers: Registers) -> Iterator[Tile]:
+    """Code for each number of rows, in as few passes over the panel as the registers allow."""
+    target = f.target
+    for count in f.switch(rows, range(1, registers.most_rows(target) + 1)):
+        width = PANEL
+        while registers.most_rows(target, width // target.lanes) < count:
+            width //= 2
+        for first in range(0, PANEL, width):
+            yield Tile(f, count, range(first, first + width, target.lanes))
+
+
+def split_rows(f: Function, rows: Value, most: int) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Each tile's number, the number of tiles, its first row and its rows. The tiles are of nearly equal height."""
+    tiles = (rows + (most - 1)) // most
+    height = rows // f.max(tiles, 1)
+    taller = rows - height * tiles
+    for index in f.range(0, tiles):
+        yield index, tiles, index * height + f.min(index, taller), height + f.select(index < taller, 1, 0)

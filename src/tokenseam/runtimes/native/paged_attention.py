@@ -1,0 +1,119 @@
+"""The cache's memory, and each step's plan of which thread attends to what."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenseam.errors import TokenseamError
+from tokenseam.runtimes.native.compiler import Kernel
+from tokenseam.runtimes.native.kernels import attention
+from tokenseam.runtimes.native.kernels.attention import PAGE, SEGMENT, Span, Token
+from tokenseam.runtimes.native.kernels.floats import FloatWeights
+from tokenseam.runtimes.native.kernels.ir import float_word
+from tokenseam.runtimes.native.kernels.vectors import LOG2_E
+from tokenseam.runtimes.native.memory import zeros
+from tokenseam.runtimes.native.program import Count
+from tokenseam.runtimes.native.tensors import Batch, Tensor, TensorProgram, require
+
+# The queries that read a segment of keys while it is in a thread's L2 cache.
+_QUERIES_AT_ONCE = 192
+# Room for the partial results of contexts that are split over threads.
+_SPARE_SLOTS = 1024
+# Work is cut until each thread has about this many shares of it.
+_SHARES = 8
+
+
+class Heads(NamedTuple):
+    layers: int
+    count: int
+    kv_count: int
+    size: int
+
+    def token_bytes(self, cached: FloatWeights) -> int:
+        """A head is padded to whole squares."""
+        return 2 * self.layers * self.kv_count * attention.squares_of(self.size) * cached.group_bytes // PAGE
+
+
+class Extension(NamedTuple):
+    """New tokens of one sequence."""
+
+    pages: list[int]
+    start: int
+    count: int
+
+
+class PagedAttention:
+    def __init__(self, heads: Heads, cached: FloatWeights, page_count: int, batch: Batch, threads: int) -> None:
+        require(heads.count % heads.kv_count == 0, "query heads do not share keys evenly")
+        self._heads, self._cached, self._batch, self._threads = heads, cached, batch, threads
+        slots = batch.rows.limit + _SPARE_SLOTS
+        try:
+            # A page holds all layers, so that the memory in use is one stretch.
+            self.cache = zeros((page_count, heads.token_bytes(cached) * PAGE), np.uint8, huge_pages=True)
+            self._page_table = zeros(page_count * batch.rows.limit, np.int64)
+        except MemoryError as error:
+            raise TokenseamError(
+                f"a cache of {page_count * PAGE:,} tokens does not fit in memory: lower the cache size or max_model_len"
+            ) from error
+        self._span_count = Count(slots)
+        self._tokens = zeros((batch.rows.limit, len(Token._fields)), np.int64)
+        self._spans = zeros((slots, len(Span._fields)), np.int64)
+        self._partials = zeros(slots * heads.count * attention.partial_bytes(heads.size), np.uint8)
+
+    def record(
+        self, program: TensorProgram, layer: int, inputs: Sequence[Tensor], window: int, scale: float, cap: float
+    ) -> Tensor:
+        """`inputs` are the query, the key and the value. A window or a cap of 0 is none."""
+        (query, key, value), heads = inputs, self._heads
+        widths = [count * heads.size for count in (heads.count, heads.kv_count, heads.kv_count)]
+        require(
+            [(each.batch, each.width) for each in inputs] == [(self._batch, each) for each in widths], "heads differ"
+        )
+        out = program.tensor("attended", self._batch, query.width)
+        arguments = attention.Attend(
+            *(self._tokens, self._spans, self._page_table),
+            *(self.cache[0].reshape(heads.layers, -1)[layer], self.cache.strides[0]),
+            *(query.data, out.data, query.stride, key.data, value.data, key.stride),
+            *(self._partials, heads.count, heads.kv_count, heads.size, min(window or 2**30, 2**30)),
+            *(float_word(scale * LOG2_E), float_word(cap * LOG2_E)),
+        )
+        program.for_rows(self._batch.rows, Kernel(attention.store, (self._cached,)), arguments)
+        program.begin_stage(self._span_count, most=1)
+        program.beside(heads.kv_count, Kernel(attention.attend, (self._cached,)), arguments)
+        program.for_rows(self._batch.rows, Kernel(attention.finish), arguments)
+        return out
+
+    def plan(self, extensions: Sequence[Extension]) -> None:
+        """How the work is cut changes its speed, and never its bits."""
+        heads = self._heads
+        shares = _SHARES * self._threads / heads.kv_count
+        share = sum(each.count * (each.start + each.count) for each in extensions) / shares
+        most_rows = max(_QUERIES_AT_ONCE * heads.kv_count // heads.count, 1)
+        tokens: list[Token] = []
+        spans: list[Span] = []
+        table: list[int] = []
+        slot, spare = 0, _SPARE_SLOTS
+        for pages, start, count in extensions:
+            end = start + count
+            require(start >= 0 and count > 0 and end <= len(pages) * PAGE, "no room was reserved for a chunk")
+            at_once = min(most_rows, max(int(share / end), most_rows // 8, 1))
+            for first in range(start, end, at_once):
+                rows = min(at_once, end - first)
+                segments = -(-(first + rows) // SEGMENT)
+                is_split = self._threads > 1 and rows * (first + rows) > 2 * share and rows * (segments - 1) <= spare
+                cuts = [(each, each + 1) for each in range(segments)] if is_split else [(0, segments)]
+                spans += [Span(len(tokens), rows, *cut, slot + at * rows, len(table)) for at, cut in enumerate(cuts)]
+                tokens += [
+                    Token(pages[(first + row) // PAGE], first + row, slot + row, len(cuts), rows) for row in range(rows)
+                ]
+                slot += rows * len(cuts)
+                spare -= rows * (len(cuts) - 1)
+            table += pages[: -(-end // PAGE)]
+        require(min(table) >= 0 and max(table) < len(self.cache), "a page is outside the cache")
+        self._batch.resize(len(tokens))
+        self._span_count.set(len(spans))
+        self._page_table[: len(table)] = table
+        self._tokens[: len(tokens)] = tokens
+        # The longest go first, so that the last thread to finish is not far behind.
+        self._spans[: len(spans)] = sorted(spans, key=lambda span: span.rows * (span.first_segment - span.end_segment))

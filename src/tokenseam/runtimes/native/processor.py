@@ -1,0 +1,53 @@
+"""What this machine's processor can do, and how much of it this process may use."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from tokenseam.runtimes.native.kernels.target import Target
+
+
+@cache
+def host_target() -> Target:
+    from llvmlite import binding
+
+    try:
+        features = {name for name, present in binding.get_host_cpu_features().items() if present}
+    except RuntimeError:  # LLVM cannot list them on every system. The processor's name then implies them.
+        features = set()
+    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), frozenset(features))
+
+
+def has_amx() -> bool:
+    return host_target().has("amx-bf16")
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """One for each core that the process may run on, within its container's quota."""
+    processors = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    # Two threads of one core share its arithmetic units, so the second adds little.
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_words(root / topology.format(number)) or number for number in processors}
+    return max(min([len(cores), *_quotas(root)]), 1)
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """In whole cores, from this process's control groups of either version and from those above them."""
+    for line in _words(root / "proc/self/cgroup"):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers or "cpu" in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            for each in (own, *own.parents):
+                folder = root / "sys/fs/cgroup" / controllers / each
+                names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+                words = [word for name in names for word in _words(folder / name)]
+                if len(words) == 2 and all(map(str.isdecimal, words)):
+                    yield int(words[0]) // int(words[1])
+
+
+def _words(path: Path) -> tuple[str, ...]:
+    with suppress(OSError):
+        return tuple(path.read_text(errors="replace").split())
+    return ()

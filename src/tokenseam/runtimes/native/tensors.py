@@ -1,0 +1,170 @@
+"""The rows of floats that pass between kernels, and the recording of the kernels that work on them."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenseam.runtimes.native.compiler import Kernel
+from tokenseam.runtimes.native.kernels import linear, rows
+from tokenseam.runtimes.native.kernels.formats import BLOCK, InputFormat, block_bytes
+from tokenseam.runtimes.native.kernels.ir import float_word
+from tokenseam.runtimes.native.kernels.tile import PANEL
+from tokenseam.runtimes.native.kernels.vectors import LANES
+from tokenseam.runtimes.native.matrices import Matrix
+from tokenseam.runtimes.native.memory import zeros
+from tokenseam.runtimes.native.program import Count, Program
+
+Floats = NDArray[np.float32]
+
+
+class Batch:
+    """How many rows some tensors have in this run."""
+
+    def __init__(self, limit: int) -> None:
+        self.rows = Count(limit)
+        self.row_blocks = Count(-(-limit // linear.ROW_BLOCK))
+
+    def resize(self, count: int) -> None:
+        self.rows.set(count)
+        self.row_blocks.set(-(-count // linear.ROW_BLOCK))
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    batch: Batch
+    data: Floats
+    """[the batch's limit, the width padded to whole panels and more]"""
+    width: int
+    run: int
+    """How many values a norm or a rotation takes together: the whole width, or a head."""
+
+    @property
+    def stride(self) -> int:
+        return self.data.strides[0]
+
+    @property
+    def values(self) -> Floats:
+        return self.data[:, : self.width]
+
+    def in_runs(self, size: int) -> "Tensor":
+        require(self.width % size == 0, "heads do not fill a row")
+        return replace(self, run=size)
+
+
+class Product(NamedTuple):
+    matrix: Matrix
+    out: Tensor
+    start: Floats | None
+    """The bias that each row starts from. With None, the product is added to `out`."""
+
+
+def require(holds: bool, problem: str) -> None:
+    """Kernels check nothing, so their shapes are checked here, and not by an `assert` that Python may skip."""
+    if not holds:
+        raise ValueError(f"a kernel's arguments do not fit: {problem}")
+
+
+def padded(values: Floats) -> Floats:
+    result = np.zeros(len(values) + -len(values) % PANEL, np.float32)
+    result[: len(values)] = values
+    return result
+
+
+class TensorProgram(Program):
+    """Each method records one operation. Memory is named by its role, so that all layers use the same."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._memory: dict[Hashable, NDArray[Any]] = {}
+
+    def tensor(self, role: Hashable, batch: Batch, width: int) -> Tensor:
+        # An odd number of cache lines, so that the rows of a tile do not all fall into one set of the cache.
+        data = self.memory((role, batch), (batch.rows.limit, width + -width % PANEL + LANES), np.float32)
+        return Tensor(batch, data, width, width)
+
+    def memory(self, role: Hashable, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+        if (role, shape) not in self._memory:
+            self._memory[role, shape] = zeros(shape, dtype)
+        return self._memory[role, shape]
+
+    def multiply(self, pairs: Sequence[tuple[Tensor, Product]]) -> None:
+        """All in one stage."""
+        batch = pairs[0][0].batch
+        wanted = dict.fromkeys((x, product.matrix.format.inputs) for x, product in pairs)
+        prepared = {key: self._prepare(*key, index) for index, key in enumerate(wanted)}
+        self.begin_stage(batch.row_blocks)
+        for x, (matrix, out, bias) in pairs:
+            require((matrix.width, matrix.outputs) == (x.width, out.width), "a matrix has another shape")
+            require(x.batch is out.batch is batch and (bias is None or len(bias) == out.width), "rows or bias differ")
+            count, groups, _ = matrix.panels.shape
+            before = (out.data, out.stride) if bias is None else (padded(bias), 0)
+            inputs = prepared[x, matrix.format.inputs]
+            arguments = linear.Linear(
+                batch.rows.cell, inputs, matrix.panels, count, groups, *before, out.data, out.stride
+            )
+            self.beside(count, Kernel(linear.linear, (matrix.format,)), arguments)
+
+    def elementwise(self, name: str, x: Tensor, y: Tensor | Floats) -> Tensor:
+        """In place. An array is one row that serves for all."""
+        require(
+            (y.batch, y.width) == (x.batch, x.width) if isinstance(y, Tensor) else len(y) == x.width, "widths differ"
+        )
+        other = (y.data, y.stride) if isinstance(y, Tensor) else (padded(y), 0)
+        self.for_rows(
+            x.batch.rows, Kernel(rows.elementwise, (name,)), rows.Elementwise(x.data, x.stride, *other, x.width)
+        )
+        return x
+
+    def norm(self, role: Hashable, x: Tensor, scale: Floats, shift: Floats | None, epsilon: float) -> Tensor:
+        require(len(scale) == x.run and (shift is None or len(shift) == x.run), "a norm has another width")
+        out = self.tensor(role, x.batch, x.width).in_runs(x.run)
+        factors = padded(scale), 0 if shift is None else padded(shift), float_word(epsilon)
+        arguments = rows.Norm(x.data, out.data, x.stride, x.width // x.run, x.run, *factors)
+        self.for_rows(x.batch.rows, Kernel(rows.norm), arguments)
+        return out
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        require(2 * cos.width == 2 * sin.width <= x.run, "a rotation is wider than a head")
+        require(x.batch is cos.batch is sin.batch, "rows differ")
+        arguments = rows.Rotate(x.data, x.stride, x.width // x.run, x.run, cos.width, cos.data, sin.data, cos.stride)
+        self.for_rows(x.batch.rows, Kernel(rows.rotate), arguments)
+        return x
+
+    def gather(self, role: Hashable, x: Tensor, batch: Batch, indices: NDArray[np.int64]) -> Tensor:
+        """Whoever fills in the indices checks them."""
+        require(len(indices) >= batch.rows.limit and batch is not x.batch, "a gather needs rows of its own")
+        out = self.tensor(role, batch, x.width)
+        self.for_rows(batch.rows, Kernel(rows.gather), rows.Gather(x.data, out.data, x.stride, x.width, indices))
+        return out
+
+    def summarize(self, logits: Tensor, first: Batch) -> "Summary":
+        """Of as many of the first rows as that batch has."""
+        count = first.rows.limit
+        require(count <= logits.batch.rows.limit, "there are fewer logits")
+        summary = Summary(np.zeros(count, np.float32), np.zeros(count, np.float32), np.zeros(count, np.int32))
+        self.for_rows(
+            first.rows, Kernel(rows.summarize), rows.Summarize(logits.data, logits.stride, logits.width, *summary)
+        )
+        return summary
+
+    def _prepare(self, x: Tensor, inputs: InputFormat, index: int) -> NDArray[np.uint8]:
+        size = -(-x.width // BLOCK) * x.batch.rows.limit * block_bytes(inputs)
+        out = self.memory(("prepared", index), (size,), np.uint8)
+        arguments = linear.Prepare(x.batch.rows.cell, x.data, x.stride, x.width, out)
+        self.for_rows(x.batch.rows, Kernel(linear.prepare, (inputs,)), arguments)
+        return out
+
+
+class Summary(NamedTuple):
+    """Of each row of logits."""
+
+    largest: Floats
+    sums: Floats
+    best: NDArray[np.int32]
+
+    def log_normalizer(self, row: int) -> np.float32:
+        return np.float32(float(self.largest[row]) + math.log(self.sums[row]))
