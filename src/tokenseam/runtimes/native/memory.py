@@ -17,7 +17,7 @@ def zeros(shape: int | tuple[int, ...], dtype: DTypeLike, huge_pages: bool = Fal
     count = shape if isinstance(shape, int) else math.prod(shape)
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     try:
-        mapped = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), **private)  # type: ignore[arg-type]
+        mapped = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), **private)
     except (OSError, OverflowError) as error:
         raise MemoryError(str(error)) from error
     with suppress(AttributeError, OSError):  # Only Linux has them, and only if it was built with them.

@@ -26,13 +26,13 @@ _SHARES = 8
 
 class Heads(NamedTuple):
     layers: int
-    count: int
-    kv_count: int
+    queries: int
+    keys: int
     size: int
 
     def token_bytes(self, cached: FloatWeights) -> int:
         """A head is padded to whole squares."""
-        return 2 * self.layers * self.kv_count * attention.squares_of(self.size) * cached.group_bytes // PAGE
+        return int(2 * self.layers * self.keys * attention.squares_of(self.size) * cached.group_bytes // PAGE)
 
 
 class Extension(NamedTuple):
@@ -40,12 +40,12 @@ class Extension(NamedTuple):
 
     pages: list[int]
     start: int
-    count: int
+    added: int
 
 
 class PagedAttention:
     def __init__(self, heads: Heads, cached: FloatWeights, page_count: int, batch: Batch, threads: int) -> None:
-        require(heads.count % heads.kv_count == 0, "query heads do not share keys evenly")
+        require(heads.queries % heads.keys == 0, "query heads do not share keys evenly")
         self._heads, self._cached, self._batch, self._threads = heads, cached, batch, threads
         slots = batch.rows.limit + _SPARE_SLOTS
         try:
@@ -59,14 +59,14 @@ class PagedAttention:
         self._span_count = Count(slots)
         self._tokens = zeros((batch.rows.limit, len(Token._fields)), np.int64)
         self._spans = zeros((slots, len(Span._fields)), np.int64)
-        self._partials = zeros(slots * heads.count * attention.partial_bytes(heads.size), np.uint8)
+        self._partials = zeros(slots * heads.queries * attention.partial_bytes(heads.size), np.uint8)
 
     def record(
         self, program: TensorProgram, layer: int, inputs: Sequence[Tensor], window: int, scale: float, cap: float
     ) -> Tensor:
         """`inputs` are the query, the key and the value. A window or a cap of 0 is none."""
         (query, key, value), heads = inputs, self._heads
-        widths = [count * heads.size for count in (heads.count, heads.kv_count, heads.kv_count)]
+        widths = [count * heads.size for count in (heads.queries, heads.keys, heads.keys)]
         require(
             [(each.batch, each.width) for each in inputs] == [(self._batch, each) for each in widths], "heads differ"
         )
@@ -75,21 +75,21 @@ class PagedAttention:
             *(self._tokens, self._spans, self._page_table),
             *(self.cache[0].reshape(heads.layers, -1)[layer], self.cache.strides[0]),
             *(query.data, out.data, query.stride, key.data, value.data, key.stride),
-            *(self._partials, heads.count, heads.kv_count, heads.size, min(window or 2**30, 2**30)),
+            *(self._partials, heads.queries, heads.keys, heads.size, min(window or 2**30, 2**30)),
             *(float_word(scale * LOG2_E), float_word(cap * LOG2_E)),
         )
         program.for_rows(self._batch.rows, Kernel(attention.store, (self._cached,)), arguments)
         program.begin_stage(self._span_count, most=1)
-        program.beside(heads.kv_count, Kernel(attention.attend, (self._cached,)), arguments)
+        program.beside(heads.keys, Kernel(attention.attend, (self._cached,)), arguments)
         program.for_rows(self._batch.rows, Kernel(attention.finish), arguments)
         return out
 
     def plan(self, extensions: Sequence[Extension]) -> None:
         """How the work is cut changes its speed, and never its bits."""
         heads = self._heads
-        shares = _SHARES * self._threads / heads.kv_count
-        share = sum(each.count * (each.start + each.count) for each in extensions) / shares
-        most_rows = max(_QUERIES_AT_ONCE * heads.kv_count // heads.count, 1)
+        shares = _SHARES * self._threads / heads.keys
+        share = sum(each.added * (each.start + each.added) for each in extensions) / shares
+        most_rows = max(_QUERIES_AT_ONCE * heads.keys // heads.queries, 1)
         tokens: list[Token] = []
         spans: list[Span] = []
         table: list[int] = []

@@ -53,7 +53,8 @@ class Threads:
         for record, lock, scratch in zip(records, locks, self._scratch, strict=True):
             _acquire(lock, 1)
             record[:] = pool.Thread(0, lock, address(state), address(scratch))
-        stop, process, started = self._stop, os.getpid(), []
+        stop, process = self._stop, os.getpid()
+        started: list[int] = []
 
         def end(locks_to_free: list[int]) -> None:
             if os.getpid() == process:

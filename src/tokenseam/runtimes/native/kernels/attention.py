@@ -46,7 +46,7 @@ def partial_bytes(head_size: Word) -> Word:
 
 
 def scratch_bytes(head_size: int) -> int:
-    squares = squares_of(head_size)
+    squares: int = squares_of(head_size)
     return (_PAGES + 2 * squares + 1) * _TILE_BYTES + (2 * _PAGES * squares + _AHEAD) * WORD
 
 
@@ -193,7 +193,7 @@ def _load_square(f: Function, row: Value, head: Value, square: Value, head_size:
 def _queries(
     f: Function, count: Value, row: Value, member: Value, sharing: Value
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """Each query of a tile, with its row and its place among the heads that share keys. It counts, since dividing is slow."""
+    """Each query of a tile, with its row and its place among the heads that share keys, found without dividing."""
     rows, members = f.variable(row), f.variable(member)
     for index in f.range(0, count):
         yield index, rows.value, members.value
@@ -215,7 +215,7 @@ def _list_squares(
     first_page, pages, last_page = range_of
     squares, size = squares_of(a.head_size), cached.group_bytes
 
-    def keys_in(page: Value) -> Value:
+    def keys_in(page: Value) -> Word:
         number = f.load(I64, a.page_table + (span.pages + page) * WORD)
         return a.cache + number * a.page_bytes + 2 * kv_head * squares * size
 
@@ -225,8 +225,8 @@ def _list_squares(
             f.store(keys + square * size, out + (page * squares + square) * WORD)
             f.store(keys + (squares + square) * size, out + ((squares + square) * pages + page) * WORD)
     following = keys_in(f.min(first_page + pages, last_page))
-    for square in range(_AHEAD):
-        f.store(following + square * size, out + (2 * pages * squares + square) * WORD)
+    for index in range(_AHEAD):
+        f.store(following + index * size, out + (2 * pages * squares + index) * WORD)
 
 
 def _emit_squares(caller: Function, cached: FloatWeights) -> Function:
@@ -276,7 +276,7 @@ def _weigh(
     f.store(total(sums.value), summary + 4)
 
 
-def _partial(a: Attend, slot: Value, head: Value) -> Value:
+def _partial(a: Attend, slot: Value, head: Value) -> Word:
     return a.partials + (slot * a.heads + head) * partial_bytes(a.head_size)
 
 

@@ -50,7 +50,7 @@ class Int8Weights:
     group_bytes = SCALES_BYTES + GROUP * PANEL
 
     def registers(self, target: Target) -> Registers:
-        return Registers(1, 3) if _has_byte_dot(target) else Registers(2, 4)
+        return Registers(2, 2) if _has_byte_dot(target) else Registers(2, 5)
 
     def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
         vectors = _hadamard(vectors)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from tokenseam.runtimes.native.kernels.target import Target
 
@@ -161,7 +161,8 @@ class Function:
         module.functions.append(self)
 
     def __str__(self) -> str:
-        head = f'define void @{self.name}({", ".join(map(str, self.arguments))}) nounwind noinline "no-builtins" {{'
+        attributes = f'nounwind noinline "no-builtins" "tune-cpu"="{self.target.cpu}"'
+        head = f"define void @{self.name}({', '.join(map(str, self.arguments))}) {attributes} {{"
         return "\n".join([head, *self._slots, *self._lines, "ret void", "}"])
 
     def emit(self, kind: Type, instruction: str) -> Value:
@@ -232,9 +233,10 @@ class Function:
 
     def read(self, record: type[Record], address: Value, index: Operand = 0) -> Record:
         """One of an array of named tuples, all of whose fields are words."""
-        fields = len(record._fields)  # type: ignore[attr-defined]
+        kind: Any = record
+        fields = len(kind._fields)
         start = address + index * (fields * WORD)
-        return record(*(self.load(I64, start + field * WORD) for field in range(fields)))
+        return cast(Record, kind(*(self.load(I64, start + field * WORD) for field in range(fields))))
 
     def prefetch(self, address: Value, level: int) -> None:
         """Ask for a line in that level of the processor's cache. No address can make this fault."""

@@ -225,7 +225,7 @@ def _pause(f: Function) -> None:
 
 def _has_units(f: Function, pool: Value) -> Value:
     claims = _peek(f, pool + CLAIMS)
-    return claims & _FIELD < claims >> _FIELD_BITS & _FIELD
+    return (claims >> _FIELD_BITS & _FIELD) > (claims & _FIELD)
 
 
 def _peek(f: Function, address: Value) -> Value:
