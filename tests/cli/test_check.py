@@ -132,7 +132,7 @@ def test_the_base_install_imports_no_runtime(byte_model):
     )
     done = subprocess.run([sys.executable, "-c", script, "check", byte_model], capture_output=True, text=True)
     assert (done.returncode, "transformers is not installed" in done.stdout) == (0, True)
-    assert not {"openvino", "torch", "httpx", "fastapi", "gguf"} & set(done.stdout.splitlines()[-1].split())
+    assert not {"llvmlite", "openvino", "torch", "httpx", "fastapi", "gguf"} & set(done.stdout.splitlines()[-1].split())
 
 
 def test_the_manual_has_every_code_and_no_other():

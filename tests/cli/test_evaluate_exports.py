@@ -97,7 +97,9 @@ def test_no_answer_is_reused_after_an_upgrade_or_with_other_special_tokens(comma
     (other / "tokenizer.json").write_text(json.dumps(vocabulary))
     assert reused("--tokenizer", other) == 0
 
-    monkeypatch.setattr("tokenseam.evaluation.subject.version", lambda name: version(name) + "1" * (name == "openvino"))
+    monkeypatch.setattr(
+        "tokenseam.evaluation.subject.version", lambda name: version(name) + "1" * (name != "tokenseam")
+    )
     assert reused() == 0
 
 

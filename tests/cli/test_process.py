@@ -43,7 +43,16 @@ def test_help_imports_nothing_heavy():
         out, err = process.communicate()
     imported = {line.rpartition("|")[2].strip() for line in err.decode().splitlines()}
     assert (process.returncode, b"Usage" in out, "typer" in imported) == (0, True, True)
-    assert not imported & {"numpy", "openvino", "tokenizers", "huggingface_hub", "lm_eval", "fastapi", "jinja2"}
+    assert not imported & {
+        "numpy",
+        "llvmlite",
+        "openvino",
+        "tokenizers",
+        "huggingface_hub",
+        "lm_eval",
+        "fastapi",
+        "jinja2",
+    }
 
 
 def test_generate_imports_nothing_of_the_other_commands(byte_model):

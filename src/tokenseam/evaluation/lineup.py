@@ -10,6 +10,7 @@ from typing import Any
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.examiner import check_pair_encoding
 from tokenseam.pipeline import is_url
+from tokenseam.runtimes.backends import WEIGHTS, backends_for, backends_named
 
 _LOCAL_ONLY = {"dtype": "auto", "threads": None, "cache_size": None}
 _REMOTE_ONLY = {"backend_model": None, "backend_timeout": None}
@@ -58,8 +59,9 @@ def line_up(
         if "model" not in given:
             raise TokenseamError(f"--against-{next(iter(given))} describes another model: name it with --against")
         # A server holds one model, and would answer for the baseline with the very model that is compared with it.
-        # llama.cpp runs only GGUF files, and what one is compared with is most often its source.
-        backend = "auto" if is_url(backends[0]) or backends[0] == "llamacpp" else backends[0]
+        # What an export is compared with is most often its source, which a backend for exports alone cannot run.
+        only_exports = backends_named(backends[0]) and not backends_for(WEIGHTS, backends[0])
+        backend = "auto" if is_url(backends[0]) or only_exports else backends[0]
         chosen.insert(0, ({**options, "revision": None, "backend": backend, "dtype": dtypes[0], **given}, "joint"))
     kinds = {is_url(each["backend"]) for each, _ in chosen}
     if kinds == {True} and len(dtypes) > 1:

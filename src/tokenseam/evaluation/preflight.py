@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from tokenseam.checkpoint.architecture import read_architecture
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.checkpoint.weights import has_weights
@@ -12,6 +11,7 @@ from tokenseam.defaults import read_defaults
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.evaluation.lineup import Entrant
 from tokenseam.evaluation.subject import load_codec
+from tokenseam.runtimes.backends import BACKENDS, WEIGHTS, backends_for
 from tokenseam.runtimes.loading import choose_format, formats_in
 
 
@@ -34,9 +34,9 @@ def _check_files(checkpoint: Checkpoint, entrant: Entrant, as_chats: bool) -> No
     if as_chats:
         codec.encode_chat([{"role": "user", "content": "Hi"}])
     read_defaults(checkpoint)
-    if backend in ("auto", "openvino") and has_weights(checkpoint):
+    for name in backends_for(WEIGHTS, backend) if has_weights(checkpoint) else ():
         with suppress(UnsupportedError):  # Another backend may run it.
-            read_architecture(checkpoint, entrant.options["max_model_len"])
+            BACKENDS[name].check_config(checkpoint, entrant.options["max_model_len"])
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from tokenseam.errors import TokenseamError, first_line, import_extra
 from tokenseam.evaluation.subject import Answer, Subject, Work, codec_facts, load_codec, local_subject
 from tokenseam.llm import LLM
 from tokenseam.params import check_number
+from tokenseam.runtimes.backends import BACKENDS, backends_named
 
 MAX_SHARE = 256
 SHARES_PER_WORKER = 4
@@ -197,7 +198,8 @@ def _knock(address: str) -> None:
 def _plan(ray: Any, count: int | None, options: Mapping[str, Any]) -> tuple[int, dict[str, int]]:
     """How many workers, and what each holds: a GPU if the backend can use one, and an equal part of the cores."""
     machines = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    on_gpus = options.get("backend", "auto") in ("auto", "torch") and any(each.get("GPU") for each in machines)
+    uses_gpu = any(BACKENDS[name].uses_gpu for name in backends_named(options.get("backend", "auto")))
+    on_gpus = uses_gpu and any(each.get("GPU") for each in machines)
     gpus = int(sum(each.get("GPU", 0) for each in machines))
     count = count or (gpus if on_gpus else len(machines)) or 1
 

@@ -1,8 +1,10 @@
 """The local backends, a row each. Their libraries are imported on use, so the command line's help can read this."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeAlias
 
 from tokenseam.errors import import_extra
@@ -32,30 +34,40 @@ class Backend:
     formats: tuple[str, ...]
     packages: tuple[str, ...]
     """Those that compute. A resumed evaluation notices an upgrade of them."""
-    import_loader: "Callable[[Checkpoint, str, LoadOptions], Loader]"
+    import_loader: Callable[[str, LoadOptions], Loader]
+    check_config: "Callable[[Checkpoint, int | None], None]" = lambda checkpoint, max_model_len: None
+    """Refuses a model in transformers' layout from its config, without the second that importing the loader takes."""
+    reason_to_lead: Callable[[], str | None] = lambda: None
+    """Why `auto` tries it before the earlier rows on this machine, if it does."""
+    quantizes: bool = False
+    batch_invariant: bool = False
+    """Whether its results are the same bits in any batch, so that speculation cannot change an output."""
+    uses_gpu: bool = False
+    needs_extra: bool = False
 
 
-def _openvino(checkpoint: "Checkpoint", kind: str, options: LoadOptions) -> Loader:
-    from tokenseam.checkpoint.architecture import read_architecture
+def _native(kind: str, options: LoadOptions) -> Loader:
+    from tokenseam.runtimes.native.loading import load
 
-    if kind == WEIGHTS:
-        # A model that is for another backend is told from its config, without the second that the import takes.
-        read_architecture(checkpoint, options.max_model_len)
+    return load
 
+
+def _openvino(kind: str, options: LoadOptions) -> Loader:
     from tokenseam.runtimes.openvino.loading import load_ir, load_weights
 
     return load_ir if kind == IR else load_weights
 
 
-def _torch(checkpoint: "Checkpoint", kind: str, options: LoadOptions) -> Loader:
-    import_torch("the torch backend")
+def _torch(kind: str, options: LoadOptions) -> Loader:
+    for module in TORCH_EXTRA:
+        import_extra(module, "torch", "the torch backend")
 
     from tokenseam.runtimes.torch.loading import load
 
     return partial(load, trust_remote_code=options.trust_remote_code)
 
 
-def _llamacpp(checkpoint: "Checkpoint", kind: str, options: LoadOptions) -> Loader:
+def _llamacpp(kind: str, options: LoadOptions) -> Loader:
     import_extra("llama_cpp", "llamacpp", "running a GGUF file")
 
     from tokenseam.runtimes.llamacpp.loading import load
@@ -63,18 +75,57 @@ def _llamacpp(checkpoint: "Checkpoint", kind: str, options: LoadOptions) -> Load
     return load
 
 
-def import_torch(purpose: str) -> None:
-    for module in TORCH_EXTRA:
-        import_extra(module, "torch", purpose)
+def _check_family(checkpoint: "Checkpoint", max_model_len: int | None) -> None:
+    from tokenseam.checkpoint.architecture import read_architecture
+
+    read_architecture(checkpoint, max_model_len)
+
+
+def _has_amx() -> bool:
+    from tokenseam.runtimes.native.processor import has_amx
+
+    return has_amx()
+
+
+def _torch_has_cuda() -> bool:
+    # Importing torch takes seconds, which a machine with no NVIDIA driver is spared.
+    if not shutil.which("nvidia-smi") or not all(map(find_spec, TORCH_EXTRA)):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
 
 
 # `auto` tries those that run a format in this order.
 BACKENDS = {
-    "openvino": Backend((WEIGHTS, IR), ("openvino",), _openvino),
-    "torch": Backend((WEIGHTS,), ("torch", "transformers"), _torch),
-    "llamacpp": Backend((GGUF,), ("llama-cpp-python",), _llamacpp),
+    "native": Backend((WEIGHTS,), ("llvmlite",), _native, _check_family, quantizes=True, batch_invariant=True),
+    "openvino": Backend(
+        (WEIGHTS, IR),
+        ("openvino",),
+        _openvino,
+        _check_family,
+        reason_to_lead=lambda: "it uses this processor's AMX" if _has_amx() else None,
+        quantizes=True,
+    ),
+    "torch": Backend(
+        (WEIGHTS,),
+        ("torch", "transformers"),
+        _torch,
+        reason_to_lead=lambda: "it has a GPU" if _torch_has_cuda() else None,
+        uses_gpu=True,
+        needs_extra=True,
+    ),
+    "llamacpp": Backend((GGUF,), ("llama-cpp-python",), _llamacpp, needs_extra=True),
 }
+# An evaluation that the first release began goes on with this in place of `auto`, or it would find no stored answer.
+AUTO_BEFORE_NATIVE = "auto before native"
+AUTOS = {"auto": tuple(BACKENDS), AUTO_BEFORE_NATIVE: ("openvino", "torch", "llamacpp")}
 
 
-def backends_for(kind: str) -> list[str]:
-    return [name for name, backend in BACKENDS.items() if kind in backend.formats]
+def backends_named(choice: str) -> list[str]:
+    """The local backends that a value of `backend` allows. A URL or an unknown name allows none."""
+    return [name for name in BACKENDS if name in AUTOS.get(choice, (choice,))]
+
+
+def backends_for(kind: str, choice: str = "auto") -> list[str]:
+    return [name for name in backends_named(choice) if kind in BACKENDS[name].formats]

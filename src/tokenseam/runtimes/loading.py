@@ -1,10 +1,9 @@
 """Picks a runtime for a checkpoint, and sizes its window and its cache."""
 
 import logging
-import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from numbers import Integral, Real
 
 from tokenseam.checkpoint.files import Checkpoint
@@ -14,16 +13,7 @@ from tokenseam.checkpoint.lora import ADAPTER_CONFIG, check_base_is_whole
 from tokenseam.checkpoint.weights import has_weights
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.params import check_number
-from tokenseam.runtimes.backends import (
-    BACKENDS,
-    GGUF,
-    IR,
-    TORCH_EXTRA,
-    WEIGHTS,
-    LoadOptions,
-    backends_for,
-    import_torch,
-)
+from tokenseam.runtimes.backends import AUTOS, BACKENDS, GGUF, IR, WEIGHTS, LoadOptions, backends_for, backends_named
 from tokenseam.runtimes.interface import Runtime
 
 GIB = 2**30
@@ -62,13 +52,12 @@ def load_runtime(
     options = LoadOptions(
         "float16" if dtype == "half" else dtype, max_model_len, threads, cache_size, trust_remote_code
     )
-    if backend == "auto":
-        return _load_fastest(checkpoint, kind, options)
+    if backend in AUTOS:
+        return _load_fastest(backend, checkpoint, kind, options)
     try:
         return _load(backend, checkpoint, kind, options)
     except UnsupportedError as error:
-        way_out = "try --backend torch" if backend == "openvino" else _SEE_DOCS
-        raise TokenseamError(f"{error}: {way_out}") from error
+        raise TokenseamError(f"{error}: {_way_out(backend, checkpoint, kind, options)}") from error
 
 
 def formats_in(checkpoint: Checkpoint) -> list[str]:
@@ -85,12 +74,12 @@ def formats_in(checkpoint: Checkpoint) -> list[str]:
 
 def choose_format(checkpoint: Checkpoint, backend: str) -> str:
     """Which of the checkpoint's sets of weights runs. An export beside the original is used only if asked for."""
-    if backend not in ("auto", *BACKENDS):
+    if not backends_named(backend):
         raise TokenseamError(f"there is no backend {backend!r}: use auto, {', '.join(BACKENDS)} or a server's URL")
     found = formats_in(checkpoint)
     if not found and "openvino_language_model.xml" in checkpoint.files:
         raise TokenseamError(f"{checkpoint.name} is the IR of a model with an image encoder: name its source model")
-    usable = [kind for kind in found or [WEIGHTS] if backend in ("auto", *backends_for(kind))]
+    usable = [kind for kind in found or [WEIGHTS] if backends_for(kind, backend)]
     if not usable:
         kind = (found or [WEIGHTS])[0]
         raise TokenseamError(
@@ -99,47 +88,64 @@ def choose_format(checkpoint: Checkpoint, backend: str) -> str:
     return usable[0]
 
 
-def _load_fastest(checkpoint: Checkpoint, kind: str, options: LoadOptions) -> LoadedRuntime:
-    order = backends_for(kind)
-    if kind != WEIGHTS:
-        why = f"it is {kind}"
-    elif options.dtype == "int8":
-        order, why = ["openvino"], "no other backend quantizes"
-    elif _torch_has_cuda():
-        order, why = sorted(order, key=lambda name: name != "torch"), "it has a GPU"
-    else:
-        why = "it is the fastest on a CPU"
-    refusals: list[str] = []
-    for backend in order:
-        if backend == "torch" and refusals:
-            import_torch(f"{refusals[0]}, and the torch backend")
+def _load_fastest(auto: str, checkpoint: Checkpoint, kind: str, options: LoadOptions) -> LoadedRuntime:
+    order = _able(auto, kind, options)
+    why = "it is the fastest on a CPU" if kind == WEIGHTS else f"it is {kind}"
+    for name in order[1:]:
+        if reason := BACKENDS[name].reason_to_lead():
+            order, why = [name, *(other for other in order if other != name)], reason
+    refusals: dict[str, list[str]] = {}
+    for name in order:
         try:
-            loaded = _load(backend, checkpoint, kind, options)
+            loaded = _load(name, checkpoint, kind, options, _refused(refusals))
         except UnsupportedError as error:
-            refusals.append(f"{backend} cannot run the model ({error})")
+            refusals.setdefault(str(error), []).append(name)
             continue
-        # The default runtime as the first choice is no news.
-        level = logging.INFO if refusals or backend != "openvino" else logging.DEBUG
-        because = refusals[0] if refusals else why
-        log.log(level, "%s runs on %s in %s, because %s.", checkpoint.name, backend, loaded.dtype, because)
+        # A first choice from the base install is no news.
+        level = logging.INFO if refusals or BACKENDS[name].needs_extra else logging.DEBUG
+        log.log(
+            level, "%s runs on %s in %s, because %s.", checkpoint.name, name, loaded.dtype, _refused(refusals) or why
+        )
         return loaded
-    raise TokenseamError(f"{', and '.join(refusals)}: {_SEE_DOCS}")
+    raise TokenseamError(f"{_refused(refusals)}: {_SEE_DOCS}")
 
 
-def _torch_has_cuda() -> bool:
-    # Importing torch takes seconds, which a machine with no NVIDIA driver is spared.
-    if not shutil.which("nvidia-smi") or not all(map(find_spec, TORCH_EXTRA)):
-        return False
-    import torch
-
-    return torch.cuda.is_available()
+def _able(auto: str, kind: str, options: LoadOptions) -> list[str]:
+    """An export is quantized already, so its own loader judges the dtype."""
+    must_quantize = kind == WEIGHTS and options.dtype == "int8"
+    return [name for name in backends_for(kind, auto) if BACKENDS[name].quantizes or not must_quantize]
 
 
-def _load(backend: str, checkpoint: Checkpoint, kind: str, options: LoadOptions) -> LoadedRuntime:
-    load = BACKENDS[backend].import_loader(checkpoint, kind, options)
+def _refused(refusals: dict[str, list[str]]) -> str:
+    """Each reason once, after the backends that gave it."""
+    return ", and ".join(f"{' and '.join(names)} cannot run the model ({why})" for why, names in refusals.items())
+
+
+def _way_out(backend: str, checkpoint: Checkpoint, kind: str, options: LoadOptions) -> str:
+    """The later rows run more models than the earlier ones, so those that accept the config are worth a try."""
+    names, hopeful = list(BACKENDS), []
+    for name in _able("auto", kind, options):
+        if names.index(name) > names.index(backend):
+            with suppress(UnsupportedError):
+                BACKENDS[name].check_config(checkpoint, options.max_model_len)
+                hopeful.append(f"--backend {name}")
+    return f"try {' or '.join(hopeful)}" if hopeful else _SEE_DOCS
+
+
+def _load(name: str, checkpoint: Checkpoint, kind: str, options: LoadOptions, refused: str = "") -> LoadedRuntime:
+    """`refused` says why the backends before it did not run, which is why a missing extra is needed."""
+    backend = BACKENDS[name]
+    if kind == WEIGHTS:
+        backend.check_config(checkpoint, options.max_model_len)
+    try:
+        load = backend.import_loader(kind, options)
+    except TokenseamError as error:
+        if not refused:
+            raise
+        raise TokenseamError(f"{refused}, and {error}") from error
     size_cache = partial(_capacity, checkpoint.name, options)
     runtime, dtype, window = load(checkpoint, options.dtype, options.max_model_len, options.threads, size_cache)
-    return LoadedRuntime(runtime, backend, dtype, window)
+    return LoadedRuntime(runtime, name, dtype, window)
 
 
 def _capacity(model: str, options: LoadOptions, window: int, token_bytes: int) -> int:
