@@ -1,11 +1,15 @@
 """What guessing saves. That it changes no output is in test_random_traffic."""
 
+import random
+import tracemalloc
+
 import numpy as np
 import pytest
 from fakes import FakeRuntime, IdWatcher, random_model, run
 
 from tokenseam.engine.engine import Engine
 from tokenseam.engine.generation import Completion, Generation
+from tokenseam.engine.requests import Track
 from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 
@@ -58,3 +62,50 @@ def test_prompt_lookup_copies_in_long_strides():
     run(engine, request)
     assert request.completions[0].watcher.token_ids == list(range(1, LENGTH + 1))
     assert engine.stats.steps < LENGTH / 5
+
+
+def decoding(prompt):
+    completion = Completion(0, IdWatcher(10**6))
+    return Track(Generation(prompt, Sampling(), [completion], 10**6), list(prompt), completion)
+
+
+def guess(track):
+    track.draft, track.computed = [], len(track.ids) - 1
+    PromptLookup("bfloat16").propose([track])
+    return track.draft
+
+
+def what_followed(ids):
+    for size in (6, 3, 2):
+        for end in range(len(ids) - 1, size - 1, -1):
+            if ids[end - size : end] == ids[-size:]:
+                return ids[end:]
+    return []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_prompt_lookup_takes_the_latest_of_the_longest_matches_after_any_rewind(seed):
+    draw = random.Random(seed)
+    # As characters these are of every width, a surrogate, and beyond the last.
+    alphabet = draw.sample([0, 1, 256, 0xD800, 0xDC00, 70_000, 2_000_000], 3)
+    track = decoding(draw.choices(alphabet, k=draw.randint(1, 30)))
+    output = track.state.watcher.token_ids
+    for _ in range(200):
+        if output and draw.random() < 0.2:
+            count = draw.randint(1, min(len(output), 5))
+            del output[-count:], track.ids[-count:]
+            track.state.rewinds += 1
+        more = draw.choices(alphabet, k=draw.randint(0, 4))
+        output += more
+        track.ids += more
+        draft, expected = guess(track), what_followed(track.ids)
+        assert (draft, bool(draft)) == (expected[: len(draft)], bool(expected))
+
+
+def test_prompt_lookup_keeps_a_few_bytes_for_each_id():
+    track = decoding(list(range(100_000)))
+    tracemalloc.start()
+    guess(track)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 5 * len(track.ids)

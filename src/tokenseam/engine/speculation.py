@@ -4,8 +4,9 @@ A guess only decides which logits the next step computes. Every id is still samp
 the noise of its position, so the output is the same with any guesses or none.
 """
 
+import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from tokenseam.engine.engine import Engine
 from tokenseam.engine.generation import Completion, Generation
@@ -20,7 +21,7 @@ MAX_DRAFT = 12
 ROW_COST = 0.04
 FLOAT32_CHEAP_ROWS = 4
 FLOAT32_ROW_COST = 0.12
-_NGRAM_SIZES = (6, 3, 2)
+_NGRAM_SIZES = (2, 3, 6)
 
 
 @dataclass
@@ -29,9 +30,10 @@ class Guesses:
 
     right: float = 0.0
     wrong: float = 0.0
-    follows: dict[tuple[int, ...], int] = field(default_factory=dict)
-    """For prompt lookup: the position after each n-gram's latest occurrence."""
-    indexed: int = 0
+    packed: str = ""
+    """For prompt lookup: the ids as a character each, which is small, and which `str.rfind` searches quickly."""
+    rewinds: int = 0
+    """How many the output had when they were packed."""
 
     def record(self, drafted: int, accepted: int) -> None:
         self.right += accepted
@@ -68,20 +70,37 @@ class PromptLookup:
 
     def propose(self, tracks: Iterable[Track]) -> None:
         for track, guesses, load, room in _decoding(tracks):
-            ids = track.ids
-            for end in range(min(guesses.indexed, len(ids)), len(ids)):
-                for size in _NGRAM_SIZES:
-                    guesses.follows[tuple(ids[max(end - size, 0) : end])] = end
-            guesses.indexed = len(ids)
-            for size in _NGRAM_SIZES:
-                if (start := guesses.follows.get(tuple(ids[-size:]))) is not None:
-                    # The longer the match, the likelier that it goes on.
-                    length = draft_length(guesses.acceptance(prior=1 - 1.4 / size), load, 0, room, self._dtype)
-                    track.draft = ids[start : start + length]
-                    break
+            _pack(track, guesses)
+            if match := _latest_match(guesses.packed):
+                size, end = match
+                # The longer the match, the likelier that it goes on.
+                length = draft_length(guesses.acceptance(prior=1 - 1.4 / size), load, 0, room, self._dtype)
+                track.draft = track.ids[end : end + length]
 
     def forget_prefixes(self) -> None:
         """It keeps nothing between outputs."""
+
+
+def _pack(track: Track, guesses: Guesses) -> None:
+    completion: Completion[Watcher] = track.state
+    if guesses.rewinds != completion.rewinds:
+        # The output may have grown back since, so only the prompt is known to be as it was.
+        prompt_length = len(track.ids) - len(completion.watcher.token_ids)
+        guesses.packed, guesses.rewinds = guesses.packed[:prompt_length], completion.rewinds
+    # Ids beyond the last character share one with another id, which costs a wrong guess at worst.
+    guesses.packed += "".join([chr(token % sys.maxunicode) for token in track.ids[len(guesses.packed) :]])
+
+
+def _latest_match(packed: str) -> tuple[int, int] | None:
+    """The size of the longest n-gram at the end that occurred before, and where it last ended."""
+    match, end = None, len(packed) - 1
+    for size in _NGRAM_SIZES:
+        # A longer match cannot end after a shorter one, so all sizes together take one pass.
+        if (start := packed.rfind(packed[-size:], 0, end)) < 0:
+            break
+        end = start + size
+        match = size, end
+    return match
 
 
 class DraftModel:
