@@ -77,7 +77,7 @@ class LLM:
         cache_size: float | None = None,
         max_num_seqs: int = MAX_TRACKS,
         draft_model: Location | None = None,
-        prompt_lookup: bool = False,
+        prompt_lookup: bool | None = None,
         trust_remote_code: bool = False,
         backend_model: str | None = None,
         backend_timeout: float | None = None,

@@ -24,6 +24,7 @@ from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.errors import TokenseamError
 from tokenseam.job import Job
 from tokenseam.params import SamplingParams, check_number
+from tokenseam.runtimes.backends import BACKENDS
 from tokenseam.runtimes.loading import load_runtime
 from tokenseam.text.codec import Codec
 from tokenseam.text.reply import Reply
@@ -55,6 +56,8 @@ class Pipeline:
     backend: str
     dtype: str
     defaults: dict[str, Any] = field(default_factory=dict)
+    speculates_unasked: bool = False
+    """Beam search never speculates, which is an error only where speculation was asked for."""
 
     @property
     def vocab_size(self) -> int:
@@ -80,7 +83,8 @@ class Pipeline:
         prompt = self.checked_ids("the prompt", prompt_ids)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.checked_ids(name, getattr(params, name) or ())
-        if params.num_beams > 1 and isinstance(self.engine, Engine) and self.engine.speculator:
+        speculates = isinstance(self.engine, Engine) and self.engine.speculator
+        if params.num_beams > 1 and speculates and not self.speculates_unasked:
             raise TokenseamError("num_beams cannot work with draft_model or prompt_lookup: drop one of them")
         eos_ids = self.codec.require_stop_ids() if max_tokens and not params.ignore_eos else self.codec.stop_token_ids
         rules = compile_rules(self.codec, params, eos_ids)
@@ -142,7 +146,7 @@ def load_pipeline(
     cache_size: float | None = None,
     max_num_seqs: int = MAX_TRACKS,
     draft_model: Location | None = None,
-    prompt_lookup: bool = False,
+    prompt_lookup: bool | None = None,
     trust_remote_code: bool = False,
     backend_model: str | None = None,
     backend_timeout: float | None = None,
@@ -188,12 +192,14 @@ def load_pipeline(
 
     load = partial(load_runtime, threads=threads, cache_size=cache_size, trust_remote_code=trust_remote_code)
     target = load(checkpoint, backend, dtype, max_model_len=max_model_len)
-    speculator: Speculator | None = PromptLookup(target.dtype) if prompt_lookup else None
+    # Elsewhere a step that checks guesses rounds otherwise, and so may change an output.
+    unasked = prompt_lookup is None and draft_model is None and BACKENDS[target.backend].batch_invariant
+    speculator: Speculator | None = PromptLookup(target.dtype) if prompt_lookup or unasked else None
     if draft_checkpoint:
         draft = load(draft_checkpoint, backend, dtype)
         speculator = DraftModel(draft.runtime, draft.window, target.runtime, target.dtype)
     engine = Engine(target.runtime, speculator, max_tracks=max_num_seqs)
-    return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults)
+    return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults, unasked)
 
 
 def is_url(backend: str) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from byte_model import ASSISTANT, BOS, END, SIZE, SYSTEM, USER
 from fakes import fake_llm
 
-from tokenseam import LLM, Codec, SamplingParams, StructuredOutputsParams
+from tokenseam import LLM, Codec, SamplingParams, StructuredOutputsParams, TokenseamError
 from tokenseam.cli.options import ModelOptions
 from tokenseam.cli.sampling import SamplingOptions
 
@@ -117,7 +117,7 @@ def test_a_real_run_equals_the_library_with_and_without_speculation(command, byt
     params = SamplingParams(temperature=0.8, top_k=20, seed=3, max_tokens=12, repetition_penalty=1.2)
     expected = LLM(byte_model, dtype="float32").generate("abab", params)[0].outputs[0].token_ids
     options = "--temperature 0.8 --top-k 20 --seed 3 --max-tokens 12 --repetition-penalty 1.2 --dtype float32 --json"
-    for speculation in ([], ["--prompt-lookup"], ["--draft-model", byte_model]):
+    for speculation in ([], ["--prompt-lookup"], ["--no-prompt-lookup"], ["--draft-model", byte_model]):
         out = command("generate", byte_model, "abab", *options.split(), *speculation).out
         assert json.loads(out)["outputs"][0]["token_ids"] == expected
 
@@ -170,3 +170,28 @@ def test_a_failed_run_is_status_1_and_one_line(command, byte_model, monkeypatch)
     status, _, err = command("generate", byte_model, "a")
     assert (status, err.count("\n")) == (1, 1)
     assert "MemoryError: no room\\x1b[2J" in err
+
+
+@pytest.mark.parametrize(
+    ("backend", "flag", "guesses"),
+    [
+        ("native", [], True),
+        ("native", ["--no-prompt-lookup"], False),
+        ("openvino", [], False),
+        ("openvino", ["--prompt-lookup"], True),
+    ],
+)
+def test_prompt_lookup_is_the_default_where_it_changes_no_bit(command, byte_model, monkeypatch, backend, flag, guesses):
+    loaded = []
+    monkeypatch.setattr("tokenseam.llm.LLM", lambda **options: loaded.append(LLM(**options)) or loaded[0])
+    options = ["--allowed-token-ids", 97, "--max-tokens", 8, "--backend", backend, *flag]
+    assert command("generate", byte_model, "aaaa", *options).out.strip() == "a" * 8
+    assert (loaded[0].stats.accepted_tokens > 0) == guesses
+
+
+def test_the_default_of_prompt_lookup_gives_way_to_beams_and_to_a_draft_model(byte_model):
+    beams = SamplingParams(num_beams=2, max_tokens=4)
+    default, plain = LLM(byte_model, "native"), LLM(byte_model, "native", prompt_lookup=False)
+    assert default.generate("aaaa", beams)[0].outputs == plain.generate("aaaa", beams)[0].outputs
+    with pytest.raises(TokenseamError, match="num_beams cannot work with draft_model"):
+        LLM(byte_model, "native", draft_model=byte_model).generate("aaaa", beams)

@@ -93,8 +93,13 @@ class GeneratorOptions(ModelOptions):
         str | None, model_option(metavar="MODEL", help="Speculate with this smaller model. The output is unchanged.")
     ] = None
     prompt_lookup: Annotated[
-        bool, model_option("--prompt-lookup", help="Speculate by copying from the prompt. The output is unchanged.")
-    ] = False
+        bool | None,
+        model_option(
+            "--prompt-lookup/--no-prompt-lookup",
+            help="Speculate by copying from the prompt. The output is unchanged.",
+            show_default=f"on with {', '.join(name for name, row in backends.BACKENDS.items() if row.batch_invariant)}",
+        ),
+    ] = None
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
