@@ -83,6 +83,12 @@ def first_date(database: sqlite3.Connection, today: date) -> date:
     return date.fromisoformat(database.execute("SELECT value FROM settings WHERE name = 'date'").fetchone()[0])
 
 
+def predates_native(database: sqlite3.Connection) -> bool:
+    """Whether the first release began the folder. Later ones leave this mark before they keep an answer."""
+    database.execute("INSERT OR IGNORE INTO settings SELECT 'native', 'known' WHERE NOT EXISTS (SELECT * FROM answers)")
+    return not database.execute("SELECT * FROM settings WHERE name = 'native'").fetchone()
+
+
 def weights_stamp(model: str, revision: str | None) -> list[Any]:
     """Changes whenever a model's files do, or those of an adapter's base."""
     checkpoint = find_checkpoint(model, revision)

@@ -16,12 +16,13 @@ from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.comparison import Comparison, compare
 from tokenseam.evaluation.examiner import Examiner
 from tokenseam.evaluation.graded import Run, Suite
-from tokenseam.evaluation.journal import Journal, first_date, open_database, weights_stamp
+from tokenseam.evaluation.journal import Journal, first_date, open_database, predates_native, weights_stamp
 from tokenseam.evaluation.lineup import Entrant
 from tokenseam.evaluation.settings import Settings
 from tokenseam.evaluation.subject import Subject, local_subject
 from tokenseam.evaluation.workers import ray_subject
 from tokenseam.llm import LLM
+from tokenseam.runtimes.backends import AUTO_BEFORE_NATIVE
 
 FORMAT_VERSION = 1
 
@@ -58,6 +59,8 @@ def evaluate(suites: Sequence[Suite], entrants: Sequence[Entrant], settings: Set
     with open_database(plan.output) if plan.output else nullcontext() as database:
         today = plan.today or (first_date(database, date.today()) if database else date.today())
         plan = replace(plan, keep_samples=keep_samples, today=today)
+        if database and predates_native(database):
+            entrants = _as_before_native(entrants)
         runs: list[Run] = []
         # The baseline goes last, as the one that is least likely to turn out not to load.
         for entrant in [*entrants[1:], entrants[0]]:
@@ -79,6 +82,17 @@ def grade(suites: Sequence[Suite], examiner: Examiner, settings: Settings, keep_
     samples = {task: samples for each in graded for task, samples in each.samples.items()}
     measures = [measure for each in graded for measure in each.measures]
     return Run(results, samples, measures, config["model"], examiner.exchanges, examiner.subject.codec.table)
+
+
+def _as_before_native(entrants: Sequence[Entrant]) -> list[Entrant]:
+    """A stored answer is found only by the backend that gave it."""
+    automatic = [each for each in entrants if each.options.get("backend", "auto") == "auto"]
+    if automatic:
+        log.info("the output folder is older than the native backend, so auto leaves that out to reuse its answers.")
+    return [
+        replace(each, options={**each.options, "backend": AUTO_BEFORE_NATIVE}) if each in automatic else each
+        for each in entrants
+    ]
 
 
 def _run(
