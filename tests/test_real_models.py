@@ -37,7 +37,7 @@ TIE = 0.001
 
 @pytest.fixture(scope="module")
 def llm(smollm):
-    return LLM(smollm, dtype="float32")
+    return LLM(smollm, dtype="float32", prompt_lookup=False)
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_prompt_lookup_changes_nothing(smollm, llm, together):
 
 
 def test_a_draft_model_changes_nothing():
-    plain = LLM("openai-community/gpt2", dtype="float32")
+    plain = LLM("openai-community/gpt2", dtype="float32", prompt_lookup=False)
     guessing = LLM("openai-community/gpt2", dtype="float32", draft_model="distilbert/distilgpt2")
     # This draft is too large to pay, and would never be asked.
     guessing._pipeline.engine.speculator._cost = 0.05
