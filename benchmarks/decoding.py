@@ -69,7 +69,7 @@ def prompt_for(llm, texts, number):
 
 
 def load(args, model=None, **options):
-    llm = LLM(model or args.model, threads=args.threads, max_model_len=2048, **options)
+    llm = LLM(model or args.model, threads=args.threads, max_model_len=2048, **{"prompt_lookup": False} | options)
     if not options:
         peers.describe(model or args.model, llm.dtype, args.threads)
     return llm

@@ -53,17 +53,28 @@ def shape_of(model):
     return read_architecture(find_checkpoint(model))
 
 
-def load_llm(model, weights, threads, cache_tokens):
+def token_bytes(shape, weights, backend):
+    """What a token takes in the cache. For int8, only openvino's is float32 where the processor lacks bfloat16."""
+    is_16_bit = weights == "int8" and backend != "openvino"
+    return shape.cached_values * (2 if is_16_bit else precision_of(weights).element_type.size)
+
+
+def plain_llm(model, backend="auto", weights="16-bit", **options):
+    """Without prompt lookup, so that a token is a step, as it is for the peers."""
     from tokenseam import LLM
 
+    return LLM(model, backend, WEIGHTS[weights][0], prompt_lookup=False, **options)
+
+
+def load_llm(model, weights, threads, cache_tokens, backend="auto"):
     shape = shape_of(model)
-    cache_size = cache_tokens * shape.cached_values * precision_of(weights).element_type.size / 2**30
+    cache_size = cache_tokens * token_bytes(shape, weights, backend) / 2**30
     window = min(cache_tokens, shape.window)
-    return settled(LLM(model, dtype=WEIGHTS[weights][0], threads=threads, cache_size=cache_size, max_model_len=window))
+    return settled(plain_llm(model, backend, weights, threads=threads, cache_size=cache_size, max_model_len=window))
 
 
 def settled(llm):
-    """The model once its weights lie in huge pages, which a short run does not wait for."""
+    """The model once openvino has moved its weights into huge pages, which a short run does not wait for."""
     if llm.backend == "openvino":
         from tokenseam.runtimes.openvino.runtime import STEPS_BEFORE_HUGE_PAGES
 

@@ -59,7 +59,7 @@ def startup(args):
 
 
 def gsm8k(args):
-    llm = LLM(args.model, threads=args.threads)
+    llm = LLM(args.model, threads=args.threads, prompt_lookup=False)
     peers.describe(args.model, llm.dtype, args.threads)
     model = peers.fastest_transformers_model(args.model, args.threads, (2, 32))
     requests = list(chain(*peers.lm_eval_documents(["gsm8k"], args.shots, args.documents, args.data)["gsm8k"]))

@@ -47,6 +47,13 @@ ROWS = {
     "concurrent": Load(16, 128, 64),
     "shared": Load(16, 32, 32, shared=1000),
 }
+# Where the host takes the processor away at times, some of many short rounds are left alone.
+SHORT_ROWS = ROWS | {
+    "decode": Load(1, 4, 16),
+    "concurrent": Load(16, 32, 16),
+    "shared": Load(16, 8, 8, shared=1000),
+}
+PEERS = ["genai", "llamacpp"]
 
 
 def _random_ids(draw, count):
@@ -61,10 +68,10 @@ def work(generate, load, round_number):
         raise SystemExit(f"{load} gave outputs of {lengths} tokens, so the times do not compare")
 
 
-def least_seconds(limits, shape, weights, load):
+def least_seconds(limits, shape, weights, load, backend):
     """What the machine's limits allow, if each step reads all weights and the cache once."""
     weight_bytes = 1 if weights == "int8" else 2
-    token_bytes = shape.cached_values * engines.precision_of(weights).element_type.size
+    token_bytes = engines.token_bytes(shape, weights, backend)
     steps = [(0, load.prompt), *((load.prompt + done, 1) for done in range(load.output - 1))]
     return sum(
         limits.least_seconds(
@@ -93,24 +100,32 @@ def quickest_llamacpp(model, threads, load):
     return contexts[peers.fastest("  llama.cpp", trials, repeats=2)]
 
 
+def genai_pipelines(args, weights, load, cache_tokens):
+    """Each of GenAI's ways to run the load that may be its quickest."""
+    folder, settings = engines.ir_folder(args.exports, weights), engines.genai_settings(weights, args.threads)
+    pipelines = {"GenAI": engines.genai_paged(folder, settings, cache_tokens, prefix_cache=bool(load.shared))}
+    if load.requests == 1:
+        pipelines["GenAI stateful"] = engines.genai_stateful(folder, settings)
+    if weights == "int8" and load.requests == 1:
+        # Rounding the activations helps a batch, and slows a lone stream.
+        unrounded = settings | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        pipelines["GenAI, unrounded"] = engines.genai_paged(folder, unrounded, cache_tokens)
+        pipelines["GenAI stateful, unrounded"] = engines.genai_stateful(folder, unrounded)
+    return pipelines
+
+
 def compare(args, weights, loads, limits):
     cache_tokens = max(load.cache_tokens for load in (*loads.values(), ROWS["prefill"]))
-    llm = engines.load_llm(args.model, weights, args.threads, cache_tokens)
-    folder, settings = engines.ir_folder(args.exports, weights), engines.genai_settings(weights, args.threads)
-    gguf = engines.llamacpp_model(args.exports, weights)
-    paged = stateful = None
+    llm = engines.load_llm(args.model, weights, args.threads, cache_tokens, args.backend)
+    print(f"tokenseam runs on {llm.backend} in {llm.dtype}", flush=True)
+    gguf = engines.llamacpp_model(args.exports, weights) if "llamacpp" in args.peers else None
     for name, load in loads.items():
-        if paged is None or load.shared:
-            paged = engines.genai_paged(folder, settings, cache_tokens, prefix_cache=bool(load.shared))
-        stateful = (stateful or engines.genai_stateful(folder, settings)) if load.requests == 1 else None
-        generators = {"tokenseam": engines.ours(llm), "GenAI": paged, "GenAI stateful": stateful}
-        if weights == "int8" and load.requests == 1:
-            # Rounding the activations helps a batch, and slows a lone stream.
-            unrounded = settings | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-            generators["GenAI, unrounded"] = engines.genai_paged(folder, unrounded, cache_tokens)
-            generators["GenAI stateful, unrounded"] = engines.genai_stateful(folder, unrounded)
-        generators["llama.cpp"] = quickest_llamacpp(gguf, args.threads, load)
-        generators = {engine: generate for engine, generate in generators.items() if generate}
+        # The last row's peers are freed before this row's are built.
+        generators, contenders, generate = {"tokenseam": engines.ours(llm)}, None, None
+        if "genai" in args.peers:
+            generators |= genai_pipelines(args, weights, load, cache_tokens)
+        if "llamacpp" in args.peers:
+            generators["llama.cpp"] = quickest_llamacpp(gguf, args.threads, load)
         llm.reset_prefix_cache()
         for generate in generators.values():
             # The first call caches what is shared, and the second prepares the kernels of this many streams.
@@ -119,7 +134,7 @@ def compare(args, weights, loads, limits):
         contenders = {engine: timed(partial(work, generate, load)) for engine, generate in generators.items()}
         costs = alternate(contenders, args.rounds, warm_up=False)
         report(f"{name}, {weights}, {load}", costs)
-        least = least_seconds(limits, engines.shape_of(args.model), weights, load)
+        least = least_seconds(limits, engines.shape_of(args.model), weights, load, llm.backend)
         print(
             f"  tokenseam is at {least / statistics.median(costs['tokenseam']):.0%} of the machine's limit", flush=True
         )
@@ -130,13 +145,16 @@ def main():
     parser.add_argument("--weights", nargs="+", choices=engines.WEIGHTS, default=list(engines.WEIGHTS))
     parser.add_argument("--prompt-tokens", type=int, help="in the concurrent row")
     parser.add_argument("--output-tokens", type=int, help="in every row but prefill")
+    parser.add_argument("--short", action="store_true", help="less work in a round, for many --rounds")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="only these are loaded")
+    peers.add_backend_option(parser)
     args = parser.parse_args()
     loads = {
         name: load._replace(
             prompt=(name == "concurrent" and args.prompt_tokens) or load.prompt,
             output=(name != "prefill" and args.output_tokens) or load.output,
         )
-        for name, load in ROWS.items()
+        for name, load in (SHORT_ROWS if args.short else ROWS).items()
         if name in args.rows
     }
     for weights in args.weights:

@@ -31,13 +31,13 @@ def timed(work):
     return contender
 
 
-def until_it_prints(sign, command, folder=None):
+def until_it_prints(sign, command, folder=None, **variables):
     """A contender that times Python with these arguments until it prints the sign, and then ends it."""
 
     def contender(round_number):
         # After the first run has filled the caches, none waits for the network.
         settings = {"HF_HUB_OFFLINE": "1"} if round_number else {}
-        environment = os.environ | settings | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        environment = os.environ | variables | settings | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
         start, printed = time.perf_counter(), b""
         with subprocess.Popen(
             [sys.executable, *command],
@@ -69,13 +69,17 @@ def alternate(contenders, rounds, warm_up=True):
 
 
 def report(work, costs, unit="s"):
-    """Print each other's median cost over the first one's, and the rounds' ratios. Above 1×, the first is ahead."""
+    """Print each other's median cost over the first one's, and the rounds' ratios. Above 1×, the first is ahead.
+
+    The ratio of each one's best round is the one that a busy host disturbs least.
+    """
     (ours, our_costs), *peers = costs.items()
     for peer, peer_costs in peers:
         ratios = [theirs / mine for mine, theirs in zip(our_costs, peer_costs, strict=True)]
         mine, theirs = statistics.median(our_costs), statistics.median(peer_costs)
         print(
-            f"{work}: {theirs / mine:.2f}× ({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} rounds, median "
+            f"{work}: {theirs / mine:.2f}×, best rounds {min(peer_costs) / min(our_costs):.2f}× "
+            f"({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} rounds, median "
             f"{statistics.median(ratios):.2f}); {ours} {mine:.4g} {unit}, {peer} {theirs:.4g} {unit}",
             flush=True,
         )

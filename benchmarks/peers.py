@@ -27,6 +27,10 @@ def options(description, rows, exported=False):
     return parser
 
 
+def add_backend_option(parser):
+    parser.add_argument("--backend", default="auto", choices=["auto", "native", "openvino"], help="tokenseam's")
+
+
 def add_data_option(parser):
     parser.add_argument("--data", type=Path, metavar="DIR", help="as for `tokenseam eval`; the default is the Hub")
 

@@ -25,7 +25,9 @@ BENCHMARKS = {
     "startup": ["exports"],
     "footprint": ["exports"],
     "decoding": ["exports"],
-    "quantization": [],
+    "context": [],
+    "sharing": [],
+    "quantization": ["data"],
     "ban_leaks": [],
     "text": [],
     "check": [],
@@ -33,7 +35,16 @@ BENCHMARKS = {
     "server_load": [],
     "server_throughput": [],
 }
-PACKAGES = ["tokenseam", "openvino", "openvino-genai", "torch", "transformers", "lm-eval", "llama-cpp-python"]
+PACKAGES = [
+    "tokenseam",
+    "llvmlite",
+    "openvino",
+    "openvino-genai",
+    "torch",
+    "transformers",
+    "lm-eval",
+    "llama-cpp-python",
+]
 
 
 def print_machine():

@@ -2,6 +2,8 @@
 
 Each round takes other documents, and starts with an empty prefix cache. For each task, a trial picks lm-eval's backend
 and batch size. The more documents a round has, the more of them share the few-shot examples.
+
+With `--against openvino`, the native backend is timed against our own openvino backend in 16 bits instead.
 """
 
 import json
@@ -19,7 +21,6 @@ from harness import alternate, report, timed
 from lm_eval_peer import Peer
 
 from tokenseam import LLM, TokenseamLM
-from tokenseam.runtimes.torch.model import choose_device
 
 
 class Row(NamedTuple):
@@ -68,11 +69,33 @@ def quickest_peer(started, row, documents):
     return min(seconds, key=seconds.get)
 
 
-def measure(row, llm, started, limits, args):
+def requests_by_round(row, args):
+    """The documents in a round, all documents, and each round's requests."""
     count = args.documents or row.documents
     documents = peers.lm_eval_documents([row.task], row.shots, count * args.rounds, args.data)[row.task]
     endless = cycle(documents)
-    rounds = {number: list(chain(*islice(endless, count))) for number in range(1, args.rounds + 1)}
+    return count, documents, {number: list(chain(*islice(endless, count))) for number in range(1, args.rounds + 1)}
+
+
+def against_own_backend(args):
+    load = partial(engines.plain_llm, args.model, threads=args.threads)
+    ours, peer = {f"native {weights}": load("native", weights) for weights in args.weights}, f"{args.against} 16-bit"
+    llms = ours | {peer: engines.settled(load(args.against))}
+    print(f"{args.model}, {args.threads} threads. {', '.join(f'{name} in {llm.dtype}' for name, llm in llms.items())}")
+    for row in (ROWS[name] for name in args.rows):
+        count, documents, rounds = requests_by_round(row, args)
+        contenders = {}
+        for name, llm in llms.items():
+            score = TokenseamLM(llm, progress=False).loglikelihood
+            score(documents[0])
+            contenders[name] = peers.cold(llm, timed(lambda number, score=score, rounds=rounds: score(rounds[number])))
+        costs = alternate(contenders, args.rounds, warm_up=False)
+        for name in ours:
+            report(f"{row.task}, {row.shots}-shot, {count} documents", {name: costs[name], peer: costs[peer]})
+
+
+def measure(row, llm, started, limits, args):
+    count, documents, rounds = requests_by_round(row, args)
     name, theirs = quickest_peer(started, row, documents)
     ours = TokenseamLM(llm, progress=False).loglikelihood
     ours(documents[0])
@@ -94,14 +117,8 @@ def measure(row, llm, started, limits, args):
         print(f"  at {share:.0%} of the machine's arithmetic peak", flush=True)
 
 
-def main():
-    parser = peers.options(__doc__, ROWS, exported=True)
-    parser.add_argument("--documents", type=int, help="in each round; the default is 8 for arc-5, and else 40")
-    parser.add_argument("--backend", default="auto", help="tokenseam's; with torch, the peer gets the same device")
-    parser.add_argument("--optimum-python", help="one with lm-eval and optimum-intel, to try the openvino backend")
-    parser.add_argument("--vllm-python", help="one with lm-eval and vLLM, to try the vllm backend")
-    peers.add_data_option(parser)
-    args = parser.parse_args()
+def against_lm_eval(args):
+    from tokenseam.runtimes.torch.model import choose_device
 
     llm = engines.settled(LLM(args.model, args.backend, threads=args.threads))
     device = str(choose_device()) if llm.backend == "torch" else "cpu"
@@ -119,6 +136,21 @@ def main():
             measure(ROWS[name], llm, started, limits, args)
         for peer in started.values():
             peer.close()
+
+
+def main():
+    parser = peers.options(__doc__, ROWS, exported=True)
+    parser.add_argument("--documents", type=int, help="in each round; the default is 8 for arc-5, and else 40")
+    parser.add_argument("--backend", default="auto", help="tokenseam's; with torch, the peer gets the same device")
+    parser.add_argument("--optimum-python", help="one with lm-eval and optimum-intel, to try the openvino backend")
+    parser.add_argument("--vllm-python", help="one with lm-eval and vLLM, to try the vllm backend")
+    parser.add_argument("--against", choices=["openvino"], help="time native against this backend, and not lm-eval")
+    parser.add_argument(
+        "--weights", nargs="+", choices=engines.WEIGHTS, default=list(engines.WEIGHTS), help="native's, with --against"
+    )
+    peers.add_data_option(parser)
+    args = parser.parse_args()
+    (against_own_backend if args.against else against_lm_eval)(args)
 
 
 if __name__ == "__main__":

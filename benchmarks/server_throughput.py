@@ -47,7 +47,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
 
-    llm = LLM(arguments.model)
+    llm = LLM(arguments.model, prompt_lookup=False)
     options = {"max_tokens": arguments.output_tokens, "temperature": 0, "ignore_eos": True}
     expected = arguments.clients * arguments.output_tokens
 
@@ -60,7 +60,7 @@ def main():
         results = llm.generate(prompts(round_number), SamplingParams(**options))
         assert sum(len(result.outputs[0].token_ids) for result in results) == expected
 
-    with serve_model(arguments.model) as served:
+    with serve_model(arguments.model, "--no-prompt-lookup") as served:
 
         def http(round_number):
             assert over_http(served.url, prompts(round_number), options) == expected

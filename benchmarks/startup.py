@@ -1,11 +1,13 @@
-"""Times a new process until it prints its first token, against transformers and against OpenVINO GenAI on an export.
+"""Times a new process until it prints its first token, against what each row names.
 
-The model is on disk, and in the system's file cache after the warm-up round. GenAI runs with and without its cache of
+`openvino` is our own backend of that name, and `first-start` is tokenseam with an empty cache folder. The model is on
+disk, and in the system's file cache after the warm-up round. GenAI runs on an export, with and without its cache of
 compiled models, which the warm-up round fills.
 """
 
 import json
 import tempfile
+from functools import partial
 
 import engines
 import peers
@@ -30,23 +32,38 @@ print(pipeline.generate(prompt, max_new_tokens=1, do_sample=False, apply_chat_te
 """
 
 
-def main():
-    args = peers.options(__doc__, ["first token"], exported=True).parse_args()
-    folder, threads = engines.ir_folder(args.exports), str(args.threads)
-    settings = engines.genai_settings("16-bit", args.threads)
+def genai_commands(args, cache):
+    folder, settings = engines.ir_folder(args.exports), engines.genai_settings("16-bit", args.threads)
 
     def genai(**more):
         return ["-c", GENAI, folder, PROMPT, json.dumps(settings | more, default=lambda each: each.get_type_name())]
 
-    ours = ["generate", args.model, PROMPT, "--max-tokens", "1", "--temperature", "0", "--threads", threads]
+    return {"GenAI": genai(), "GenAI, compiled before": genai(CACHE_DIR=cache)}
+
+
+def first_start(command, round_number):
+    with tempfile.TemporaryDirectory() as empty:
+        return until_it_prints(ANSWER, command, TOKENSEAM_CACHE=empty)(round_number)
+
+
+def main():
+    parser = peers.options(__doc__, ["openvino", "first-start", "transformers", "genai"], exported=True)
+    peers.add_backend_option(parser)
+    args = parser.parse_args()
+    threads = str(args.threads)
+    ours = ["-m", "tokenseam", "generate", args.model, PROMPT, "--max-tokens", "1", "--temperature", "0"]
+    ours += ["--threads", threads, "--backend"]
     with tempfile.TemporaryDirectory() as cache:
-        commands = {
-            "tokenseam": ["-m", "tokenseam", *ours],
-            "transformers": ["-c", TRANSFORMERS, args.model, PROMPT, threads],
-            "GenAI": genai(),
-            "GenAI, compiled before": genai(CACHE_DIR=cache),
-        }
+        commands = {"tokenseam": [*ours, args.backend]}
+        if "openvino" in args.rows:
+            commands["tokenseam on openvino"] = [*ours, "openvino"]
+        if "transformers" in args.rows:
+            commands["transformers"] = ["-c", TRANSFORMERS, args.model, PROMPT, threads]
+        if "genai" in args.rows:
+            commands |= genai_commands(args, cache)
         contenders = {name: until_it_prints(ANSWER, command) for name, command in commands.items()}
+        if "first-start" in args.rows:
+            contenders["its first start ever"] = partial(first_start, commands["tokenseam"])
         report(f"{args.model}, from the start to the first token", alternate(contenders, args.rounds))
 
 
