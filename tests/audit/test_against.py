@@ -78,7 +78,6 @@ def test_a_base_model_has_no_chats_to_compare(tmp_path, source):
 
 
 def test_a_gguf_file(tmp_path):
-    pytest.importorskip("llama_cpp")
     source = write_byte_model(tmp_path / "source")
     metadata = byte_metadata(source)
     report = compared(write_gguf(tmp_path / "twin.gguf", metadata), source)

@@ -75,7 +75,6 @@ def test_a_model_with_no_eos_is_still_checked(shared):
 
 
 def test_a_real_conversion_against_its_source_and_another_model(shared):
-    pytest.importorskip("llama_cpp")
     converted = gguf_path(shared, "llama-spm")
     assert compared(converted, shared / "tokenizers/llama-2-7b").findings == []
     other = found(compared(converted, shared / "tokenizers/mistral-7b-instruct-v0.2"))

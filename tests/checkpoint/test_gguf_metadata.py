@@ -36,11 +36,11 @@ def test_a_gguf_file_gives_its_table_stop_ids_and_templates(tmp_path):
     path = write_gguf(tmp_path / "model.gguf")
     codec = Codec.load(path)
     assert codec.decode([3, 4, 3, 1]) == "a\n a</s>"
-    assert codec.stop_sources == {1: ["GGUF metadata"], 2: ["GGUF metadata"]}
+    assert codec.stop_sources == {token: ["GGUF metadata", "llama.cpp"] for token in (1, 2)}
     assert (codec.render_chat(user("hi")), codec.chat_template_origin) == ("<s>hi", "GGUF metadata")
     assert Codec.load(path, "rag").render_chat(user("hi")) == "rag hi"
-    with pytest.raises(TokenseamError, match="--tokenizer"):
-        codec.encode("a")
+    with pytest.raises(TokenseamError, match="no token for 'b'"):
+        codec.encode_literal("b")
 
 
 def test_its_metadata_joins_another_tokenizer(tmp_path):

@@ -4,7 +4,6 @@ import logging
 import os
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenseam.checkpoint.gguf_header import read_header
+from tokenseam.checkpoint.gguf_metadata import check_tokens_differ
 from tokenseam.errors import TokenseamError, import_extra
 
 _ERROR_LEVEL = 4
@@ -27,7 +27,7 @@ class GgufModel:
         self.library: Any = import_extra("llama_cpp", "llamacpp", f"using {path.name}")
         library = self.library
         _take_over_log(library)
-        _check_tokens_differ(path)
+        check_tokens_differ(str(path), read_header(path).metadata.get("tokenizer.ggml.tokens"))
         params = library.llama_model_default_params()
         params.vocab_only = vocab_only
         params.kv_overrides = _overrides(library, overrides)
@@ -66,14 +66,6 @@ def _take_over_log(library: Any) -> object:
     library.llama_log_set(callback, None)
     library.llama_backend_init()
     return callback
-
-
-def _check_tokens_differ(path: Path) -> None:
-    """llama.cpp aborts the process over a repeated token. It gives the empty ones names of its own."""
-    tokens = read_header(path).metadata.get("tokenizer.ggml.tokens")
-    counts = Counter(token for token in tokens if token and isinstance(token, str)) if isinstance(tokens, list) else {}
-    if repeated := next((token for token, count in counts.items() if count > 1), None):
-        raise TokenseamError(f"{path} lists the token {repeated!r:.60} twice: convert the model again")
 
 
 def _overrides(library: Any, values: Mapping[str, bool | int | str]) -> Any:

@@ -1,5 +1,7 @@
 """Which of a checkpoint's GGUF files is the model, and what it says about its tokenizer."""
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from tokenseam.checkpoint.files import Checkpoint
@@ -31,9 +33,17 @@ def require_gguf_file(checkpoint: Checkpoint) -> str:
 
 
 def read_gguf_metadata(checkpoint: Checkpoint, file: str, prefix: str = "tokenizer.") -> dict[str, Any]:
-    """The values under a prefix, without it. Merges and scores, which only llama.cpp needs, are left."""
-    return {
-        key.removeprefix(prefix): value
-        for key, value in read_header(checkpoint.path(file)).metadata.items()
-        if key.startswith(prefix) and not key.endswith((".merges", ".scores"))
-    }
+    """The values under a prefix. Merges and scores, which only an encoder needs and which are large, are left."""
+    values = under_prefix(read_header(checkpoint.path(file)).metadata, prefix)
+    return {key: value for key, value in values.items() if not key.endswith((".merges", ".scores"))}
+
+
+def under_prefix(metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+
+
+def check_tokens_differ(file: str, tokens: object) -> None:
+    """A repeated token has no one id, and llama.cpp aborts the process over it. Empty ones are never encoded to."""
+    counts = Counter(token for token in tokens if token and isinstance(token, str)) if isinstance(tokens, list) else {}
+    if repeated := next((token for token, count in counts.items() if count > 1), None):
+        raise TokenseamError(f"{file} lists the token {repeated!r:.60} twice: convert the model again")

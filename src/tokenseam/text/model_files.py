@@ -74,7 +74,7 @@ def read_model_files(model: Checkpoint, tokenizer: Location | None = None) -> Mo
     if is_gguf(file):
         from tokenseam.text.formats.gguf_vocabulary import gguf_vocabulary
 
-        name, vocabulary = "GGUF", gguf_vocabulary(holder.path(file), gguf)
+        name, vocabulary = "GGUF", gguf_vocabulary(holder.path(file))
     else:
         chosen, vocabulary = load_vocabulary(holder, file, config)
         name = chosen.name

@@ -1,23 +1,23 @@
-"""A GGUF file as a vocabulary. The properties that every format has are in test_properties.py."""
+"""A GGUF file as a vocabulary. Its ids are compared with llama.cpp's in test_gguf_ids.py."""
 
-import ctypes
 import random
 import sys
 
 import pytest
-from byte_model import write_byte_model
+from byte_model import BOS, END, LO, write_byte_model
 from gguf import TokenType
 from gguf_models import byte_metadata, gguf_path, sentencepiece_metadata, write_gguf
-from vocabularies import cached_codec, controls, user, write_byte_level
+from vocabularies import controls, user, write_byte_level
 from watching import allows, watch
 
 from tokenseam import Codec, StructuredOutputsParams, TokenseamError
-from tokenseam.checkpoint.gguf_library import GgufModel
 from tokenseam.watcher import Verdict
 
 BYTES = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
-# Merges reach <s>, and llama.cpp finds <tool> in any text.
+# Merges reach <s>.
 PIECES = dict.fromkeys(["▁", "a", "▁a", "<", "s", ">", "<s"], TokenType.NORMAL) | {"<tool>": TokenType.USER_DEFINED}
+# llama.cpp splits by it with std::regex, and tokenseam does not know it.
+LLAMA_CPPS_OWN = "youtu"
 TEMPLATE = {"tokenizer.chat_template": "<s><tool>{{ messages[0].content }}</s>"}
 
 
@@ -29,20 +29,6 @@ def spelled(codec, ids):
 def small(tmp_path):
     metadata = sentencepiece_metadata(BYTES | PIECES, bos_token_id=1, eos_token_id=2)
     return write_gguf(tmp_path / "model.gguf", metadata | TEMPLATE)
-
-
-@pytest.mark.parametrize("name", ["baichuan", "deepseek-coder", "gpt-2", "llama-spm", "phi-3"])
-def test_text_with_markers_gets_the_ids_that_llama_cpp_gives_it(shared, name):
-    codec, model = cached_codec(gguf_path(shared, name), "chatml"), GgufModel(gguf_path(shared, name), vocab_only=True)
-    rng, markers, ids = random.Random(0), list(codec.files.vocabulary.markers), (ctypes.c_int32 * 999)()
-    atoms = [*markers[:30], *["a", " b", " ", "\n", "  ", "写", "\0", "<", "▁"] * 3]
-    for _ in range(200):
-        data = "".join(["x", *rng.choices(atoms, k=6)][rng.randrange(2) :]).encode()
-        assert (
-            codec.encode(data.decode(), False)
-            == ids[: model.library.llama_tokenize(model.vocab, data, len(data), ids, 999, False, True)]
-        ), data
-    assert codec.encode("a") == ids[: model.library.llama_tokenize(model.vocab, b"a", 1, ids, 999, True, True)]
 
 
 def test_content_spells_markers_in_characters_and_gains_no_space(small):
@@ -65,15 +51,74 @@ def test_grammars_and_bans_see_the_files_tokens(small):
         assert any(verdict is not Verdict.GO_ON for verdict in verdicts) == is_banned
 
 
-def test_without_the_extra_all_but_encoding_works(small, monkeypatch):
-    ids = Codec.load(small).encode("a a")
+def byte_file(folder, **changes):
+    metadata = byte_metadata(write_byte_model(folder / "source"))
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    return write_gguf(folder / "model.gguf", {key: value for key, value in metadata.items() if value is not None})
+
+
+def test_known_vocabularies_need_no_llama_cpp(small, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     codec = Codec.load(small)
-    assert (codec.decode(ids[1:]), codec.stop_token_ids) == ("a a", {2})
-    assert codec.render_chat(user("a")) == "<s><tool>a</s>"
+    assert spelled(codec, codec.encode("a a")) == ["<s>", " a", " a"]
+    assert Codec.load(byte_file(tmp_path)).encode("hello<|end|>") == [BOS, *b"hel", LO, END]
+
+
+@pytest.mark.parametrize(
+    ("pre", "why"), [(LLAMA_CPPS_OWN, "by the pattern 'youtu'"), (None, "does not say"), ("default", "does not say")]
+)
+def test_an_unknown_split_goes_to_llama_cpp_and_without_it_all_but_encoding_works(tmp_path, monkeypatch, pre, why):
+    ids = Codec.load(path := byte_file(tmp_path, pre=pre)).encode("hello<|end|>")
+    assert ids == [BOS, *b"hel", LO, END]
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    codec = Codec.load(path)
+    assert (codec.decode(ids), codec.stop_token_ids) == ("<s>hello<|end|>", {END})
+    assert codec.render_chat(user("a")) == "<s><|user|>a<|end|><|assistant|>"
     for encode in (codec.encode, codec.encode_literal, lambda text: codec.encode_chat(user(text))):
-        with pytest.raises(TokenseamError, match=r"pip install '\.\[llamacpp\]'"):
+        with pytest.raises(TokenseamError, match=rf"{why}.*pip install '\.\[llamacpp\]'.*--tokenizer"):
             encode("a")
+
+
+def test_content_spells_a_marker_that_llama_cpp_would_find_in_any_text(tmp_path):
+    types = [int(TokenType.NORMAL)] * BOS + [int(TokenType.USER_DEFINED)] * 5
+    codec = Codec.load(byte_file(tmp_path, pre=LLAMA_CPPS_OWN, token_type=types))
+    assert codec.encode_literal("a<|end|>") == list(b"a<|end|>")
+
+
+def test_an_unknown_kind_goes_to_llama_cpp_if_its_tokens_spell_their_text(tmp_path, monkeypatch):
+    def write(kind, pieces):
+        metadata = sentencepiece_metadata(dict.fromkeys(pieces, TokenType.NORMAL), model=kind, eos_token_id=2)
+        return write_gguf(tmp_path / f"{kind}.gguf", metadata)
+
+    rwkv = write("rwkv", [*(f"\\x{byte:02x}" for byte in range(256)), "a\\tb"])
+    codec = Codec.load(rwkv)
+    assert spelled(codec, codec.encode("a\tb c</s>")) == ["a\tb", " ", "c", "</s>"]
+    for kind, message in [("bert", "do not spell that text"), ("none", "do not spell"), ("new", "unknown tokenizer")]:
+        with pytest.raises(TokenseamError, match=f"the kind '{kind}'.*{message}.*--tokenizer"):
+            Codec.load(write(kind, ["▁two", "▁words"]))
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    with pytest.raises(TokenseamError, match=r"the kind 'rwkv'.*llamacpp.*--tokenizer"):
+        Codec.load(rwkv)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"model": "gpt2", "pre": "gpt-2"}, "no list of merges"),
+        ({"model": "gpt2", "pre": "gpt-2", "merges": [1, 2]}, "no list of merges"),
+        ({"scores": [0.5]}, "lacks a score"),
+        ({"scores": ["a"] * 4}, "cannot use the vocabulary"),
+    ],
+)
+def test_a_damaged_vocabulary_is_explained(tmp_path, metadata, message):
+    codec = Codec.load(write_gguf(tmp_path / "model.gguf", sentencepiece_metadata({"a": 1}, **metadata)))
+    with pytest.raises(TokenseamError, match=f"{message}.*convert the model again"):
+        codec.encode("a")
+
+
+def test_a_bos_that_is_called_for_and_not_named_is_not_guessed(tmp_path, caplog):
+    assert Codec.load(byte_file(tmp_path, bos_token_id=None)).encode("a") == [ord("a")]
+    assert "calls for BOS" in caplog.text
 
 
 def test_llama_cpps_ends_stop_where_the_file_marks_or_writes_them(tmp_path):
@@ -96,8 +141,9 @@ def test_what_would_end_the_process_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("unit", ["aa", "  ", "--", "/\n"])
-def test_a_long_run_does_not_overflow_llama_cpps_stack(tmp_path, unit):
-    metadata = byte_metadata(write_byte_model(tmp_path)) | {"tokenizer.ggml.pre": "gpt-4o"}
+@pytest.mark.parametrize("pre", ["gpt-4o", LLAMA_CPPS_OWN])
+def test_a_long_run_overflows_no_stack(tmp_path, unit, pre):
+    metadata = byte_metadata(write_byte_model(tmp_path)) | {"tokenizer.ggml.pre": pre}
     codec = Codec.load(write_gguf(tmp_path / "model.gguf", metadata))
     for text in (unit * 512, unit * 50_000):
         assert codec.encode(text, False) == list(text.encode())

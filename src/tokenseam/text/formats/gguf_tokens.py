@@ -1,4 +1,4 @@
-"""The tokens in a GGUF file's metadata. They give the table, and so decoding. Encoding is llama.cpp's."""
+"""The tokens in a GGUF file's metadata. They give the table, and so decoding."""
 
 import re
 from collections.abc import Mapping, Sequence
