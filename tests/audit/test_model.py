@@ -5,7 +5,8 @@ import logging
 import sys
 
 import pytest
-from gguf_models import sentencepiece_metadata, write_gguf
+from byte_model import write_byte_model
+from gguf_models import byte_metadata, sentencepiece_metadata, write_gguf, write_gguf_model
 from numpy import float32, zeros
 from planted import (
     CHATML,
@@ -247,10 +248,19 @@ def test_a_gguf_files_embedding_table_is_measured(tmp_path):
         assert ("error vocab-size" in found(checked(path))) == is_short
 
 
-def test_what_needs_an_encoder_is_skipped_without_llama_cpp(tmp_path, monkeypatch):
+def test_a_gguf_model_is_checked_in_full_without_llama_cpp(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
-    metadata = sentencepiece_metadata({"a": 1}, eos_token_id=2) | {"tokenizer.chat_template": CHATML}
-    report = checked(write_gguf(tmp_path / "model.gguf", metadata))
+    source = write_byte_model(tmp_path / "source")
+    # The embedding table is not in the first shard.
+    write_gguf_model(source, tmp_path / "m.gguf", split_max_tensors=12, small_first_shard=True)
+    report = checked(next(tmp_path.glob("m-00001-*")))
+    assert (report.skipped, found(report)) == ([], found(checked(source)))
+
+
+def test_what_needs_an_encoder_is_skipped_for_an_unknown_split_without_llama_cpp(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    changes = {"tokenizer.chat_template": CHATML, "tokenizer.ggml.pre": "new"}
+    report = checked(write_gguf(tmp_path / "model.gguf", byte_metadata(write_byte_model(tmp_path / "a")) | changes))
     assert found(report) == {"error template-unknown-marker"}
     reasons = {each.code: each.reason for each in report.skipped}
     assert all("llamacpp" in reasons[code] for code in ("pair-split", "bos-doubled", "ban-special-tokens", "roundtrip"))

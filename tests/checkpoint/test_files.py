@@ -13,7 +13,18 @@ def read_weights(checkpoint):
 
 
 @pytest.mark.parametrize(
-    "model", ["", "./missing", "/missing", "a/b/c", "~no-such-user/a", pytest.param("a" * 5000, id="long")]
+    "model",
+    [
+        "",
+        "./missing",
+        "/missing",
+        "a/b/c",
+        "a/b:",
+        "llama3:8b",
+        "./a:Q4_0",
+        "~no-such-user/a",
+        pytest.param("a" * 5000, id="long"),
+    ],
 )
 def test_a_missing_folder_is_not_looked_for_on_the_hub(model):
     with pytest.raises(TokenseamError, match="no model at"):

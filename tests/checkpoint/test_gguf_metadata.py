@@ -1,21 +1,17 @@
-from io import BytesIO
-
 import gguf_models
-import numpy as np
 import pytest
 from byte_model import END, USER, write_byte_model
-from gguf import GGUFEndian, GGUFReader, GGUFWriter, TokenType
+from gguf import GGUFWriter, TokenType
 from gguf_models import byte_metadata
 from vocabularies import user
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.checkpoint.files import find_checkpoint
-from tokenseam.checkpoint.gguf_header import fetch_header, read_header
 from tokenseam.checkpoint.gguf_metadata import gguf_files
 
 
-def write_gguf(path, endianess=GGUFEndian.LITTLE):
-    writer = GGUFWriter(path, "llama", endianess=endianess)
+def write_gguf(path):
+    writer = GGUFWriter(path, "llama")
     writer.add_array("nested", [[1, 2], [3]])
     writer.add_token_scores([0.5, -1.0, 2.0, 0.0, 1.5])
     writer.add_tokenizer_model("llama")
@@ -61,15 +57,9 @@ def test_several_files_need_a_choice(tmp_path):
         Codec.load(tmp_path)
 
 
-@pytest.mark.parametrize("endianess", GGUFEndian)
-def test_the_header_is_what_the_package_reads(tmp_path, endianess):
-    metadata = {"text": "写", "flag": True, "count": 7, "share": 0.5, "texts": ["a", ""], "shares": [1.5, -2.0]}
-    tensors = {"matrix": np.ones((2, 3), np.float32), "row": np.ones(4, np.float16)}
-    path = gguf_models.write_gguf(tmp_path / "model.gguf", metadata, tensors, endianess=endianess)
-    header = read_header(path)
-    assert header.metadata == {"general.architecture": "llama"} | metadata
-    assert header.shapes == {tensor.name: tuple(tensor.shape) for tensor in GGUFReader(path).tensors}
-    assert read_header(write_gguf(tmp_path / "nested.gguf", endianess)).metadata["nested"] == [[1, 2], [3]]
+def test_a_file_that_is_named_is_the_model_whatever_it_is_called(tmp_path):
+    assert Codec.load(write_gguf(tmp_path / "mtp-model.gguf")).stop_token_ids == {1, 2}
+    assert gguf_files(find_checkpoint(tmp_path)) == []
 
 
 @pytest.mark.parametrize(
@@ -89,29 +79,6 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
         (cut := tmp_path / f"{size}.gguf").write_bytes(whole[:size])
         with pytest.raises(TokenseamError, match="not a whole GGUF file"):
             Codec.load(cut)
-
-
-@pytest.mark.parametrize("endianess", GGUFEndian)
-def test_a_file_cut_inside_its_weights_is_refused(tmp_path, endianess):
-    tensors = {name: np.ones((rows, 64), np.float16) for name, rows in (("a", 90), ("b", 1), ("c", 30))}
-    whole = gguf_models.write_gguf(tmp_path / "whole.gguf", {}, tensors, endianess=endianess)
-    assert list(read_header(whole).shapes) == list(tensors)
-    for missing in (100, 5000):
-        (cut := tmp_path / f"{missing}.gguf").write_bytes(whole.read_bytes()[:-missing])
-        with pytest.raises(TokenseamError, match="bytes are missing"):
-            read_header(cut)
-
-
-def test_a_header_is_fetched_in_growing_pieces_up_to_a_limit(tmp_path, monkeypatch):
-    header = write_gguf(tmp_path / "model.gguf").read_bytes()
-    monkeypatch.setattr("tokenseam.checkpoint.gguf_header._FIRST_FETCH", 8)
-    remote = BytesIO(header + bytes(10_000))
-    assert (fetch_header(remote.read, "a"), remote.tell() < 2 * len(header)) == (header, True)
-    with pytest.raises(TokenseamError, match="a is not a whole GGUF file"):
-        fetch_header(BytesIO(header[:-1]).read, "a")
-    monkeypatch.setattr("tokenseam.checkpoint.gguf_header.MAX_FETCHED_BYTES", 64)
-    with pytest.raises(TokenseamError, match="over 64 bytes"):
-        fetch_header(BytesIO(header).read, "a")
 
 
 @pytest.mark.parametrize(

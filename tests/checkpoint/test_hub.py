@@ -97,3 +97,18 @@ def test_one_of_several_gguf_files_is_named_after_the_id(tmp_path):
     assert f"name one, such as {named}" in load_codec("a/b", **offline)
     assert load_codec(named, **offline) == str([BOS, *b"Hi"])
     assert "a/b has no c.gguf: name one of f32/b-00001-of-00002.gguf, other.gguf" in load_codec("a/b/c.gguf", **offline)
+
+
+def test_a_tag_names_a_gguf_file(tmp_path):
+    cached, commit = tmp_path / "models--a--b", "0" * 40
+    (folder := cached / "snapshots" / commit).mkdir(parents=True)
+    for name in ("dflash-b-Q4_K_M", "b-Q8_0", "c-Q8_0"):
+        (folder / f"{name}.gguf").touch()
+    write_gguf_model(write_byte_model(tmp_path / "source"), folder / "b-Q4_K_M.gguf", split_max_tensors=12)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    offline = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    assert load_codec("a/b", **offline).endswith("holds 3 GGUF files: name one, such as a/b:Q4_K_M")
+    assert load_codec("a/b:q4_k_m", **offline) == str([BOS, *b"Hi"])
+    assert "has 2 files for Q8_0: name one of b-Q8_0.gguf, c-Q8_0.gguf," in load_codec("a/b:Q8_0", **offline)
+    assert "has no file for Q2_K: name one of b-Q4_K_M-00001-of-00002.gguf," in load_codec("a/b:Q2_K", **offline)

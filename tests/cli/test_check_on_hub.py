@@ -53,9 +53,10 @@ def check(*arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
 
 
-def test_its_header_alone_gives_the_report_of_the_whole_file(hub, command, tmp_path):
+@pytest.mark.parametrize("name", ["a/b", "a/b:Q4"])
+def test_its_header_alone_gives_the_report_of_the_whole_file(hub, command, tmp_path, name):
     environment, sent = hub
-    done = check("a/b", **environment)
+    done = check(name, **environment)
     assert done.stdout == command("check", tmp_path / "q4.gguf", "--json").out, done.stderr
     assert "vocab-size" in {each["code"] for each in json.loads(done.stdout)["findings"]}
     assert (sent, list((tmp_path / "scratch").iterdir())) == ([2**21], [])

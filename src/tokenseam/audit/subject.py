@@ -9,9 +9,9 @@ from functools import cached_property
 from tokenseam.audit.corpus import ANSWER, ANSWERED, FOLLOW_UP, FOLLOWED_UP, Chat
 from tokenseam.audit.findings import Tokens
 from tokenseam.audit.probes import Skip
-from tokenseam.checkpoint.gguf_header import read_header
+from tokenseam.checkpoint.gguf_header import read_gguf
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file
-from tokenseam.checkpoint.gguf_names import is_gguf, shards
+from tokenseam.checkpoint.gguf_names import is_gguf
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.errors import TokenseamError
 from tokenseam.text.chat.builtin import builtin_template, identified_template
@@ -147,6 +147,5 @@ def open_subject(
         checkpoint = with_headers_only(checkpoint)
     elif file := own_gguf_file(checkpoint):
         # The vocabulary needs only the first shard, but any may be missing or cut short.
-        for shard in reversed(shards(file)):
-            read_header(checkpoint.path(shard))
+        read_gguf(checkpoint, file)
     return Subject(read_model_files(checkpoint, tokenizer), chat_template, eos_token)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenseam.checkpoint.gguf_names import is_gguf, is_gguf_model, shards
+from tokenseam.checkpoint.gguf_names import is_gguf, is_gguf_model, shards, tagged
 from tokenseam.errors import TokenseamError, first_line
 
 
@@ -40,7 +40,7 @@ class Checkpoint:
 
 
 def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    """Open a folder, a single file such as a GGUF, a Hub id, or one GGUF file there as owner/name/file.gguf."""
+    """Open a folder, a single file such as a GGUF, a Hub id, or a GGUF file there by its path or its tag."""
     path, name = given_path(model, "model"), os.fspath(model)
     if not name or not path.exists():
         is_too_deep = name.count("/") > 1 and not is_gguf(name)
@@ -63,18 +63,30 @@ def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
     return Checkpoint(name, frozenset(file.relative_to(path).as_posix() for file in found), path.joinpath)
 
 
+def split_hub_name(name: str) -> tuple[str, str]:
+    """The repository, and what names a file in it: nothing, `/file.gguf` or `:tag`."""
+    repository = "/".join(name.partition(":")[0].split("/")[:2])
+    return repository, name.removeprefix(repository)
+
+
 def _on_the_hub(name: str, revision: str | None) -> Checkpoint:
     from tokenseam.checkpoint.hub import open_hub_model
 
-    if name.count("/") < 2:
-        return Checkpoint(name, *open_hub_model(name, revision))
-    owner, repository, file = name.split("/", 2)
-    files, fetch, commit = open_hub_model(f"{owner}/{repository}", revision)
-    if file not in files:
-        offered = sorted(filter(is_gguf_model, files))
-        way_out = f"name one of {', '.join(offered[:30])}" if offered else "name a model that has GGUF files"
-        raise TokenseamError(f"{owner}/{repository} has no {file}: {way_out}")
-    return Checkpoint(name, files.intersection(shards(file)), fetch, commit)
+    repository, choice = split_hub_name(name)
+    if choice.startswith(":") and ("/" not in repository or choice == ":"):
+        raise TokenseamError(f"no model at '{name}': give an existing folder, or a Hub id such as owner/name:Q4_K_M")
+    files, fetch, commit = open_hub_model(repository, revision)
+    if not choice:
+        return Checkpoint(name, files, fetch, commit)
+    is_tag, wanted = choice.startswith(":"), choice[1:]
+    found = tagged(files, wanted) if is_tag else sorted(files & {wanted})
+    if len(found) == 1:
+        return Checkpoint(name, files.intersection(shards(found[0])), fetch, commit)
+    held = f"{len(found)} files for {wanted}" if found else f"no file for {wanted}" if is_tag else f"no {wanted}"
+    offered = found or sorted(filter(is_gguf_model, files))
+    if not offered:
+        raise TokenseamError(f"{repository} has {held}: name a model that has GGUF files")
+    raise TokenseamError(f"{repository} has {held}: name one of {', '.join(offered[:30])}, as {repository}/FILE")
 
 
 def given_path(given: str | os.PathLike[str], what: str) -> Path:

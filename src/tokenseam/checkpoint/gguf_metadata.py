@@ -2,15 +2,21 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.gguf_header import read_header
-from tokenseam.checkpoint.gguf_names import is_gguf_model
+from tokenseam.checkpoint.gguf_names import USUAL_TAG, is_gguf, is_gguf_model, shards, tagged
 from tokenseam.errors import TokenseamError
 
 
 def gguf_files(checkpoint: Checkpoint) -> list[str]:
+    """A file that the user names is taken for a model, whatever it is called."""
+    named = shards(PurePath(checkpoint.name).name)
+    by_name = {PurePath(file).name: file for file in checkpoint.files}
+    if is_gguf(checkpoint.name) and named[0] in by_name and by_name.keys() <= set(named):
+        return [by_name[named[0]]]
     return sorted(filter(is_gguf_model, checkpoint.files))
 
 
@@ -28,8 +34,9 @@ def require_gguf_file(checkpoint: Checkpoint) -> str:
     if not files:
         raise TokenseamError(f"{name} holds no GGUF model, or lacks its first shard: name a .gguf file or its folder")
     held = f"{len(files)} GGUF files" if len(files) > 1 else "other weights beside its GGUF file"
-    example = next((file for file in files if "q4_k_m" in file.lower()), files[0])
-    raise TokenseamError(f"{name} holds {held}: name one, such as {name.rstrip('/')}/{example}")
+    usual = tagged(files, USUAL_TAG)
+    example = f":{USUAL_TAG}" if checkpoint.commit and len(usual) == 1 else f"/{(usual or files)[0]}"
+    raise TokenseamError(f"{name} holds {held}: name one, such as {name.rstrip('/')}{example}")
 
 
 def read_gguf_metadata(checkpoint: Checkpoint, file: str, prefix: str = "tokenizer.") -> dict[str, Any]:

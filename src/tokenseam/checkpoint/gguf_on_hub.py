@@ -10,7 +10,7 @@ from tempfile import mkdtemp
 from huggingface_hub import HfFileSystem, try_to_load_from_cache
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # Its __all__ is computed.
 
-from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.files import Checkpoint, split_hub_name
 from tokenseam.checkpoint.gguf_header import fetch_header
 from tokenseam.checkpoint.gguf_names import is_gguf
 from tokenseam.errors import TokenseamError, first_line
@@ -18,7 +18,7 @@ from tokenseam.errors import TokenseamError, first_line
 
 def with_headers_only(checkpoint: Checkpoint) -> Checkpoint:
     """For reading vocabularies: a GGUF file that is not in the cache comes with a hole where its weights would be."""
-    repository, commit = "/".join(checkpoint.name.split("/")[:2]), checkpoint.commit
+    repository, commit = split_hub_name(checkpoint.name)[0], checkpoint.commit
 
     @cache
     def locate(file: str) -> Path:

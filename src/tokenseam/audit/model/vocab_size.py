@@ -9,7 +9,7 @@ from tokenseam.audit.differences import counted
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
 from tokenseam.audit.subject import Subject
-from tokenseam.checkpoint.gguf_header import read_header
+from tokenseam.checkpoint.gguf_header import read_gguf
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file
 from tokenseam.checkpoint.settings import text_settings
 from tokenseam.errors import first_line
@@ -35,8 +35,9 @@ def vocab_size(model: Subject) -> Findings:
 def _stored_rows(model: Subject) -> tuple[int, str] | None:
     """From the headers of weights that are on disk already."""
     if file := own_gguf_file(model.files.model):
-        shapes = read_header(model.files.model.path(file)).shapes
-        return next(((shapes[name][-1], file) for name in filter(_EMBEDDINGS.search, shapes)), None)
+        tensors = read_gguf(model.files.model, file).tensors
+        shapes = (tensors[name].shape for name in filter(_EMBEDDINGS.search, tensors))
+        return next(((shape[-1], file) for shape in shapes if shape), None)
     for path in sorted(Path(model.name).expanduser().glob("[!.]*.safetensors")):
         try:
             with safe_open(path, "numpy") as weights:

@@ -7,10 +7,9 @@ import llama_cpp
 import numpy as np
 
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.gguf_header import Header, read_header
+from tokenseam.checkpoint.gguf_header import Header, read_gguf
 from tokenseam.checkpoint.gguf_library import GgufModel
 from tokenseam.checkpoint.gguf_metadata import require_gguf_file
-from tokenseam.checkpoint.gguf_names import shards
 from tokenseam.checkpoint.window import asked_window, cut_window
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.runtimes.interface import Runtime, SizeCache
@@ -38,10 +37,10 @@ def load(
             f"use auto, {', '.join(CACHE_TYPES)}, or a file of the type that you want"
         )
     cache_type, threads = "float16" if dtype == "auto" else dtype, threads or _count_cores()
-    paths = [checkpoint.path(file) for file in shards(require_gguf_file(checkpoint))]
-    headers = list(map(read_header, paths))
-    model = _open_causal(checkpoint.name, paths[0], headers[0])
-    window = _window(checkpoint.name, model, headers[0], max_model_len)
+    file = require_gguf_file(checkpoint)
+    header = read_gguf(checkpoint, file)
+    model = _open_causal(checkpoint.name, checkpoint.path(file), header)
+    window = _window(checkpoint.name, model, header, max_model_len)
 
     capacity = size_cache(window, _bytes_per_token(model, cache_type, threads))
     window = min(window, capacity)
@@ -49,7 +48,7 @@ def load(
     sequences = min(states, MAX_SEQUENCES)
     capacity = min(capacity, sequences * window)
     # llama.cpp picks LongRoPE's factors by the size of its cache, and it is the window that must decide.
-    if (short_window := _short_rope_window(headers)) and window <= short_window:
+    if (short_window := _short_rope_window(header)) and window <= short_window:
         capacity = min(capacity, short_window)
     context = Context(model, capacity, sequences, cache_type, threads)
     runtime = LlamaCppRuntime(context, capacity, llama_cpp.llama_model_n_params(model.handle))
@@ -89,10 +88,10 @@ def _bytes_per_token(model: GgufModel, cache_type: str, threads: int) -> int:
     return max(sizes[1] - sizes[0] + state, _MIN_BYTES_PER_TOKEN)
 
 
-def _short_rope_window(headers: list[Header]) -> int | None:
-    if not any("rope_factors_long.weight" in header.shapes for header in headers):
+def _short_rope_window(header: Header) -> int | None:
+    if "rope_factors_long.weight" not in header.tensors:
         return None
-    metadata = headers[0].metadata
+    metadata = header.metadata
     family = metadata["general.architecture"]
     return int(metadata.get(f"{family}.rope.scaling.original_context_length", metadata[f"{family}.context_length"]))
 
