@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from gguf import TokenType
@@ -19,7 +20,7 @@ from tokenseam.text.formats.gguf_splits import SPLITS
 ATOMS = [
     *"aZéÉǅʰж写カひ한ſ\u0301\u093e07½٣Ⅷ.,/_-'\"$+<>^`|~€。’🦩▁\u200d\ufffd\0\x1c\x7f\ue000\u0378",
     *"    \n\n\r\t\v\x85\xa0\u2003\u2028\u3000",
-    *("'s", "'S", "'ll", "'Re", "'ſ", "the", " The", "HTTP", "12345", "  ", "\r\n", "\n\n\n"),
+    *("'s", "'S", "'ll", "'Re", "'ſ", "the", " The", "HTTP", "12345", "  7", "  ", "\r\n", "\n\n\n"),
 ]
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 # Some overlap, so that the order in which they are looked for shows.
@@ -86,9 +87,24 @@ def test_each_split_pattern(tmp_path, pre):
     assert_same_ids(path, texts(300, [*ATOMS, *MARKERS], seed=pre))
 
 
+def test_the_random_texts_tell_all_the_patterns_apart(tmp_path):
+    pieces, merges = merged(byte_level)
+    pieces, seen = [*sorted(ByteLevel.alphabet()), *pieces, "HTTP", "ĠThe"], set()
+    names = {split[:2]: pre for pre, split in SPLITS.items() if split.is_byte_level}.values()
+    for pre in names:
+        codec = Codec.load(write_vocabulary(tmp_path / f"{pre}.gguf", pieces, model="gpt2", pre=pre, merges=merges))
+        seen.add(str([codec.encode(text, False) for text in texts(300, ATOMS)]))
+    assert len(seen) == len(names)
+
+
+def test_the_manual_lists_each_pattern():
+    manual = (Path(__file__).parents[3] / "docs" / "gguf.md").read_text()
+    assert [name for name in SPLITS if f"`{name}`" not in manual] == []
+
+
 def test_merges_that_repeat_or_lead_to_no_token_and_bytes_with_none(tmp_path):
     pieces = [*sorted(set(ByteLevel.alphabet()) - {"x"}), "ab", "bc", "cda"]
-    merges = ["a b", "c d", "b c", "a b", "cd a", "nothing", "d q"]
+    merges = ["a b", "c d", "b c", "a b", "cd a", "nothing", "d q", f"{'q' * 20} {'d' * 20}"]
     path = write_vocabulary(tmp_path / "a.gguf", pieces, model="gpt2", pre="gpt-2", merges=merges)
     assert_same_ids(path, texts(300, "abcdxq"))
 

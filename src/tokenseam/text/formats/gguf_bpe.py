@@ -13,17 +13,24 @@ _LINES = re.compile(r"[^\n]+|\n+")
 
 
 def bpe_encoder(ids: Mapping[str, int], size: int, merges: Sequence[str], split: Split) -> Callable[[str], list[int]]:
-    # `tokenizers` gives a repeated merge its last rank, and llama.cpp its first.
-    pairs: list[Any] = [pair for merge in dict.fromkeys(merges) if len(pair := tuple(merge.split(" "))) == 2]
-    alphabet = pre_tokenizers.ByteLevel.alphabet() if split.is_byte_level else []
-    # A merge may name a piece that is no token, and a byte may have none. Such pieces get ids beyond the vocabulary,
+    pairs = _pairs(merges)
+    # A byte may have no token, and a merge may name a piece that is none. Such pieces get ids beyond the vocabulary,
     # which keep their place among the merges and are then replaced by the tokens of their characters.
-    named = chain(alphabet, chain.from_iterable(pairs), map("".join, pairs))
-    absent = {piece: token for token, piece in enumerate(sorted(set(named).difference(ids)), size)}
-    meant = {token: _characters(piece, ids, split) for piece, token in absent.items()}
-    tokenizer = Tokenizer(
-        models.BPE({**ids, **absent}, pairs, ignore_merges=split.whole_words, byte_fallback=not split.is_byte_level)
-    )
+    absent = set(pre_tokenizers.ByteLevel.alphabet() if split.is_byte_level else ()).difference(ids)
+    # The library panics over a merge that is longer than every token. No text reaches one made of plain spaces.
+    longest = " " * 4 * max(map(len, merges), default=1)
+
+    def build() -> tuple[Tokenizer, dict[int, list[int]]]:
+        added = {piece: token for token, piece in enumerate(sorted(absent), size)}
+        known = {longest: size + len(added), **ids, **added}
+        model = models.BPE(known, pairs, ignore_merges=split.whole_words, byte_fallback=not split.is_byte_level)
+        return Tokenizer(model), {token: _characters(piece, ids, split) for piece, token in added.items()}
+
+    try:
+        tokenizer, meant = build()
+    except Exception:  # It raises plain Exception. Looking for absent pieces first would slow every sound file.
+        absent |= set(chain(chain.from_iterable(pairs), map("".join, pairs))).difference(ids)
+        tokenizer, meant = build()
 
     def encode(text: str) -> list[int]:
         found: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -39,6 +46,14 @@ def bpe_encoder(ids: Mapping[str, int], size: int, merges: Sequence[str], split:
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
     return encode
+
+
+def _pairs(merges: Sequence[str]) -> list[Any]:
+    # `tokenizers` gives a repeated merge its last rank, and llama.cpp its first.
+    distinct = merges if len(set(merges)) == len(merges) else dict.fromkeys(merges)
+    sound = [merge for merge in distinct if merge.count(" ") == 1]
+    halves = iter(" ".join(sound).split(" ") if sound else ())
+    return list(zip(halves, halves, strict=True))
 
 
 def _characters(piece: str, ids: Mapping[str, int], split: Split) -> list[int]:

@@ -64,8 +64,8 @@ def _token_bytes(model: GgufModel, file: str, metadata: Mapping[str, Any]) -> li
     if library.llama_vocab_type(model.vocab) != library.LLAMA_VOCAB_TYPE_NONE:
         buffer = ctypes.create_string_buffer(4 * max(map(len, pieces)) + 64)
         spell = partial(library.llama_token_to_piece, model.vocab)
-        table = [buffer[: max(spell(token, buffer, len(buffer), 0, True), 0)] for token in range(len(pieces))]
-        spelled = [bytes(each) for each in table]
+        sizes = (max(spell(token, buffer, len(buffer), 0, True), 0) for token in range(len(pieces)))
+        spelled = [ctypes.string_at(buffer, size) for size in sizes]
         sample = b"".join(spelled[token] for token in _tokenize(model, _SAMPLE) if token >= 0)
         if sample == _SAMPLE.encode() and not metadata.get("ggml.add_space_prefix"):
             return spelled

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from itertools import zip_longest
+from itertools import repeat, zip_longest
 from typing import Any, NamedTuple
 
 from tokenseam.errors import TokenseamError
@@ -38,19 +38,20 @@ def read_tokens(file: str, metadata: Mapping[str, Any]) -> GgufTokens:
     if not isinstance(types, list) or len(types) != len(pieces):
         raise TokenseamError(f"{file} does not give a type for each of its tokens: convert the model again")
     # Some vocabularies with merges are spelled as SentencePiece's are.
-    is_byte_level = metadata.get("ggml.model") == "gpt2" and ("▁", _Type.NORMAL) not in zip(pieces, types, strict=True)
-    special_types, whole_types = {_Type.CONTROL, _Type.UNKNOWN}, {_Type.CONTROL, _Type.UNKNOWN, _Type.USER_DEFINED}
-    token_bytes, markers, special_ids = [], {}, set()
-    for token, (piece, token_type) in enumerate(zip(pieces, types, strict=True)):
-        if token_type in whole_types:
-            markers[piece] = token
-            token_bytes.append(piece.encode())
-            if token_type in special_types:
+    has_space_mark = "▁" in pieces and types[pieces.index("▁")] == _Type.NORMAL
+    if metadata.get("ggml.model") == "gpt2" and not has_space_mark:
+        token_bytes = list(map(byte_level_bytes, pieces))
+    else:
+        token_bytes = list(map(spaced_bytes, pieces, repeat(True)))
+    markers, special_ids, normal = {}, set(), int(_Type.NORMAL)
+    for token in [token for token, token_type in enumerate(types) if token_type != normal]:
+        piece, token_type = pieces[token], types[token]
+        if token_type in (_Type.CONTROL, _Type.UNKNOWN, _Type.USER_DEFINED):
+            markers[piece], token_bytes[token] = token, piece.encode()
+            if token_type != _Type.USER_DEFINED:
                 special_ids.add(token)
         elif token_type == _Type.UNUSED and PADDING.fullmatch(piece):
-            token_bytes.append(b"")
-        else:
-            token_bytes.append(byte_level_bytes(piece) if is_byte_level else spaced_bytes(piece, True))
+            token_bytes[token] = b""
     return GgufTokens(pieces, token_bytes, markers, frozenset(special_ids))
 
 

@@ -78,6 +78,9 @@ _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
 def byte_level_bytes(piece: str) -> bytes:
     """Undo GPT-2's alphabet, which writes each byte as one printable character."""
+    # Most pieces take this quicker way.
+    if (plain := piece.replace("Ġ", " ")).isascii():
+        return plain.encode()
     try:
         return piece.translate(_MOVED_BYTES).encode("latin-1")
     except UnicodeEncodeError:
@@ -86,6 +89,6 @@ def byte_level_bytes(piece: str) -> bytes:
 
 def spaced_bytes(piece: str, byte_fallback: bool) -> bytes:
     """Undo SentencePiece's spelling: `▁` for a space, and `<0x0A>` for a byte."""
-    if byte_fallback and _BYTE_PIECE.fullmatch(piece):
+    if byte_fallback and len(piece) == 6 and _BYTE_PIECE.fullmatch(piece):
         return bytes.fromhex(piece[3:5])
     return piece.replace("▁", " ").encode()
