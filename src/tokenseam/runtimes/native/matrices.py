@@ -47,7 +47,7 @@ class Packer:
         formats: dict[str, WeightFormat] = {"float32": FloatWeights(stored), "bfloat16": BFLOAT16_PAIRS, "int8": INT8}
         chosen = formats[self._dtype]
         count, groups = -(-outputs // PANEL), -(-width // chosen.inputs.group)
-        panels = self._arena.take(count * groups * chosen.group_bytes).reshape(count, groups, -1)
+        panels = self._arena.take((count, groups, chosen.group_bytes), np.uint8)
         program = Program(self._compiler, self._threads)
         program.begin_stage(Count(1, 1))
         arguments = linear.Pack(np.ascontiguousarray(source), outputs, width, panels, panels.strides[0])

@@ -36,9 +36,10 @@ class Arena:
         self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._slab_bytes = 2**20
 
-    def take(self, size: int) -> NDArray[np.uint8]:
+    def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._free):
             self._slab_bytes = min(4 * self._slab_bytes, _SLAB_BYTES)
             self._free = zeros(max(size, self._slab_bytes), np.uint8, huge_pages=True)
         taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
-        return taken
+        return taken.view(dtype).reshape(shape)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from tokenseam.runtimes.native.compiler import Kernel
 from tokenseam.runtimes.native.kernels import linear, rows
-from tokenseam.runtimes.native.kernels.formats import BLOCK, InputFormat, block_bytes
+from tokenseam.runtimes.native.kernels.formats import InputFormat, block_bytes
 from tokenseam.runtimes.native.kernels.ir import float_word
 from tokenseam.runtimes.native.kernels.tile import PANEL
 from tokenseam.runtimes.native.kernels.vectors import LANES
 from tokenseam.runtimes.native.matrices import Matrix
-from tokenseam.runtimes.native.memory import zeros
+from tokenseam.runtimes.native.memory import Arena
 from tokenseam.runtimes.native.program import Count, Program
 
 Floats = NDArray[np.float32]
@@ -79,6 +79,7 @@ class TensorProgram(Program):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._arena = Arena()
         self._memory: dict[Hashable, NDArray[Any]] = {}
 
     def tensor(self, role: Hashable, batch: Batch, width: int) -> Tensor:
@@ -88,7 +89,7 @@ class TensorProgram(Program):
 
     def memory(self, role: Hashable, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
         if (role, shape) not in self._memory:
-            self._memory[role, shape] = zeros(shape, dtype)
+            self._memory[role, shape] = self._arena.take(shape, dtype)
         return self._memory[role, shape]
 
     def multiply(self, pairs: Sequence[tuple[Tensor, Product]]) -> None:
@@ -152,7 +153,7 @@ class TensorProgram(Program):
         return summary
 
     def _prepare(self, x: Tensor, inputs: InputFormat, index: int) -> NDArray[np.uint8]:
-        size = -(-x.width // BLOCK) * x.batch.rows.limit * block_bytes(inputs)
+        size = -(-x.width // inputs.block) * x.batch.rows.limit * block_bytes(inputs)
         out = self.memory(("prepared", index), (size,), np.uint8)
         arguments = linear.Prepare(x.batch.rows.cell, x.data, x.stride, x.width, out)
         self.for_rows(x.batch.rows, Kernel(linear.prepare, (inputs,)), arguments)

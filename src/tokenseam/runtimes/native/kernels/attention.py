@@ -238,7 +238,7 @@ def _emit_squares(caller: Function, cached: FloatWeights) -> Function:
             sums = tile.zeros(F32)
             for term in f.range(0, inner):
                 entry = order + (result * inner + term) * WORD
-                ahead = Lookahead(f.load(I64, entry + _AHEAD * WORD), 0, 2)
+                ahead = Lookahead([f.load(I64, entry + _AHEAD * WORD)])
                 inputs = Rows(x + term * _TILE_BYTES, _ROW_BYTES)
                 cached.add_products(tile, sums, inputs, f.load(I64, entry), GROUP, ahead)
             for cells, places in zip(sums, tile.places(Rows(out + result * _TILE_BYTES, _ROW_BYTES)), strict=True):

@@ -23,6 +23,7 @@ def narrowed(vector: Value, name: FloatName) -> Value:
 class FloatInputs:
     name: FloatName
     group = GROUP
+    block = 128
 
     @property
     def size(self) -> int:
@@ -88,19 +89,21 @@ class FloatWeights:
     def add_products(
         self, tile: Tile, sums: list[list[Variable]], x: Rows, weights: Value, depth: Value | int, ahead: Lookahead
     ) -> None:
-        f, step_bytes = tile.f, PANEL * self.size
+        f, step_bytes, lanes = tile.f, PANEL * self.size, tile.columns.step
+        add = f.fma if self.inputs.name == "float32" else _add_pairs
         for start in f.range(0, depth, _UNROLLED):
             ahead.ask(start * step_bytes, _UNROLLED * step_bytes)
+            inputs = [x.address + start * self.inputs.size] * len(tile.columns)
+            if lanes == 16:
+                # AVX-512 can broadcast within a multiplication, which saves an instruction and costs a load. LLVM
+                # does so for a value that it sees used once. A third of the rows is the best balance.
+                inputs = [f.opaque(each) for each in inputs]
             for step in range(0, _UNROLLED, 4 // self.inputs.size):
-                vectors = [
-                    self.load(f, weights + start * step_bytes, step, at, tile.columns.step) for at in tile.columns
-                ]
+                vectors = [self.load(f, weights + start * step_bytes, step, at, lanes) for at in tile.columns]
                 for row, cells in enumerate(sums):
-                    place = x.address + start * self.inputs.size + (row * x.stride + step * self.inputs.size)
-                    value = f.load(vectors[0].type * 0, place).splat(tile.columns.step)
-                    for cell, vector in zip(cells, vectors, strict=True):
-                        add = f.fma if self.inputs.name == "float32" else _add_pairs
-                        cell.value = add(vector, value, cell.value)
+                    for cell, vector, own in zip(cells, vectors, inputs, strict=True):
+                        place = (own if row % 3 == 2 else inputs[0]) + (row * x.stride + step * self.inputs.size)
+                        cell.value = add(vector, f.load(vector.type * 0, place).splat(lanes), cell.value)
 
     def load(self, f: Function, address: Value, step: int, column: int, lanes: int) -> Value:
         """Some outputs' weights for one input as floats, or for a pair of inputs as they are stored."""

@@ -6,9 +6,6 @@ from tokenseam.runtimes.native.kernels.ir import Function, Value
 from tokenseam.runtimes.native.kernels.target import Target
 from tokenseam.runtimes.native.kernels.tile import Lookahead, Registers, Rows, Tile
 
-BLOCK = 128
-"""An output adds up the products of this many inputs, and then adds that to what it has. A panel's block fits in L1."""
-
 
 class InputFormat(Protocol):
     @property
@@ -17,6 +14,13 @@ class InputFormat(Protocol):
 
     @property
     def group_bytes(self) -> int: ...
+
+    @property
+    def block(self) -> int:
+        """An output adds up the products of this many inputs, and then adds that to what it has.
+
+        A block of a panel stays in L1 while all rows pass by.
+        """
 
     def write(self, f: Function, vectors: list[Value], address: Value) -> None:
         """One group, from vectors of floats."""
@@ -43,4 +47,4 @@ class WeightFormat(Protocol):
 
 def block_bytes(inputs: InputFormat) -> int:
     """Of one row."""
-    return BLOCK // inputs.group * inputs.group_bytes
+    return inputs.block // inputs.group * inputs.group_bytes

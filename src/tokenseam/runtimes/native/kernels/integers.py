@@ -24,6 +24,7 @@ class Int8Inputs:
     """A group is its levels, their scale, and what the weights' offset of 128 adds to their sum, negated."""
 
     group = GROUP
+    block = 256
     group_bytes = GROUP + 8
 
     def write(self, f: Function, vectors: list[Value], address: Value) -> None:

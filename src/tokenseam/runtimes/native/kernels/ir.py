@@ -225,6 +225,10 @@ class Function:
     def pointer(self, address: Value) -> Value:
         return self.emit(POINTER, f"inttoptr {address} to ptr")
 
+    def opaque(self, address: Value) -> Value:
+        """The same address in a register of its own, which LLVM can neither split into parts nor see to be the same."""
+        return self.emit(I64, f'call i64 asm "", "=r,0,i"({address}, i64 {next(self._numbers)})')
+
     def load(self, kind: Type, address: Value) -> Value:
         return self.emit(kind, f"load {kind}, {self.pointer(address)}, align 1")
 

@@ -3,17 +3,17 @@
 from typing import NamedTuple
 
 from tokenseam.runtimes.native.kernels.floats import FLOAT32, GROUP, FloatName, FloatWeights
-from tokenseam.runtimes.native.kernels.formats import BLOCK, InputFormat, WeightFormat, block_bytes
+from tokenseam.runtimes.native.kernels.formats import InputFormat, WeightFormat, block_bytes
 from tokenseam.runtimes.native.kernels.ir import BOOL, CACHE_LINE, F32, I16, I64, Function, Value, Word
 from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Rows, split_rows, tiles_of
 from tokenseam.runtimes.native.kernels.vectors import FLOATS, LANES, from_bfloat16, from_float16, load_first
 
 ROW_BLOCK = 256
 """The most rows in a unit. Their block of inputs and their sums for `_PANELS_AT_ONCE` stay in L2."""
-_PANELS_AT_ONCE = 8
+_PANELS_AT_ONCE = 4
 # From this many rows on, 16-bit weights are widened once for all tiles.
-_WIDEN_FROM = 25
-SCRATCH_BYTES = BLOCK * PANEL * 4
+_WIDEN_FROM = 37
+SCRATCH_BYTES = FLOAT32.inputs.block * PANEL * 4
 
 
 class Prepare(NamedTuple):
@@ -35,8 +35,8 @@ def prepare(f: Function, inputs: InputFormat) -> None:
         for start in f.range(0, a.width, inputs.group):
             places = [start + at for at in range(0, inputs.group, LANES)]
             vectors = [load_first(f, FLOATS, a.x + row * a.stride + at * 4, a.width - at) for at in places]
-            block = a.out + (start // BLOCK * rows + row) * block_bytes(inputs)
-            inputs.write(f, vectors, block + start % BLOCK // inputs.group * inputs.group_bytes)
+            block = a.out + (start // inputs.block * rows + row) * block_bytes(inputs)
+            inputs.write(f, vectors, block + start % inputs.block // inputs.group * inputs.group_bytes)
 
 
 class Pack(NamedTuple):
@@ -84,11 +84,11 @@ class Linear(NamedTuple):
 def linear(f: Function, weights: WeightFormat) -> None:
     arguments, first, end, scratch = f.arguments
     a, inputs = f.read(Linear, arguments), weights.inputs
-    all_rows, block_groups = f.load(I64, a.rows), BLOCK // inputs.group
+    all_rows, block_groups = f.load(I64, a.rows), inputs.block // inputs.group
     row_blocks = (all_rows + (ROW_BLOCK - 1)) // ROW_BLOCK
     panel_bytes, block_size = a.groups * weights.group_bytes, block_groups * weights.group_bytes
     multiply = _emit_block(f, weights)
-    widened = _emit_block(f, FLOAT32) if isinstance(weights, FloatWeights) and weights.is_widened else None
+    widened = _emit_block(f, FLOAT32, True) if isinstance(weights, FloatWeights) and weights.is_widened else None
 
     unit = f.variable(first)
     with f.repeat_while(lambda: unit.value < end):
@@ -100,17 +100,20 @@ def linear(f: Function, weights: WeightFormat) -> None:
         span = f.min(f.min(end - unit.value, a.panels - first_panel), at_once)
         unit.value += span
         base = a.weights + first_panel * panel_bytes
+        following = base + span * panel_bytes
+        own_end = following + f.min(end - unit.value, a.panels - first_panel - span) * panel_bytes
         for group in f.range(0, a.groups, block_groups):
             groups, is_first = f.min(a.groups - group, block_groups), group.equals(0)
             x = a.x + (group // block_groups * all_rows + row) * block_bytes(inputs)
             for panel in f.range(0, span):
                 block = base + panel * panel_bytes + group * weights.group_bytes
-                # What follows this thread's last block is another's, so it is not asked for.
-                onward = f.select(unit.value < end, base + span * panel_bytes, block)
                 onward = f.select(
-                    group + block_groups < a.groups, base + group * weights.group_bytes + block_size, onward
+                    group + block_groups < a.groups, base + group * weights.group_bytes + block_size, following
                 )
                 onward = f.select(panel + 1 < span, block + panel_bytes, onward)
+                onward = f.select(span > 1, onward, block + block_size)
+                # What follows this thread's last panel is another's, so it is not asked for.
+                onward = f.min(onward, own_end - groups * weights.group_bytes)
                 column = (first_panel + panel) * (PANEL * 4)
                 out = Rows(a.out + row * a.out_stride + column, a.out_stride)
                 before = f.select(is_first, a.before + row * a.before_stride + column, out.address)
@@ -125,16 +128,21 @@ def linear(f: Function, weights: WeightFormat) -> None:
                         f.call(widened, rows, x, scratch, *rest)
 
 
-def _emit_block(caller: Function, weights: WeightFormat) -> Function:
+def _emit_block(caller: Function, weights: WeightFormat, was_widened: bool = False) -> Function:
     """Any number of rows times one block of one panel. The tiles share the asking for the block that comes next."""
     f = Function(caller.module, f"block{len(caller.module.functions)}", 9)
     rows, x, block, groups, onward, before, before_stride, out, out_stride = f.arguments
     registers, stride = weights.registers(f.target), block_bytes(weights.inputs)
-    size = BLOCK // weights.inputs.group * weights.group_bytes
+    # A widened block has at least four tiles, and the next one is half its size.
+    streams, least_halvings = (1, 3) if was_widened else (2, 0)
+    stream_bytes = groups * (weights.group_bytes // streams >> was_widened)
     for index, tiles, row, count in split_rows(f, rows, registers.most_rows(f.target)):
         # A power of two, so that a tile need not divide.
         halvings = f.min(63 - f.intrinsic("llvm.ctlz.i64", I64, tiles, f.constant(BOOL, 0)), 4)
-        ahead = Lookahead(onward + (f.min(index, (1 << halvings) - 1) * size >> halvings), halvings, 2)
+        share = onward + (f.min(index, (1 << halvings) - 1) * stream_bytes >> halvings)
+        ahead = Lookahead(
+            [share + each * stream_bytes for each in range(streams)], halvings + was_widened, least_halvings
+        )
         places = Rows(before + row * before_stride, before_stride), Rows(out + row * out_stride, out_stride)
         with f.when(tiles > 1):
             for each in f.range(0, count):

@@ -32,17 +32,24 @@ class Rows(NamedTuple):
 
 
 class Lookahead(NamedTuple):
-    """Weights that are needed soon. A tile asks for as many bytes of them as it reads, halved `halvings` times."""
+    """Weights that are needed soon, which a tile asks for while it reads its own.
 
-    address: Value
-    halvings: Value | int
-    level: int
+    They are asked for as several streams at once, since a core fetches from several pages faster than from one.
+    """
+
+    streams: list[Value]
+    halvings: Value | int = 0
+    """The tile asks for as many bytes as it reads, halved this often."""
+    least_halvings: int = 0
+    """What is known of that number beforehand, which saves asking for a line twice."""
 
     def ask(self, offset: Value, size: int) -> None:
         """For the part that goes with the `size` bytes at `offset` of the tile's own weights."""
-        start = self.address + (offset >> self.halvings)
-        for line in range(0, size, CACHE_LINE):
-            self.address.f.prefetch(start + line, self.level)
+        count = len(self.streams)
+        start = offset // count >> self.halvings
+        for line in range(0, max(size // count >> self.least_halvings, 1), CACHE_LINE):
+            for stream in self.streams:
+                offset.f.prefetch(stream + start + line, 2)
 
 
 @dataclass(frozen=True)
