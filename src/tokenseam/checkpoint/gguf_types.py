@@ -1,6 +1,9 @@
 """The types of a GGUF file's tensors. Each stores a row as blocks of a fixed size."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 class TensorType(NamedTuple):
@@ -46,3 +49,21 @@ TENSOR_TYPES = {
     43: TensorType("F8_E4M3", 1, 1),
 }
 """By their number in a file. Q8_1 and Q8_K hold only intermediate results, and no converter writes them."""
+
+_BY_NAME = {kind.name: kind for kind in TENSOR_TYPES.values()}
+
+
+def block_dtype(name: str) -> np.dtype[Any]:
+    """A quantized matrix is an array of [rows, blocks] of this type, so its rows can be sliced and reordered."""
+    return np.dtype([(name, np.void, _BY_NAME[name].block_bytes)])
+
+
+def block_type(array: NDArray[Any]) -> TensorType | None:
+    """None for an array of plain numbers."""
+    return _BY_NAME[array.dtype.names[0]] if array.dtype.names else None
+
+
+def value_shape(array: NDArray[Any]) -> tuple[int, ...]:
+    """Its shape in values, where it holds blocks."""
+    kind = block_type(array)
+    return (*array.shape[:-1], array.shape[-1] * kind.block_values) if kind else array.shape
