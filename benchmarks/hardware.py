@@ -1,13 +1,35 @@
-"""Measures this machine's memory bandwidth and arithmetic peak, which no engine can pass."""
+"""Measures this machine's memory bandwidth and arithmetic peak, which no engine can pass.
+
+Both come from loops that do nothing else, on the native runtime's threads.
+"""
 
 import time
+from pathlib import Path
 from typing import NamedTuple
 
-import harness  # noqa: F401  It turns usage reports off.
 import numpy as np
 import psutil
 
-TRIALS = 5
+from tokenseam.runtimes.native.compiler import Compiler, Kernel
+from tokenseam.runtimes.native.kernels.byte_products import add_bytes
+from tokenseam.runtimes.native.kernels.floats import add_pairs
+from tokenseam.runtimes.native.kernels.ir import CACHE_LINE, F32, I32, I64
+from tokenseam.runtimes.native.memory import zeros
+from tokenseam.runtimes.native.processor import host_target
+from tokenseam.runtimes.native.program import Count, Program
+from tokenseam.runtimes.native.threads import Threads
+
+TRIALS = 10
+UNITS = 256
+# Together they are far more than any processor caches.
+UNIT_BYTES = 2**22
+TURNS = 20_000
+# Enough independent sums to hide each instruction's latency.
+SUMS = 12
+# The products that one lane adds in a turn.
+PRODUCTS = {"float32": 1, "bfloat16": 2, "int8": 8}
+# Compiled kernels are kept under their options, so this among them makes a changed loop compile again.
+SOURCE = Path(__file__).read_bytes()
 
 
 class Limits(NamedTuple):
@@ -28,36 +50,55 @@ class Limits(NamedTuple):
 
 def measure(threads, dtype):
     """The best of several trials and kernels, since a low figure would flatter every engine."""
-    import torch
-
-    torch.set_num_threads(threads)
-    # NumPy asks for huge pages, and 1 GiB is far more than any processor caches.
-    table = torch.from_numpy(np.random.default_rng(0).random((2**16, 2**12), np.float32))
-    reading = _quickest(table.sum, lambda: table @ table[0])
-    square = torch.ones((2048, 2048), dtype=getattr(torch, dtype))
-    if dtype == "int8":
-        return Limits(table.nbytes / reading, 2 * len(square) ** 3 / _quickest(lambda: torch._int_mm(square, square)))
-    layer = torch.nn.Linear(2048, 2048, bias=False, dtype=square.dtype).requires_grad_(False)
-    packed = torch.utils.mkldnn.to_mkldnn(layer, square.dtype) if _has_onednn() else layer
-    multiplying = _quickest(lambda: square @ square, lambda: packed(square))
-    return Limits(table.nbytes / reading, 2 * len(square) ** 3 / multiplying)
+    table = zeros(UNITS * UNIT_BYTES, np.uint8, huge_pages=True)
+    table[:] = 1
+    reading = min(_quickest(threads, Kernel(_read, (streams, SOURCE)), table) for streams in (1, 2, 4, 8))
+    multiplying = _quickest(threads, Kernel(_multiply, (dtype, SOURCE)), table)
+    return Limits(
+        table.nbytes / reading, 2 * UNITS * TURNS * SUMS * host_target().lanes * PRODUCTS[dtype] / multiplying
+    )
 
 
-def _has_onednn():
-    import torch.utils.mkldnn
+def _read(f, streams, _source):
+    arguments, first, end, scratch = f.arguments
+    table, length, kind = f.load(I64, arguments), UNIT_BYTES // streams, I32 * (CACHE_LINE // 4)
+    seen = f.variable(f.constant(kind, 0))
+    for unit in f.range(first, end):
+        for at in f.range(0, length, CACHE_LINE):
+            for stream in range(streams):
+                seen.value ^= f.load(kind, table + unit * UNIT_BYTES + stream * length + at)
+    f.store(seen.value, scratch)
 
-    return torch.backends.mkldnn.is_available()
+
+def _multiply(f, dtype, _source):
+    arguments, first, end, scratch = f.arguments
+    table, lanes = f.load(I64, arguments), f.target.lanes
+    sums = [f.variable(f.load((I32 if dtype == "int8" else F32) * lanes, table + at)) for at in range(SUMS)]
+    operand = f.load((F32 if dtype == "float32" else I32) * lanes, table)
+    for _ in f.range(first * TURNS, end * TURNS):
+        for each in sums:
+            if dtype == "int8":
+                # Each sum is its own operand, so that no product can be computed once for all turns.
+                each.value = add_bytes(each.value, [operand, operand + 1], [each.value] * 2, 2)
+            else:
+                each.value = (f.fma if dtype == "float32" else add_pairs)(operand, operand, each.value)
+    for at, each in enumerate(sums):
+        f.store(each.value, scratch + at * CACHE_LINE)
 
 
-def _quickest(*kernels):
+def _quickest(threads, kernel, table):
+    compiler = Compiler(host_target())
+    program = Program(compiler, Threads(compiler, threads, SUMS * CACHE_LINE))
+    program.begin_stage(Count(1, 1))
+    program.beside(UNITS, kernel, (table,))
     times = []
-    for kernel in kernels * TRIALS:
+    for _ in range(TRIALS):
         start = time.perf_counter()
-        kernel()
+        program.run()
         times.append(time.perf_counter() - start)
     return min(times)
 
 
 if __name__ == "__main__":
-    for dtype in ("float32", "bfloat16", "int8"):
+    for dtype in ["float32", *["bfloat16"] * host_target().has_bfloat16, "int8"]:
         print(f"{dtype}: {measure(psutil.cpu_count(logical=False), dtype)}")

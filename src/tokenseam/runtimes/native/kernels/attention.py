@@ -136,7 +136,7 @@ def attend(f: Function, cached: FloatWeights) -> None:
             for head in f.range(first_head, first_head + sharing):
                 _clear(f, _partial(a, span.first_slot + row, head), squares)
         for segment in f.range(span.first_segment, span.end_segment):
-            for _, _, top, count in split_rows(f, span.rows * sharing, cached.registers(f.target).most_rows(f.target)):
+            for _, _, top, count in split_rows(f, span.rows * sharing, cached.most_rows(f.target)):
                 first_row, first_member = top // sharing, top % sharing
                 low = f.max(segment * SEGMENT, start + first_row + 1 - a.window)
                 high = f.min((segment + 1) * SEGMENT, start + (top + count - 1) // sharing + 1)
@@ -233,7 +233,7 @@ def _emit_squares(caller: Function, cached: FloatWeights) -> Function:
     """Each of `outer` squares of the result is the sum of `inner` products, with the next squares of the list."""
     f = Function(caller.module, "squares", 6)
     rows, x, order, inner, outer, out = f.arguments
-    for tile in tiles_of(f, rows, cached.registers(f.target)):
+    for tile in tiles_of(f, rows, cached.registers):
         for result in f.range(0, outer):
             sums = tile.zeros(F32)
             for term in f.range(0, inner):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tokenseam.runtimes.native.kernels.ir import BF16, F32, I16, I32, Function, Value, Variable
 from tokenseam.runtimes.native.kernels.target import Target
-from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Registers, Rows, Tile
+from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Registers, Rows, Tile, tiles_of
 from tokenseam.runtimes.native.kernels.vectors import LANES, from_float16, store_apart, to_bfloat16, to_float16
 
 FloatName = Literal["float32", "bfloat16", "float16"]
@@ -58,8 +58,12 @@ class FloatWeights:
         """Whether each step converts the weights first."""
         return self.stored != self.inputs.name
 
-    def registers(self, target: Target) -> Registers:
+    @property
+    def registers(self) -> Registers:
         return Registers(2 if self.is_widened and self.stored == "bfloat16" else 1, 2)
+
+    def most_rows(self, target: Target) -> int:
+        return self.registers.most_rows(target)
 
     def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
         for index, vector in enumerate(vectors):
@@ -78,19 +82,20 @@ class FloatWeights:
                 f.store(lanes, address + (position * PANEL + index * LANES) * self.size)
 
     def multiply(
-        self, tile: Tile, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+        self, rows: Value, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
-        sums = tile.zeros(F32)
-        self.add_products(tile, sums, x, weights, groups * GROUP, ahead)
-        for row in zip(sums, tile.places(before), tile.places(out), strict=True):
-            for cell, source, target in zip(*row, strict=True):
-                tile.f.store(tile.load(source) + cell.value, target)
+        for tile in tiles_of(rows.f, rows, self.registers):
+            sums = tile.zeros(F32)
+            self.add_products(tile, sums, x, weights, groups * GROUP, ahead)
+            for row in zip(sums, tile.places(before), tile.places(out), strict=True):
+                for cell, source, target in zip(*row, strict=True):
+                    tile.f.store(tile.load(source) + cell.value, target)
 
     def add_products(
         self, tile: Tile, sums: list[list[Variable]], x: Rows, weights: Value, depth: Value | int, ahead: Lookahead
     ) -> None:
         f, step_bytes, lanes = tile.f, PANEL * self.size, tile.columns.step
-        add = f.fma if self.inputs.name == "float32" else _add_pairs
+        add = f.fma if self.inputs.name == "float32" else add_pairs
         for start in f.range(0, depth, _UNROLLED):
             ahead.ask(start * step_bytes, _UNROLLED * step_bytes)
             inputs = [x.address + start * self.inputs.size] * len(tile.columns)
@@ -119,7 +124,7 @@ def _half(pairs: Value, which: int) -> Value:
     return (pairs & -0x10000 if which else pairs << 16).bits_as(F32)
 
 
-def _add_pairs(first: Value, second: Value, sums: Value) -> Value:
+def add_pairs(first: Value, second: Value, sums: Value) -> Value:
     f = sums.f
     if f.target.emulates_dot_products:
         return f.fma(_half(first, 0), _half(second, 0), f.fma(_half(first, 1), _half(second, 1), sums))

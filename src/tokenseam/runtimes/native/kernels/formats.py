@@ -4,7 +4,7 @@ from typing import Protocol
 
 from tokenseam.runtimes.native.kernels.ir import Function, Value
 from tokenseam.runtimes.native.kernels.target import Target
-from tokenseam.runtimes.native.kernels.tile import Lookahead, Registers, Rows, Tile
+from tokenseam.runtimes.native.kernels.tile import Lookahead, Rows
 
 
 class InputFormat(Protocol):
@@ -34,15 +34,18 @@ class WeightFormat(Protocol):
     def group_bytes(self) -> int:
         """Of a panel, for one group of inputs."""
 
-    def registers(self, target: Target) -> Registers: ...
-
-    def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
-        """One group of one output's weights, from vectors of floats."""
+    def most_rows(self, target: Target) -> int:
+        """That `multiply` takes."""
 
     def multiply(
-        self, tile: Tile, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+        self, rows: Value, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
         """Set `out` to `before` plus the products of one block."""
+
+
+class FromFloats(WeightFormat, Protocol):
+    def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
+        """One group of one output's weights, from vectors of floats."""
 
 
 def block_bytes(inputs: InputFormat) -> int:

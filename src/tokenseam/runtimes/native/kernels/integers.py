@@ -7,10 +7,11 @@ spreads an outlier over its group, where it would otherwise leave its neighbours
 from dataclasses import dataclass
 from functools import reduce
 
+from tokenseam.runtimes.native.kernels.byte_products import add_bytes, has_byte_dot, largest_magnitude, levels_of
 from tokenseam.runtimes.native.kernels.ir import F32, I8, I16, I32, I64, Function, Value
 from tokenseam.runtimes.native.kernels.target import Target
-from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Registers, Rows, Tile
-from tokenseam.runtimes.native.kernels.vectors import LANES, ROUNDER, fold, from_bfloat16, store_apart, total
+from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Registers, Rows, Tile, tiles_of
+from tokenseam.runtimes.native.kernels.vectors import LANES, from_bfloat16, store_apart, total
 
 GROUP = 64
 SCALES_BYTES = 2 * PANEL
@@ -35,8 +36,8 @@ class Int8Inputs:
         for low, high in zip(vectors[::2], vectors[1::2], strict=True):
             both = low.shuffle(range(2 * LANES), high)
             reach += [_sum_lane_mates(f.max(0, both)), _sum_lane_mates(f.max(0, 0 - both))]
-        scale = _largest(reach) * (1 / 126)
-        levels = [_levels(vector, scale) for vector in vectors]
+        scale = largest_magnitude(reach) * (1 / 126)
+        levels = [levels_of(vector, scale) for vector in vectors]
         for index, vector in enumerate(levels):
             f.store(vector.to(I8), address + index * LANES)
         f.store(scale * (1 / GROUP), address + GROUP)
@@ -50,21 +51,27 @@ class Int8Weights:
     inputs = Int8Inputs()
     group_bytes = SCALES_BYTES + GROUP * PANEL
 
-    def registers(self, target: Target) -> Registers:
-        return Registers(2, 2) if _has_byte_dot(target) else Registers(2, 5)
+    def most_rows(self, target: Target) -> int:
+        return _registers(target).most_rows(target)
 
     def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
         vectors = _hadamard(vectors)
-        exact = _largest(vectors) * (1 / 127)
+        exact = largest_magnitude(vectors) * (1 / 127)
         # Rounded up, so that no level passes 127.
         scale = f.min(((exact.bits_as(I32) & 0x7FFFFFFF).to(I64) + 0xFFFF) >> 16, 0x7FC0).to(I16)
         f.store(scale, address + column * 2)
         for index, vector in enumerate(vectors):
-            levels = _levels(vector, from_bfloat16(scale)) + (128 if f.target.is_x86 else 0)
+            levels = levels_of(vector, from_bfloat16(scale)) + (128 if f.target.is_x86 else 0)
             start = address + (SCALES_BYTES + index * LANES * PANEL) + column * 4
             store_apart(f, levels.to(I8).bits_as(I32), start, _STEP_BYTES)
 
     def multiply(
+        self, rows: Value, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+    ) -> None:
+        for tile in tiles_of(rows.f, rows, _registers(rows.f.target)):
+            self._multiply_tile(tile, x, weights, groups, ahead, before, out)
+
+    def _multiply_tile(
         self, tile: Tile, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
         f, lanes = tile.f, tile.columns.step
@@ -85,7 +92,7 @@ class Int8Weights:
                 for cells, row in zip(sums, inputs, strict=True):
                     values = [f.load(I32, row + start * 4 + 4 * step).splat(lanes) for step in range(_UNROLLED)]
                     for cell, levels in zip(cells, vectors, strict=True):
-                        cell.value = _add_bytes(cell.value, levels, values)
+                        cell.value = add_bytes(cell.value, levels, values, _UNROLLED)
             scales = [from_bfloat16(f.load(I16 * lanes, panel + 2 * at)) for at in tile.columns]
             is_first = group.equals(0)
             source = Rows(
@@ -118,45 +125,8 @@ def _sum_lane_mates(x: Value) -> Value:
     return x
 
 
-def _largest(vectors: list[Value]) -> Value:
-    """The largest magnitude. It is found on the bits, where NaN is the largest of all and so is not lost."""
-    f = vectors[0].f
-    return fold(reduce(f.max, (abs(vector).bits_as(I32) for vector in vectors)), f.max).bits_as(F32)
-
-
-def _levels(vector: Value, scale: Value) -> Value:
-    f = vector.f
-    rounded = f.fma(vector, f.select(scale > 1e-37, 1 / scale, 0), ROUNDER)
-    return rounded.bits_as(I32) - f.constant(F32, ROUNDER).bits_as(I32)
-
-
-def _has_byte_dot(target: Target) -> bool:
-    return target.has("dotprod" if target.is_arm else "avx512vnni" if target.lanes == 16 else "avxvnni")
-
-
-def _add_bytes(sums: Value, weights: list[Value], inputs: list[Value]) -> Value:
-    """Add the four products in each lane, for each of two steps. On x86 the weights are unsigned."""
-    f, target, lanes = sums.f, sums.f.target, sums.type.lanes
-    steps = [(first.bits_as(I8), second.bits_as(I8)) for first, second in zip(weights, inputs, strict=True)]
-    if _has_byte_dot(target):
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.is_arm else f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-        for step in steps:
-            sums = f.intrinsic(name, sums.type, sums, *step)
-    elif target.has("ssse3") and not target.emulates_dot_products:
-        bytes_name, words_name = {
-            16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
-            8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
-            4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
-        }[lanes]
-        words = I16 * (2 * lanes)
-        first, second = (f.intrinsic(f"llvm.x86.{bytes_name}", words, *step) for step in steps)
-        sums += f.intrinsic(f"llvm.x86.{words_name}", sums.type, first + second, f.constant(words, 1))
-    else:
-        for levels, values in steps:
-            products = levels.to(I16, signed=not target.is_x86) * values.to(I16)
-            for first_lane in range(4):
-                sums += products.shuffle(range(first_lane, 4 * lanes, 4)).to(I32)
-    return sums
+def _registers(target: Target) -> Registers:
+    return Registers(2, 2) if has_byte_dot(target) else Registers(2, 5)
 
 
 INT8 = Int8Weights()

@@ -37,6 +37,11 @@ class Type:
         return Type(self.scalar, self.bits, lanes)
 
     @property
+    def size(self) -> int:
+        """In bytes."""
+        return max(self.lanes, 1) * self.bits // 8
+
+    @property
     def is_float(self) -> bool:
         return self.scalar in _FLOATS
 

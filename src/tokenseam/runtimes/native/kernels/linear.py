@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from tokenseam.runtimes.native.kernels.floats import FLOAT32, GROUP, FloatName, FloatWeights
-from tokenseam.runtimes.native.kernels.formats import InputFormat, WeightFormat, block_bytes
+from tokenseam.runtimes.native.kernels.formats import FromFloats, InputFormat, WeightFormat, block_bytes
 from tokenseam.runtimes.native.kernels.ir import BOOL, CACHE_LINE, F32, I16, I64, Function, Value, Word
-from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Rows, split_rows, tiles_of
+from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Rows, split_rows
 from tokenseam.runtimes.native.kernels.vectors import FLOATS, LANES, from_bfloat16, from_float16, load_first
 
 ROW_BLOCK = 256
@@ -49,7 +49,7 @@ class Pack(NamedTuple):
     panel_bytes: Word
 
 
-def pack(f: Function, source: FloatName, weights: WeightFormat) -> None:
+def pack(f: Function, source: FloatName, weights: FromFloats) -> None:
     arguments, first, end, _ = f.arguments
     a, group = f.read(Pack, arguments), weights.inputs.group
     size = 4 if source == "float32" else 2
@@ -132,11 +132,11 @@ def _emit_block(caller: Function, weights: WeightFormat, was_widened: bool = Fal
     """Any number of rows times one block of one panel. The tiles share the asking for the block that comes next."""
     f = Function(caller.module, f"block{len(caller.module.functions)}", 9)
     rows, x, block, groups, onward, before, before_stride, out, out_stride = f.arguments
-    registers, stride = weights.registers(f.target), block_bytes(weights.inputs)
+    stride = block_bytes(weights.inputs)
     # A widened block has at least four tiles, and the next one is half its size.
     streams, least_halvings = (1, 3) if was_widened else (2, 0)
     stream_bytes = groups * (weights.group_bytes // streams >> was_widened)
-    for index, tiles, row, count in split_rows(f, rows, registers.most_rows(f.target)):
+    for index, tiles, row, count in split_rows(f, rows, weights.most_rows(f.target)):
         # A power of two, so that a tile need not divide.
         halvings = f.min(63 - f.intrinsic("llvm.ctlz.i64", I64, tiles, f.constant(BOOL, 0)), 4)
         share = onward + (f.min(index, (1 << halvings) - 1) * stream_bytes >> halvings)
@@ -148,8 +148,7 @@ def _emit_block(caller: Function, weights: WeightFormat, was_widened: bool = Fal
             for each in f.range(0, count):
                 for line in range(0, PANEL * 4, CACHE_LINE):
                     f.prefetch(out + (row + each) * out_stride + line, 1)
-        for tile in tiles_of(f, count, registers):
-            weights.multiply(tile, Rows(x + row * stride, stride), block, groups, ahead, *places)
+        weights.multiply(count, Rows(x + row * stride, stride), block, groups, ahead, *places)
     return f
 
 

@@ -30,6 +30,9 @@ class Rows(NamedTuple):
     address: Value
     stride: Value | int
 
+    def at(self, row: Value | int) -> Value:
+        return self.address + row * self.stride
+
 
 class Lookahead(NamedTuple):
     """Weights that are needed soon, which a tile asks for while it reads its own.
@@ -64,7 +67,7 @@ class Tile:
         return [[self.f.variable(zero) for _ in self.columns] for _ in range(self.rows)]
 
     def places(self, rows: Rows) -> list[list[Value]]:
-        return [[rows.address + row * rows.stride + 4 * at for at in self.columns] for row in range(self.rows)]
+        return [[rows.at(row) + 4 * at for at in self.columns] for row in range(self.rows)]
 
     def load(self, address: Value) -> Value:
         return self.f.load(F32 * self.columns.step, address)

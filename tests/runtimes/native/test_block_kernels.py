@@ -1,0 +1,95 @@
+"""GGUF's quantized types against the `gguf` package, for every processor that this one can stand in for."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType, quants
+from kernel_bench import Bench, normal
+from targets import TARGETS
+
+from tokenseam.checkpoint.gguf_types import TENSOR_TYPES, block_dtype
+from tokenseam.runtimes.native.kernels.block_types import BLOCK_TYPES
+from tokenseam.runtimes.native.kernels.ir import I16
+from tokenseam.runtimes.native.matrices import Packer
+
+pytestmark = pytest.mark.parametrize("name", BLOCK_TYPES)
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def bench(request):
+    return Bench(TARGETS[request.param])
+
+
+def random_blocks(name, rows, count, filler=None):
+    """Random bytes reach every level and factor. Only the scales are kept finite. The values come second."""
+    draw, kind = np.random.default_rng([rows, count]), BLOCK_TYPES[name]
+    raw = draw.integers(0, 256, (rows, count, kind.size), np.uint8)
+    if filler is not None:
+        raw[:] = filler
+    for field, at in kind.fields():
+        if field == I16:
+            # Small blocks of real models have subnormal scales.
+            scales = draw.normal(size=(rows, count, 1)) * draw.choice([1e-2, 1e-5], (rows, count, 1))
+            raw[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
+    if name == "MXFP4":
+        raw[..., 0] = draw.integers(110, 130, (rows, count))
+    raw = raw.reshape(rows, -1)
+    return raw.view(block_dtype(name)), quants.dequantize(raw, GGMLQuantizationType[name])
+
+
+def rounded_to_8_bits(x):
+    groups = x.reshape(len(x), -1, 32)
+    scales = np.abs(groups).max(2, keepdims=True) / np.float32(127)
+    return (np.rint(groups * (1 / scales).astype(float)) * scales).reshape(x.shape)
+
+
+def assert_product(ours, x, weights):
+    assert (
+        np.abs(ours - x @ weights.T.astype(float)) <= 1e-6 * np.abs(x).sum(1)[:, None] * np.abs(weights).max(1)
+    ).all()
+
+
+def test_the_layout_has_the_size_that_files_give_it(name):
+    assert (name, 32 * BLOCK_TYPES[name].groups, BLOCK_TYPES[name].size) in TENSOR_TYPES.values()
+
+
+def test_rows_keep_their_exact_values(bench, name):
+    blocks, values = random_blocks(name, 37, 3)
+    assert np.array_equal(Packer(bench.compiler, bench.threads, "as stored").as_float32(blocks), values)
+
+
+def test_panels_keep_each_value(bench, name):
+    blocks, values = random_blocks(name, 37, 2)
+    x = np.eye(values.shape[1], dtype=np.float32)
+    assert_product(bench.multiply("as stored", x, blocks), x, values)
+
+
+def test_products(bench, name):
+    for rows, width, outputs in [(1, 256, 1), (2, 288, 33), (3, 800, 31), (33, 544, 70), (259, 256, 161)]:
+        blocks, values = random_blocks(name, outputs, width // (32 * BLOCK_TYPES[name].groups))
+        x, bias = normal(rows, values.shape[1]), normal(outputs)
+        ours = bench.multiply("as stored", x, blocks)
+        assert_product(ours, rounded_to_8_bits(x), values)
+        assert (bench.multiply("as stored", x[-1:], blocks) == ours[-1:]).all()
+        assert np.abs(bench.multiply("as stored", x, blocks, bias) - ours - bias).max() < 1e-6 * (abs(ours).max() + 4)
+
+
+@pytest.mark.parametrize("filler", [0, 0x77, 0x7F, 0x80, 0xFF])
+def test_sums_do_not_overflow_at_the_largest_levels(bench, name, filler):
+    blocks, values = random_blocks(name, 2, 1, filler)
+    x = np.ones((2, values.shape[1]), np.float32) * np.float32([[1], [-1]])
+    assert_product(bench.multiply("as stored", x, blocks), x, values)
+
+
+def test_nan_reaches_its_own_row_and_no_other(bench, name):
+    blocks, values = random_blocks(name, 5, 2)
+    x = normal(3, values.shape[1])
+    x[1, -1] = np.nan
+    assert np.isnan(bench.multiply("as stored", x, blocks)).tolist() == [[False] * 5, [True] * 5, [False] * 5]
+
+
+def test_every_processor_with_fused_arithmetic_gives_the_same_bits(name):
+    blocks, values = random_blocks(name, 40, 9)
+    x, targets = normal(5, values.shape[1]), [each for each in TARGETS.values() if each.has_fma]
+    if len(targets) < 2:
+        pytest.skip("this processor has no fused multiplication and addition")
+    assert len({Bench(target).multiply("as stored", x, blocks).tobytes() for target in targets}) == 1
