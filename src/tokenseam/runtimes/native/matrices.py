@@ -1,5 +1,6 @@
 """Packs a model's matrices into panels, on all threads and straight from the mapped file."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from tokenseam.checkpoint.gguf_types import block_type, value_shape
 from tokenseam.checkpoint.weights import as_float32
+from tokenseam.errors import UnsupportedError
 from tokenseam.runtimes.native.compiler import Compiler, Kernel
 from tokenseam.runtimes.native.kernels import blocks, linear
 from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FloatName, FloatWeights
@@ -30,7 +32,7 @@ class Matrix:
     outputs: int
     width: int
     panels: NDArray[np.uint8]
-    """[panel, group, the group's bytes]"""
+    """[matrix, panel, group, the group's bytes]"""
 
     @property
     def has_lost_values(self) -> bool:
@@ -46,21 +48,21 @@ class Packer:
         self._arena = Arena()
         self.quantizes = arithmetic == "int8"
 
-    def pack(self, source: NDArray[Any]) -> Matrix:
-        """`source` is [outputs, inputs], or their blocks."""
-        chosen: WeightFormat
-        if kind := block_type(source):
-            chosen = blocks.BlockWeights(kind.name)
-            kernel = Kernel(blocks.pack, (chosen,))
-        else:
-            stored = _STORED[source.dtype.type]
-            chosen = self._format_of(stored)
-            kernel = Kernel(linear.pack, (stored, chosen))
-        outputs, width = value_shape(source)
-        count, groups = -(-outputs // PANEL), -(-width // chosen.inputs.group)
-        panels = self._arena.take((count, groups, chosen.group_bytes), np.uint8)
-        self._run(count, kernel, linear.Pack(np.ascontiguousarray(source), outputs, width, panels, panels.strides[0]))
-        return Matrix(chosen, outputs, width, panels)
+    def pack(self, sources: Iterable[NDArray[Any]], count: int = 1, is_exact: bool = False) -> Matrix:
+        """`count` matrices of one shape, each [outputs, inputs] or their blocks. An exact one is never rounded."""
+        packed = None
+        for index, source in zip(range(count), sources, strict=True):
+            (outputs, width), (chosen, kernel) = value_shape(source), self._format_of(source, is_exact)
+            if packed is None:
+                shape = count, -(-outputs // PANEL), -(-width // chosen.inputs.group), chosen.group_bytes
+                packed = Matrix(chosen, outputs, width, self._arena.take(shape, np.uint8))
+            if (chosen, outputs, width) != (packed.format, packed.outputs, packed.width):
+                raise UnsupportedError("the experts of one of its layers are stored in different types")
+            panels = packed.panels[index]
+            arguments = linear.Pack(np.ascontiguousarray(source), outputs, width, panels, panels.strides[0])
+            self._run(len(panels), kernel, arguments)
+        assert packed is not None
+        return packed
 
     def as_float32(self, rows: NDArray[Any]) -> NDArray[np.float32]:
         """Of floats or of blocks."""
@@ -71,12 +73,16 @@ class Packer:
         self._run(len(rows), kernel, blocks.Dequantize(np.ascontiguousarray(rows), rows.shape[1], out))
         return out
 
-    def _format_of(self, stored: FloatName) -> WeightFormat:
-        if self._arithmetic == "int8":
-            return INT8
-        can_pair = stored == "bfloat16" and self._compiler.target.has_bfloat16
-        is_paired = can_pair if self._arithmetic == "as stored" else self._arithmetic == "bfloat16"
-        return BFLOAT16_PAIRS if is_paired else FloatWeights(stored)
+    def _format_of(self, source: NDArray[Any], is_exact: bool) -> tuple[WeightFormat, Kernel]:
+        if kind := block_type(source):
+            quantized = blocks.BlockWeights(kind.name)
+            return quantized, Kernel(blocks.pack, (quantized,))
+        stored, arithmetic = _STORED[source.dtype.type], "float32" if is_exact else self._arithmetic
+        if arithmetic == "as stored" and stored == "bfloat16" and self._compiler.target.has_bfloat16:
+            arithmetic = "bfloat16"
+        formats: dict[str, WeightFormat] = {"bfloat16": BFLOAT16_PAIRS, "int8": INT8}
+        chosen = formats.get(arithmetic, FloatWeights(stored))
+        return chosen, Kernel(linear.pack, (stored, chosen))
 
     def _run(self, units: int, kernel: Kernel, arguments: tuple[Any, ...]) -> None:
         program = Program(self._compiler, self._threads)

@@ -22,15 +22,20 @@ Floats = NDArray[np.float32]
 
 
 class Batch:
-    """How many rows some tensors have in this run."""
+    """How many rows some tensors have in this run, and the blocks in which they are multiplied."""
 
-    def __init__(self, limit: int) -> None:
-        self.rows = Count(limit)
-        self.row_blocks = Count(-(-limit // linear.ROW_BLOCK))
+    def __init__(self, limit: int, matrices: int = 1) -> None:
+        """With several matrices, each has its own rows, and a kernel sets the counts and the blocks."""
+        self.rows, self.matrices = Count(limit), matrices
+        self.block_count = Count(-(-limit // linear.ROW_BLOCK) + matrices - 1)
+        self.blocks = np.zeros((self.block_count.limit, len(linear.RowBlock._fields)), np.int64)
 
     def resize(self, count: int) -> None:
         self.rows.set(count)
-        self.row_blocks.set(-(-count // linear.ROW_BLOCK))
+        self.block_count.set(blocks := -(-count // linear.ROW_BLOCK))
+        for index in range(blocks):
+            first, end = count * index // blocks, count * (index + 1) // blocks
+            self.blocks[index] = linear.RowBlock(first, end - first, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +64,7 @@ class Product(NamedTuple):
     matrix: Matrix
     out: Tensor
     start: Floats | None
-    """The bias that each row starts from. With None, the product is added to `out`."""
+    """Each matrix's bias, which its rows start from. With None, the product is added to `out`."""
 
 
 def require(holds: bool, problem: str) -> None:
@@ -69,8 +74,10 @@ def require(holds: bool, problem: str) -> None:
 
 
 def padded(values: Floats) -> Floats:
-    result = np.zeros(len(values) + -len(values) % PANEL, np.float32)
-    result[: len(values)] = values
+    """Each row, to whole panels."""
+    *leading, width = values.shape
+    result = np.zeros((*leading, width + -width % PANEL), np.float32)
+    result[..., :width] = values
     return result
 
 
@@ -97,28 +104,36 @@ class TensorProgram(Program):
         batch = pairs[0][0].batch
         wanted = dict.fromkeys((x, product.matrix.format.inputs) for x, product in pairs)
         prepared = {key: self._prepare(*key, index) for index, key in enumerate(wanted)}
-        self.begin_stage(batch.row_blocks)
+        self.begin_stage(batch.block_count)
         for x, (matrix, out, bias) in pairs:
             require((matrix.width, matrix.outputs) == (x.width, out.width), "a matrix has another shape")
-            require(x.batch is out.batch is batch and (bias is None or len(bias) == out.width), "rows or bias differ")
-            count, groups, _ = matrix.panels.shape
+            matrices, count, groups, _ = matrix.panels.shape
+            require(x.batch is out.batch is batch and matrices == batch.matrices, "rows differ")
+            require(bias is None or bias.shape == (matrices, out.width), "a bias has another shape")
             before = (out.data, out.stride) if bias is None else (padded(bias), 0)
             inputs = prepared[x, matrix.format.inputs]
             arguments = linear.Linear(
-                batch.rows.cell, inputs, matrix.panels, count, groups, *before, out.data, out.stride
+                batch.rows.cell, batch.blocks, inputs, matrix.panels, count, groups, *before, out.data, out.stride
             )
             self.beside(count, Kernel(linear.linear, (matrix.format,)), arguments)
 
-    def elementwise(self, name: str, x: Tensor, y: Tensor | Floats) -> Tensor:
-        """In place. An array is one row that serves for all."""
-        require(
-            (y.batch, y.width) == (x.batch, x.width) if isinstance(y, Tensor) else len(y) == x.width, "widths differ"
-        )
-        other = (y.data, y.stride) if isinstance(y, Tensor) else (padded(y), 0)
-        self.for_rows(
-            x.batch.rows, Kernel(rows.elementwise, (name,)), rows.Elementwise(x.data, x.stride, *other, x.width)
-        )
+    def elementwise(self, name: str, x: Tensor, y: Tensor | Floats | float) -> Tensor:
+        """In place. An array is one row that serves for all, and a single column serves for all columns."""
+        if not isinstance(y, Tensor):
+            y = np.atleast_1d(np.asarray(y, np.float32))
+        width, *other = (y.width, y.data, y.stride) if isinstance(y, Tensor) else (len(y), padded(y), 0)
+        require(width in (1, x.width) and (not isinstance(y, Tensor) or y.batch is x.batch), "widths differ")
+        kernel = Kernel(rows.elementwise, (name, width < x.width))
+        self.for_rows(x.batch.rows, kernel, rows.Elementwise(x.data, x.stride, *other, x.width))
         return x
+
+    def columns(self, role: Hashable, x: Tensor, start: int, width: int) -> Tensor:
+        """A copy of them."""
+        require(0 <= start <= x.width - width, "columns are outside a row")
+        out = self.tensor(role, x.batch, width)
+        arguments = rows.Gather(x.data[:, start:], x.stride, out.data, out.stride, width, np.arange(len(x.data)))
+        self.for_rows(x.batch.rows, Kernel(rows.gather), arguments)
+        return out
 
     def norm(self, role: Hashable, x: Tensor, scale: Floats, shift: Floats | None, epsilon: float) -> Tensor:
         require(len(scale) == x.run and (shift is None or len(shift) == x.run), "a norm has another width")
@@ -139,7 +154,7 @@ class TensorProgram(Program):
         """Whoever fills in the indices checks them."""
         require(len(indices) >= batch.rows.limit and batch is not x.batch, "a gather needs rows of its own")
         out = self.tensor(role, batch, x.width)
-        self.for_rows(batch.rows, Kernel(rows.gather), rows.Gather(x.data, out.data, x.stride, x.width, indices))
+        self.for_rows(batch.rows, Kernel(rows.gather), rows.Gather(x.data, x.stride, out.data, out.stride, x.width, indices))
         return out
 
     def summarize(self, logits: Tensor, first: Batch) -> "Summary":

@@ -97,6 +97,8 @@ class Attend(NamedTuple):
     scale: Word
     cap: Word
     """Both are multiplied by log2(e), so that weights are powers of 2. A cap of 0 is none."""
+    sinks: Word
+    """0, or for each head the score, times log2(e) too, of a position that has no value."""
 
 
 def store(f: Function, cached: FloatWeights) -> None:
@@ -179,7 +181,11 @@ def finish(f: Function) -> None:
             for slot in f.range(1, token.slots):
                 other = _partial(a, token.first_slot + slot * token.slot_step, head)
                 _merge(f, merged, Rows(other, _ROW_BYTES), other + squares * _ROW_BYTES, squares)
-            factor = 1 / f.load(F32, merged + squares * _ROW_BYTES + 4)
+            largest, weight = (f.load(F32, merged + squares * _ROW_BYTES + at) for at in (0, 4))
+            weights = f.variable(weight)
+            with f.when(~a.sinks.equals(0)):
+                weights.value += exp2(f.min(127, f.load(F32, a.sinks + head * 4) - largest))
+            factor = 1 / weights.value
             out = a.out + row * a.query_stride + head * a.head_size * 4
             for at in f.range(0, a.head_size, LANES):
                 store_first(f, f.load(FLOATS, merged + at * 4) * factor, out + at * 4, a.head_size - at)

@@ -247,6 +247,10 @@ class Function:
         start = address + index * (fields * WORD)
         return cast(Record, kind(*(self.load(I64, start + field * WORD) for field in range(fields))))
 
+    def write(self, record: tuple[Value, ...], address: Value, index: Operand) -> None:
+        for field, value in enumerate(record):
+            self.store(value, address + (index * len(record) + field) * WORD)
+
     def prefetch(self, address: Value, level: int) -> None:
         """Ask for a line in that level of the processor's cache. No address can make this fault."""
         options = (self.constant(I32, number) for number in (0, 4 - level, 1))

@@ -65,18 +65,26 @@ def pack(f: Function, source: FloatName, weights: FromFloats) -> None:
             weights.pack(f, vectors, panel + start // group * weights.group_bytes, output % PANEL)
 
 
+class RowBlock(NamedTuple):
+    first: Word
+    rows: Word
+    matrix: Word
+    """Which of several that lie end to end, as experts do."""
+
+
 class Linear(NamedTuple):
     """A unit is a panel for one block of rows. `out` becomes `before` plus the product."""
 
     rows: Word
     """The address of their number."""
+    blocks: Word
     x: Word
     weights: Word
     panels: Word
     groups: Word
     before: Word
     before_stride: Word
-    """0 for a bias."""
+    """0 for a bias, which each matrix has its own of."""
     out: Word
     out_stride: Word
 
@@ -85,21 +93,19 @@ def linear(f: Function, weights: WeightFormat) -> None:
     arguments, first, end, scratch = f.arguments
     a, inputs = f.read(Linear, arguments), weights.inputs
     all_rows, block_groups = f.load(I64, a.rows), inputs.block // inputs.group
-    row_blocks = (all_rows + (ROW_BLOCK - 1)) // ROW_BLOCK
     panel_bytes, block_size = a.groups * weights.group_bytes, block_groups * weights.group_bytes
     multiply = _emit_block(f, weights)
     widened = _emit_block(f, FLOAT32, True) if isinstance(weights, FloatWeights) and weights.is_widened else None
 
     unit = f.variable(first)
     with f.repeat_while(lambda: unit.value < end):
-        row_block, first_panel = unit.value // a.panels, unit.value % a.panels
-        row = all_rows * row_block // row_blocks
-        rows = all_rows * (row_block + 1) // row_blocks - row
+        (row, rows, matrix), first_panel = f.read(RowBlock, a.blocks, unit.value // a.panels), unit.value % a.panels
+        initial = a.before + f.select(a.before_stride > 0, row * a.before_stride, matrix * a.panels * (PANEL * 4))
         # Few rows stay in cache whole, so their weights are read straight through.
         at_once = f.select(rows < _WIDEN_FROM, 1, _PANELS_AT_ONCE)
         span = f.min(f.min(end - unit.value, a.panels - first_panel), at_once)
         unit.value += span
-        base = a.weights + first_panel * panel_bytes
+        base = a.weights + (matrix * a.panels + first_panel) * panel_bytes
         following = base + span * panel_bytes
         own_end = following + f.min(end - unit.value, a.panels - first_panel - span) * panel_bytes
         for group in f.range(0, a.groups, block_groups):
@@ -116,7 +122,7 @@ def linear(f: Function, weights: WeightFormat) -> None:
                 onward = f.min(onward, own_end - groups * weights.group_bytes)
                 column = (first_panel + panel) * (PANEL * 4)
                 out = Rows(a.out + row * a.out_stride + column, a.out_stride)
-                before = f.select(is_first, a.before + row * a.before_stride + column, out.address)
+                before = f.select(is_first, initial + column, out.address)
                 rest = groups, onward, before, f.select(is_first, a.before_stride, out.stride), *out
                 is_direct = rows < (_WIDEN_FROM if widened else 2**62)
                 with f.when(is_direct):

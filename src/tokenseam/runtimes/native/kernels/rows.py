@@ -5,17 +5,24 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tokenseam.runtimes.native.kernels import vectors
-from tokenseam.runtimes.native.kernels.ir import F32, I32, I64, WORD, Function, Value, Word, word_float
-from tokenseam.runtimes.native.kernels.vectors import FLOATS, LANES, LOG2_E, exp2, fold, load_first, store_first, total
+from tokenseam.runtimes.native.kernels.ir import F32, I64, WORD, Function, Value, Word, word_float
+from tokenseam.runtimes.native.kernels.vectors import FLOATS, LANES, LOG2_E, exp2, first_largest, load_first, store_first, total
 
 # Each takes a vector of x and one of y.
 ELEMENTWISE: dict[str, Callable[[Value, Value], Value]] = {
     "add": lambda x, y: x + y,
     "multiply": lambda x, y: x * y,
+    "at_least": lambda x, y: x.f.max(y, x),
+    "at_most": lambda x, y: x.f.min(y, x),
     "soft_cap": vectors.soft_cap,
-    "silu": lambda x, y: vectors.silu(x),
+    "swish": lambda x, y: vectors.times_sigmoid(x, x * y),
+    "silu": lambda x, y: vectors.times_sigmoid(x, x),
     "tanh": lambda x, y: vectors.gelu_by_tanh(x),
     "erf": lambda x, y: vectors.gelu_by_erf(x),
+    "relu2": lambda x, y: x.f.max(0, x) * x,
+    "sigmoid": lambda x, y: vectors.sigmoid(x),
+    "softplus": lambda x, y: vectors.softplus(x),
+    "exp": lambda x, y: exp2(x.f.min(128, x * LOG2_E)),
 }
 
 
@@ -35,19 +42,21 @@ class Elementwise(NamedTuple):
     width: Word
 
 
-def elementwise(f: Function, name: str) -> None:
+def elementwise(f: Function, name: str, y_is_scalar: bool = False) -> None:
     arguments, first, end, _ = f.arguments
     a = f.read(Elementwise, arguments)
     for row in f.range(first, end):
         for at, _ in _vectors(f, a.width):
-            x = a.x + row * a.x_stride + at
-            f.store(ELEMENTWISE[name](f.load(FLOATS, x), f.load(FLOATS, a.y + row * a.y_stride + at)), x)
+            y, own = a.y + row * a.y_stride, row * a.x_stride + at
+            other = f.load(F32, y).splat(LANES) if y_is_scalar else f.load(FLOATS, y + at)
+            f.store(ELEMENTWISE[name](f.load(FLOATS, a.x + own), other), a.x + own)
 
 
 class Gather(NamedTuple):
     """Rows are padded to whole vectors."""
 
     source: Word
+    source_stride: Word
     out: Word
     stride: Word
     width: Word
@@ -58,7 +67,7 @@ def gather(f: Function) -> None:
     arguments, first, end, _ = f.arguments
     a = f.read(Gather, arguments)
     for row in f.range(first, end):
-        source = a.source + f.load(I64, a.indices + row * WORD) * a.stride
+        source = a.source + f.load(I64, a.indices + row * WORD) * a.source_stride
         for at, _ in _vectors(f, a.width):
             f.store(f.load(FLOATS, source + at), a.out + row * a.stride + at)
 
@@ -145,14 +154,8 @@ def summarize(f: Function) -> None:
     a = f.read(Summarize, arguments)
     for row in f.range(first, end):
         logits = a.logits + row * a.stride
-        tops, places = f.variable(f.constant(FLOATS, -math.inf)), f.variable(f.constant(I32 * LANES, 0))
-        for at, left in _vectors(f, a.width):
-            vector = load_first(f, FLOATS, logits + at, left, -math.inf)
-            places.value = f.select(vector > tops.value, (at // 4).to(I32), places.value)
-            tops.value = f.max(vector, tops.value)
-        largest, sums = fold(tops.value, f.max), f.variable(f.constant(FLOATS, 0))
+        (largest, best), sums = first_largest(f, logits, a.width), f.variable(f.constant(FLOATS, 0))
         for at, left in _vectors(f, a.width):
             sums.value += exp2((load_first(f, FLOATS, logits + at, left, -math.inf) - largest) * LOG2_E)
-        ids = f.select(tops.value.equals(largest), places.value + f.vector(I32, range(LANES)), 2**31 - 1)
-        for result, address in ((largest, a.largest), (total(sums.value), a.sums), (fold(ids, f.min), a.best)):
+        for result, address in ((largest, a.largest), (total(sums.value), a.sums), (best, a.best)):
             f.store(result, address + row * 4)

@@ -51,6 +51,18 @@ def total(x: Value) -> Value:
     return fold(x, lambda low, high: low + high)
 
 
+def first_largest(f: Function, address: Value, count: Value) -> tuple[Value, Value]:
+    """The largest of some floats, and its first index. NaN is passed over, and the index is always below the count."""
+    tops, starts = f.variable(f.constant(FLOATS, -math.inf)), f.variable(f.constant(I32 * LANES, 0))
+    for start in f.range(0, count, LANES):
+        vector = load_first(f, FLOATS, address + start * 4, count - start, -math.inf)
+        starts.value = f.select(vector > tops.value, start.to(I32), starts.value)
+        tops.value = f.max(vector, tops.value)
+    largest = fold(tops.value, f.max)
+    indices = f.select(tops.value.equals(largest), starts.value + f.vector(I32, range(LANES)), 2**31 - 1)
+    return largest, fold(indices, f.min)
+
+
 def exp2(x: Value) -> Value:
     """For x up to 128. It is exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN."""
     f = x.f
@@ -69,12 +81,19 @@ def soft_cap(x: Value, cap: Value) -> Value:
     return tanh(x * (1 / cap)) * cap
 
 
-def silu(x: Value) -> Value:
-    return _times_sigmoid(x, x)
+def sigmoid(x: Value) -> Value:
+    return times_sigmoid(1, x)
+
+
+def softplus(x: Value) -> Value:
+    """log(1 + y) is twice the inverse tanh of y / (2 + y), whose series ends soon for y up to 1."""
+    small = exp2(abs(x) * -LOG2_E)
+    ratio = small / (small + 2)
+    return x.f.fma(ratio, _polynomial(ratio * ratio, [2 / odd for odd in range(1, 16, 2)]), x.f.max(0, x))
 
 
 def gelu_by_tanh(x: Value) -> Value:
-    return _times_sigmoid(x, x * x.f.fma(x * x, 0.044715, 1) * math.sqrt(8 / math.pi))
+    return times_sigmoid(x, x * x.f.fma(x * x, 0.044715, 1) * math.sqrt(8 / math.pi))
 
 
 def gelu_by_erf(x: Value) -> Value:
@@ -86,8 +105,8 @@ def gelu_by_erf(x: Value) -> Value:
     return x * f.select(x < 0, tail, 1 - tail)
 
 
-def _times_sigmoid(x: Value, of: Value) -> Value:
-    return x / (exp2(x.f.min(127, of * -LOG2_E)) + 1)
+def times_sigmoid(x: Operand, of: Value) -> Value:
+    return x / (exp2(of.f.min(127, of * -LOG2_E)) + 1)
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
