@@ -3,10 +3,10 @@
 import json
 import mmap
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,18 @@ class _Stored:
     shape: tuple[int, ...]
 
 
+class MappedWeights(Protocol):
+    """Tensors by name, in any format of file."""
+
+    model: str
+    paths: Sequence[Path]
+    names: Collection[str]
+
+    def tensor(self, name: str, *shape: int) -> NDArray[Any]: ...
+
+    def page_out(self) -> None: ...
+
+
 class Weights:
     def __init__(self, model: str, paths: Sequence[Path], types: dict[str, Any] = FLOATS) -> None:
         self.model = model
@@ -39,7 +51,7 @@ class Weights:
         self._stored: dict[str, _Stored] = {}
         for path in paths:
             self._stored |= _read(path)
-        self.names = self._stored.keys()
+        self.names: Collection[str] = self._stored.keys()
 
     def tensor(self, name: str, *shape: int) -> NDArray[Any]:
         """The named tensor, which must have the shape, if one is given. uint16 stands for bfloat16."""
@@ -57,9 +69,13 @@ class Weights:
 
     def page_out(self) -> None:
         """Give back the memory of the pages read so far. Those that are needed again come back from the file."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            for file in {stored.buffer for stored in self._stored.values() if isinstance(stored.buffer, mmap.mmap)}:
-                file.madvise(mmap.MADV_DONTNEED)
+        page_out({stored.buffer for stored in self._stored.values() if isinstance(stored.buffer, mmap.mmap)})
+
+
+def page_out(files: Iterable[mmap.mmap]) -> None:
+    if hasattr(mmap, "MADV_DONTNEED"):
+        for file in files:
+            file.madvise(mmap.MADV_DONTNEED)
 
 
 def as_float32(tensor: NDArray[Any]) -> NDArray[np.float32]:

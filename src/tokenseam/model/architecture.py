@@ -87,6 +87,10 @@ def _architecture(stated: Config, max_model_len: int | None) -> Architecture:
     family = FAMILIES.get(str(stated.get("model_type")))
     if family is None:
         raise UnsupportedError(f"its architecture {stated.get('model_type')!r} is none of {', '.join(FAMILIES)}")
+    return architecture_of(family, stated, max_model_len)
+
+
+def architecture_of(family: Family, stated: Config, max_model_len: int | None) -> Architecture:
     config = _complete(stated, family)
     trained_window = size(config, "max_position_embeddings")
     window = asked_window(max_model_len, trained_window) or trained_window

@@ -3,25 +3,31 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenseam.checkpoint.adapter import HEAD, Adapter, LowRankUpdate, read_adapter
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.weights import Weights, as_bfloat16, as_float32, weight_paths
+from tokenseam.checkpoint.weights import MappedWeights, Weights, as_bfloat16, as_float32, weight_paths
 from tokenseam.errors import UnsupportedError
 from tokenseam.model.architecture import Architecture
 
 # Buffers that follow from the config, and the image encoder of a model whose text side runs alone.
 _NOT_NEEDED = re.compile(r"rotary_emb\.|\.attn\.(masked_)?bias$|vision_tower\.|multi_modal_projector\.")
-_HEADS = (HEAD, f"language_model.{HEAD}")
 _PROJECTIONS = ("query", "key", "value", "mix", "gate", "up", "down")
 
 
+class Expected(NamedTuple):
+    part: str
+    name: str
+    shape: tuple[int, ...]
+    is_optional: bool = False
+
+
 class Parts:
-    def __init__(self, shape: Architecture, weights: Weights, adapter: Adapter | None, in_bfloat16: bool) -> None:
+    def __init__(self, shape: Architecture, weights: MappedWeights, adapter: Adapter | None, in_bfloat16: bool) -> None:
         """Matrices that the adapter changes are held in the arithmetic's type: bfloat16, or else float32."""
         self.shape = shape
         self._weights = weights
@@ -34,8 +40,8 @@ class Parts:
         prefix = next(found, family.prefixes[0])
         self._names = {part: prefix + name for part, name in family.parts.items()}
         # As in transformers, a head that is stored counts even where the config calls it tied.
-        tied = self._names["embedding"] if shape.tied_head else _HEADS[0]
-        self._names["head"] = next((name for name in _HEADS if f"{name}.weight" in weights.names), tied)
+        tied = self._names["embedding"] if shape.tied_head else family.head_names[0]
+        self._names["head"] = next((name for name in family.head_names if f"{name}.weight" in weights.names), tied)
         hidden, queries, keys = shape.hidden_size, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         self._sizes = {
             "embedding": (shape.vocab_size, hidden),
@@ -59,8 +65,26 @@ class Parts:
             yield from ((part, layer) for part in _PROJECTIONS if part in self)
         yield "head", None
 
+    def tensors(self) -> Iterator[Expected]:
+        """All that the model may read, without reading any. Projections are given as [outputs, inputs]."""
+        linears = set(self.linears())
+        for part, pattern in self._names.items():
+            for layer in range(len(self.shape.layers)) if "{}" in pattern else [None]:
+                if part in self._sizes:
+                    name, _, total = self._place(part, layer)
+                    yield Expected(part, f"{name}.weight", (total, self._sizes[part][1]))
+                    if (part, layer) in linears:
+                        yield Expected(part, f"{name}.bias", (total,), is_optional=True)
+                else:
+                    width = self.shape.head_size if part in ("query_norm", "key_norm") else self.shape.hidden_size
+                    for kind in ("weight", "bias") if self.shape.family.norm == "layer" else ("weight",):
+                        yield Expected(part, f"{pattern.format(layer)}.{kind}", (width,))
+
     def matrix(self, part: str, layer: int | None = None) -> NDArray[Any]:
-        """[outputs, inputs], in the type that it is stored in unless an adapter is merged into it."""
+        """[outputs, inputs], in the type that it is stored in unless an adapter is merged into it.
+
+        A quantized one is [outputs, blocks], as `checkpoint.gguf_types` describes.
+        """
         return self.matrix_and_update(part, layer, merged=True)[0]
 
     def matrix_and_update(
@@ -73,7 +97,7 @@ class Parts:
         if self.shape.family.transposed and layer is not None:
             matrix = np.ascontiguousarray(self._read(name, width, total).T[rows])
         else:
-            matrix = self._read(name, total, width, adapted=adapted)[rows]
+            matrix = self._in_halves(part, self._read(name, total, width, adapted=adapted)[rows])
         update = self._adapter.update(adapted, matrix, rows, total) if self._adapter else None
         if update and (merged or is_normalized):
             matrix, update = update.merged_into(matrix), None
@@ -94,7 +118,9 @@ class Parts:
 
     def bias(self, part: str, layer: int | None = None) -> NDArray[np.float32] | None:
         name, rows, total = self._place(part, layer)
-        return as_float32(self._read(f"{name}.bias", total)[rows]) if f"{name}.bias" in self._weights.names else None
+        if f"{name}.bias" not in self._weights.names:
+            return None
+        return as_float32(self._in_halves(part, self._read(f"{name}.bias", total)[rows]))
 
     def norm(self, part: str, layer: int | None, width: int) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
         """The scale and the shift."""
@@ -118,6 +144,13 @@ class Parts:
         heights = [self._sizes[other][0] for other in stacked]
         start = sum(heights[: stacked.index(part)])
         return self._names[part].format(layer), slice(start, start + self._sizes[part][0]), sum(heights)
+
+    def _in_halves(self, part: str, rows: NDArray[Any]) -> NDArray[Any]:
+        """In the order that the decoder rotates: each head's first half is paired with its second."""
+        if not self.shape.family.interleaved or part not in ("query", "key"):
+            return rows
+        pairs = rows.reshape(-1, self.shape.head_size // 2, 2, *rows.shape[1:])
+        return pairs.swapaxes(1, 2).reshape(rows.shape)
 
     def _read(self, name: str, *shape: int, adapted: str | None = None) -> NDArray[Any]:
         self._mark_read(name, adapted or name)

@@ -1,0 +1,75 @@
+"""A GGUF file's RoPE, as the settings of a config. The converter stores some scalings as a divisor for each wave."""
+
+import math
+from numbers import Integral
+
+from tokenseam.checkpoint.gguf_header import Header
+from tokenseam.checkpoint.gguf_weights import GgufWeights
+from tokenseam.checkpoint.settings import number, size
+from tokenseam.checkpoint.weights import as_float32
+from tokenseam.errors import TokenseamError, UnsupportedError
+from tokenseam.model.families import Config
+
+ROPE_KEYS = (
+    *("rope.dimension_count", "rope.freq_base", "rope.scale_linear", "rope.scaling.type", "rope.scaling.factor"),
+    *("rope.scaling.attn_factor", "rope.scaling.original_context_length", "rope.scaling.finetuned"),
+    *("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"),
+)
+_FIXED, _SHORT, _LONG = ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+
+
+def rope_config(header: Header, keys: Config, head_size: int, is_interleaved: bool) -> Config:
+    rotated = size(keys, "rope.dimension_count", head_size)
+    if rotated % 2 or rotated > head_size:
+        raise TokenseamError(f"RoPE cannot turn {rotated} of a head's {head_size} values: convert the model again")
+    if is_interleaved and rotated < head_size:
+        raise UnsupportedError("its RoPE over a part of each head is not supported")
+    trained = number(keys, "rope.scaling.original_context_length", keys["context_length"], Integral, 2)
+    return {
+        "rope_theta": number(keys, "rope.freq_base", 10_000, low=1.001),
+        # Rounded up, so that the share of a head gives the same count again.
+        "partial_rotary_factor": math.nextafter(rotated / head_size, 1),
+        "original_max_position_embeddings": int(trained),
+        "rope_scaling": _scaling(keys, _divisors(header, rotated // 2)),
+    }
+
+
+def _scaling(keys: Config, divisors: dict[str, list[float]]) -> Config:
+    kind = keys.get("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn", "longrope"):
+        raise UnsupportedError(f"its RoPE scaling of type {kind!r:.40} is not supported")
+    if kind == ("yarn" if divisors else "longrope"):
+        raise UnsupportedError(
+            f"its {kind} scaling {'with' if divisors else 'without'} stored factors is not supported"
+        )
+    # A factor of 0 stands for none.
+    stated = number(keys, "rope.scaling.factor", keys.get("rope.scale_linear", 0))
+    factor, gain = stated if stated and kind != "none" else 1.0, number(keys, "rope.scaling.attn_factor", 1)
+    if divisors:
+        # Llama 3's scaling is then LongRoPE's, with the same factors for every window.
+        scaled = {name: [each * factor for each in values] for name, values in divisors.items()}
+        return {"rope_type": "longrope", "attention_factor": gain, **scaled}
+    if kind != "yarn":
+        return {"rope_type": "linear", "factor": factor, "attention_factor": gain}
+    return {
+        "rope_type": "yarn",
+        "factor": factor,
+        "attention_factor": gain * (1 + 0.1 * math.log(max(factor, 1))),
+        "beta_fast": number(keys, "rope.scaling.yarn_beta_fast", 32, low=1e-6),
+        "beta_slow": number(keys, "rope.scaling.yarn_beta_slow", 1, low=1e-6),
+    }
+
+
+def _divisors(header: Header, count: int) -> dict[str, list[float]]:
+    stored = [tensor for tensor in ROPE_TENSORS if tensor in header.tensors]
+    if not stored:
+        return {}
+    if _FIXED in stored and len(stored) > 1:
+        raise UnsupportedError("its two kinds of RoPE factors are not supported together")
+    weights, divisors = GgufWeights("the file", header), {}
+    for setting, own in (("short_factor", _SHORT), ("long_factor", _LONG)):
+        tensor = _FIXED if _FIXED in stored else own
+        divisors[setting] = as_float32(weights.tensor(tensor, count)).tolist()
+        if not all(0 < each < math.inf for each in divisors[setting]):
+            raise TokenseamError(f"{tensor} must hold positive numbers: convert or download the model again")
+    return divisors
