@@ -1,10 +1,13 @@
 """The local backends, a row each. Their libraries are imported on use, so the command line's help can read this."""
 
+import os
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from tokenseam.errors import import_extra
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 
 WEIGHTS, IR, GGUF = "a model in transformers' layout", "an OpenVINO IR", "a GGUF model"
 TORCH_EXTRA = ("torch", "transformers", "accelerate")
+_GPU_LIBRARY = re.compile(r"(lib)?ggml-(cann|cuda|hip|kompute|metal|musa|opencl|sycl|vulkan|webgpu)\.")
 
 Loader: TypeAlias = "Callable[..., tuple[Runtime, str, int]]"
 """From (checkpoint, dtype, max_model_len, threads, size_cache) to the runtime, its dtype and its window."""
@@ -37,6 +41,8 @@ class Backend:
     import_loader: Callable[[str, LoadOptions], Loader]
     check_config: "Callable[[Checkpoint, int | None], None]" = lambda checkpoint, max_model_len: None
     """Refuses a model in transformers' layout from its config, without the second that importing the loader takes."""
+    check_header: "Callable[[Checkpoint, int | None], None]" = lambda checkpoint, max_model_len: None
+    """The same for a GGUF model."""
     reason_to_lead: Callable[[], str | None] = lambda: None
     """Why `auto` tries it before the earlier rows on this machine, if it does."""
     quantizes: bool = False
@@ -47,9 +53,9 @@ class Backend:
 
 
 def _native(kind: str, options: LoadOptions) -> Loader:
-    from tokenseam.runtimes.native.loading import load
+    from tokenseam.runtimes.native.loading import load, load_gguf
 
-    return load
+    return load_gguf if kind == GGUF else load
 
 
 def _openvino(kind: str, options: LoadOptions) -> Loader:
@@ -68,7 +74,7 @@ def _torch(kind: str, options: LoadOptions) -> Loader:
 
 
 def _llamacpp(kind: str, options: LoadOptions) -> Loader:
-    import_extra("llama_cpp", "llamacpp", "running a GGUF file")
+    import_extra("llama_cpp", "llamacpp", "the llamacpp backend")
 
     from tokenseam.runtimes.llamacpp.loading import load
 
@@ -79,6 +85,15 @@ def _check_family(checkpoint: "Checkpoint", max_model_len: int | None) -> None:
     from tokenseam.model.architecture import read_architecture
 
     read_architecture(checkpoint, max_model_len)
+
+
+def _check_gguf_family(checkpoint: "Checkpoint", max_model_len: int | None) -> None:
+    from tokenseam.checkpoint.gguf_header import read_gguf
+    from tokenseam.checkpoint.gguf_metadata import require_gguf_file
+    from tokenseam.model.gguf_architecture import read_gguf_architecture
+
+    file = require_gguf_file(checkpoint)
+    read_gguf_architecture(file, read_gguf(checkpoint, file), max_model_len)
 
 
 def _has_amx() -> bool:
@@ -96,9 +111,20 @@ def _torch_has_cuda() -> bool:
     return torch.cuda.is_available()
 
 
+def _llamacpp_has_gpu_library() -> bool:
+    # Its files tell, so a build for the CPU is spared the import.
+    spec = find_spec("llama_cpp")
+    if not spec or not spec.origin:
+        return False
+    folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(spec.origin).with_name("lib"))
+    return any(_GPU_LIBRARY.match(file.name) for file in folder.glob("*ggml-*"))
+
+
 # `auto` tries those that run a format in this order.
 BACKENDS = {
-    "native": Backend((WEIGHTS,), ("llvmlite",), _native, _check_family, quantizes=True, batch_invariant=True),
+    "native": Backend(
+        (WEIGHTS, GGUF), ("llvmlite",), _native, _check_family, _check_gguf_family, quantizes=True, batch_invariant=True
+    ),
     "openvino": Backend(
         (WEIGHTS, IR),
         ("openvino",),
@@ -115,7 +141,13 @@ BACKENDS = {
         uses_gpu=True,
         needs_extra=True,
     ),
-    "llamacpp": Backend((GGUF,), ("llama-cpp-python",), _llamacpp, needs_extra=True),
+    "llamacpp": Backend(
+        (GGUF,),
+        ("llama-cpp-python",),
+        _llamacpp,
+        reason_to_lead=lambda: "it is built for a GPU" if _llamacpp_has_gpu_library() else None,
+        needs_extra=True,
+    ),
 }
 # An evaluation that the first release began goes on with this in place of `auto`, or it would find no stored answer.
 AUTO_BEFORE_NATIVE = "auto before native"

@@ -90,7 +90,7 @@ def choose_format(checkpoint: Checkpoint, backend: str) -> str:
 
 def _load_fastest(auto: str, checkpoint: Checkpoint, kind: str, options: LoadOptions) -> LoadedRuntime:
     order = _able(auto, kind, options)
-    why = "it is the fastest on a CPU" if kind == WEIGHTS else f"it is {kind}"
+    why = "it is the fastest on a CPU" if kind == WEIGHTS or len(order) > 1 else f"it is {kind}"
     for name in order[1:]:
         if reason := BACKENDS[name].reason_to_lead():
             order, why = [name, *(other for other in order if other != name)], reason
@@ -137,6 +137,8 @@ def _load(name: str, checkpoint: Checkpoint, kind: str, options: LoadOptions, re
     backend = BACKENDS[name]
     if kind == WEIGHTS:
         backend.check_config(checkpoint, options.max_model_len)
+    elif kind == GGUF:
+        backend.check_header(checkpoint, options.max_model_len)
     try:
         load = backend.import_loader(kind, options)
     except TokenseamError as error:

@@ -11,9 +11,10 @@ from tokenseam.checkpoint.gguf_header import Header, read_gguf
 from tokenseam.checkpoint.gguf_library import GgufModel
 from tokenseam.checkpoint.gguf_metadata import require_gguf_file
 from tokenseam.checkpoint.window import asked_window, cut_window
-from tokenseam.errors import TokenseamError, UnsupportedError
+from tokenseam.errors import UnsupportedError
+from tokenseam.runtimes.gguf_dtype import choose_cache_type, dtype_name
 from tokenseam.runtimes.interface import Runtime, SizeCache
-from tokenseam.runtimes.llamacpp.context import CACHE_TYPES, MAX_SEQUENCES, Context, Run, is_recurrent
+from tokenseam.runtimes.llamacpp.context import MAX_SEQUENCES, Context, Run, is_recurrent
 from tokenseam.runtimes.llamacpp.runtime import LlamaCppRuntime
 
 # A recurrent state has its full size from the first token. The cache holds one for this many tokens of its capacity.
@@ -31,12 +32,7 @@ def load(
     size_cache: SizeCache,
 ) -> tuple[Runtime, str, int]:
     """The runtime, its dtype and its window."""
-    if dtype not in ("auto", *CACHE_TYPES):
-        raise TokenseamError(
-            f"a GGUF file's weights run as they are, and dtype {dtype!r} is no precision for its cache: "
-            f"use auto, {', '.join(CACHE_TYPES)}, or a file of the type that you want"
-        )
-    cache_type, threads = "float16" if dtype == "auto" else dtype, threads or _count_cores()
+    cache_type, threads = choose_cache_type(dtype), threads or _count_cores()
     file = require_gguf_file(checkpoint)
     header = read_gguf(checkpoint, file)
     model = _open_causal(checkpoint.name, checkpoint.path(file), header)
@@ -52,7 +48,7 @@ def load(
         capacity = min(capacity, short_window)
     context = Context(model, capacity, sequences, cache_type, threads)
     runtime = LlamaCppRuntime(context, capacity, llama_cpp.llama_model_n_params(model.handle))
-    return runtime, _file_type(model) + ("" if dtype == "auto" else f" with a {dtype} cache"), window
+    return runtime, dtype_name(header, dtype), window
 
 
 def _open_causal(name: str, path: Path, header: Header) -> GgufModel:
@@ -94,12 +90,6 @@ def _short_rope_window(header: Header) -> int | None:
     metadata = header.metadata
     family = metadata["general.architecture"]
     return int(metadata.get(f"{family}.rope.scaling.original_context_length", metadata[f"{family}.context_length"]))
-
-
-def _file_type(model: GgufModel) -> str:
-    number = llama_cpp.llama_model_ftype(model.handle) & ~llama_cpp.LLAMA_FTYPE_GUESSED
-    names = (name for name, value in vars(llama_cpp).items() if name.startswith("LLAMA_FTYPE_") and value == number)
-    return next((name.split("_", 3)[3] for name in names), f"GGUF type {number}")
 
 
 def _count_cores() -> int:

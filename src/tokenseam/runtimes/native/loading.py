@@ -1,14 +1,20 @@
 """Loads a checkpoint on the native runtime."""
 
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.gguf_header import read_gguf
+from tokenseam.checkpoint.gguf_metadata import require_gguf_file
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.model.architecture import read_architecture
+from tokenseam.model.gguf_parts import open_gguf_parts
 from tokenseam.model.parts import open_parts
+from tokenseam.runtimes.gguf_dtype import choose_cache_type, dtype_name
 from tokenseam.runtimes.interface import Runtime, SizeCache
 from tokenseam.runtimes.native.compiler import Compiler
 from tokenseam.runtimes.native.kernels.target import Target
 from tokenseam.runtimes.native.processor import default_threads, host_target
 from tokenseam.runtimes.native.runtime import CACHE_FORMATS, NativeRuntime
+
+GGUF_MATRIX_TYPES = frozenset(("F32", "F16", "BF16"))
 
 
 def load(
@@ -23,6 +29,21 @@ def load(
     parts = open_parts(checkpoint, shape, dtype == "bfloat16")
     runtime = NativeRuntime(parts.shape, parts, dtype, Compiler(target), threads or default_threads(), capacity)
     return runtime, dtype, shape.window
+
+
+def load_gguf(
+    checkpoint: Checkpoint, dtype: str, max_model_len: int | None, threads: int | None, size_cache: SizeCache
+) -> tuple[Runtime, str, int]:
+    choose_cache_type(dtype)
+    file = require_gguf_file(checkpoint)
+    header = read_gguf(checkpoint, file)
+    parts = open_gguf_parts(file, header, max_model_len, GGUF_MATRIX_TYPES)
+    capacity = size_cache(parts.shape.window, parts.shape.cached_values * CACHE_FORMATS["float32"].size)
+    if capacity < parts.shape.window:
+        parts = open_gguf_parts(file, header, capacity, GGUF_MATRIX_TYPES)
+    compiler = Compiler(host_target())
+    runtime = NativeRuntime(parts.shape, parts, "float32", compiler, threads or default_threads(), capacity)
+    return runtime, dtype_name(header, dtype), parts.shape.window
 
 
 def choose_dtype(dtype: str, target: Target) -> str:
