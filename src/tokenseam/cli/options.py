@@ -29,7 +29,10 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A Hub id such as owner/name, a model's folder, a GGUF file, an OpenVINO IR folder or a LoRA adapter.",
+        help=(
+            "A Hub id such as owner/name, or owner/name:Q4_K_M for one of its GGUF files. "
+            "Or a model's folder, a GGUF file, an OpenVINO IR folder or a LoRA adapter."
+        ),
         show_default=False,
     ),
 ]
@@ -72,7 +75,9 @@ class ModelOptions:
         model_option("--trust-remote-code", help="Let the torch backend run the Python code among a model's files."),
     ] = False
     max_model_len: Annotated[int | None, model_option(help="The window in tokens.", show_default="the model's")] = None
-    threads: Annotated[int | None, model_option(help="Threads to compute on.", show_default="all cores")] = None
+    threads: Annotated[
+        int | None, model_option(help="Threads to compute on.", show_default="the cores that the process may use")
+    ] = None
     cache_size: Annotated[float | None, model_option(metavar="GIB", help="The most memory for cached tokens.")] = None
     max_num_seqs: Annotated[int, model_option(help="The most sequences in one step, or at each remote backend.")] = 256
 

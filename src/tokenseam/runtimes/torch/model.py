@@ -35,7 +35,7 @@ def choose_dtype(dtype: str, device: torch.device) -> str:
     if dtype == "auto":
         return "bfloat16" if _computes_in_bfloat16(device) else "float32"
     if dtype == "int8":
-        raise UnsupportedError("only the default runtime quantizes to int8")
+        raise UnsupportedError("only native and openvino quantize to int8")
     if dtype not in DTYPES:
         raise TokenseamError(f"there is no dtype {dtype!r}: use auto, {' or '.join(DTYPES)}")
     return dtype
