@@ -81,7 +81,15 @@ def hadamard():
     return np.array([[(-1) ** (row & column).bit_count() for column in range(64)] for row in range(64)], float)
 
 
+def on_levels(groups, scales):
+    """The rounded rows, and how far each value may be off: one on the edge between two levels may go either way."""
+    levels = groups / scales
+    is_tie = np.abs(levels % 1 - 0.5) < 5e-5
+    return ((each * scales).reshape(len(groups), -1) for each in (np.rint(levels), is_tie))
+
+
 def int8_product(x, weights):
+    """The product, and how far ties may move each of its values."""
     x, weights = (np.pad(each, [(0, 0), (0, -each.shape[1] % 64)]).astype(float) for each in (x, weights))
     x, weights = (each.reshape(len(each), -1, 64) @ hadamard() for each in (x, weights))
     # Inputs 0, 1, 4 and 5 of each eight meet in 16 bits, and so do the other four.
@@ -89,28 +97,31 @@ def int8_product(x, weights):
     x_scales = np.maximum(*(side.clip(0).sum((3, 5)).max((2, 3)) for side in (fours, -fours)))[..., None] / 126
     exact = (np.abs(weights).max(2, keepdims=True) / 127).astype(np.float32)
     w_scales = ((exact.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
-    x, weights = np.rint(x / x_scales) * x_scales, np.rint(weights / w_scales) * w_scales
-    return x.reshape(len(x), -1) @ weights.reshape(len(weights), -1).T / 64
+    (x, x_doubt), (weights, w_doubt) = on_levels(x, x_scales), on_levels(weights, w_scales)
+    return x @ weights.T / 64, (x_doubt @ (np.abs(weights) + w_doubt).T + np.abs(x) @ w_doubt.T) / 64
 
 
 def test_int8_products(bench):
     for rows, width, outputs in SIZES:
         x, weights = normal(rows, width), normal(outputs, width, seed=1)
-        ours = bench.multiply("int8", x, weights)
-        # A value on the very edge between two levels may round the other way, which moves its row or its column.
-        differs = np.abs(ours - int8_product(x, weights)) > 1e-4
-        moved_rows, moved_columns = differs.mean(1) > 0.5, differs.mean(0) > 0.5
-        assert not differs[~moved_rows][:, ~moved_columns].any()
-        assert moved_rows.sum() + moved_columns.sum() <= 1 + (rows + outputs) // 100
+        ours, (expected, doubt) = bench.multiply("int8", x, weights), int8_product(x, weights)
+        assert (np.abs(ours - expected) < 1e-4 + doubt).all()
+        # A group that holds one value is all ties, since 126 is shared by four equal levels.
+        assert width % 64 == 1 or (doubt == 0).mean() > 0.8
         assert np.abs(ours - x @ weights.T).max() < 0.1 * math.sqrt(width)
         assert (bench.multiply("int8", x[-1:], weights) == ours[-1:]).all()
 
 
 def test_int8_sums_do_not_overflow_at_the_largest_levels(bench):
-    levels = np.random.default_rng(0).choice([-1, 0, 1], (40, 64))
-    levels[:2] = [[1], [-1]]
-    x = (levels @ hadamard()).astype(np.float32)
-    assert bench.multiply("int8", x, x[:2]) == pytest.approx(int8_product(x, x[:2]), abs=0.01)
+    signs = np.random.default_rng(0).choice([-1, 0, 1], (40, 64))
+    signs[:2] = [[1], [-1]]
+    weights = (signs[:2] @ hadamard()).astype(np.float32)
+    # Four levels of the first sizes round to a sum of 127. Equal sizes are ties, which may reach 128.
+    for sizes in (np.tile([31.6, 31.6, 31.6, 31.6, 31.6, 31.2, 31.6, 31.2], 8) / 32, 1):
+        x = (signs * sizes @ hadamard()).astype(np.float32)
+        expected, doubt = int8_product(x, weights)
+        assert (np.abs(bench.multiply("int8", x, weights) - expected) < 0.01 + doubt).all()
+        assert np.isscalar(sizes) or not doubt[:2].any()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
