@@ -63,9 +63,8 @@ def test_logits_and_scores_in_any_batch_and_at_any_chunking(family, dtype, threa
         for index in draw.sample(range(len(sequences)), draw.randint(1, len(sequences))):
             ids, old = sequences[index], caches[index]
             # A fork from the middle is what the prefix cache, a rewind and a rejected guess all do.
-            start = (
-                draw.randrange(old.length) if old.length == len(ids) or draw.random() < 0.2 < old.length else old.length
-            )
+            goes_back = old.length == len(ids) or (old.length and draw.random() < 0.2)
+            start = draw.randrange(old.length) if goes_back else old.length
             cache = caches[index] = runtime.fork(old, start)
             runtime.release(old)
             if new := ids[start : start + min(draw.choice([1, 1, 2, 7, 13, 40, 300]), budget)]:
@@ -145,7 +144,10 @@ def test_outputs_under_batching_caching_preemption_and_speculation(chat_model, d
 
     tokens_a_gib = batched._pipeline.engine.runtime.capacity / 0.01
     cramped = model(threads=5, cache_size=500 / tokens_a_gib, max_model_len=400)
-    assert facts(cramped.generate(prompts, params)) == expected
+    # The shortest go first, so that more begin than the cache can see to their ends.
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    results = cramped.generate([prompts[index] for index in order], [params[index] for index in order])
+    assert facts(results) == [expected[index] for index in order]
     assert cramped.stats.preemptions
 
     guessing = model(prompt_lookup=None)

@@ -76,10 +76,11 @@ def test_64_threads_give_the_same_answer(folder):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_and_its_parent_both_go_on(folder):
     script = """
+        import psutil
         for uses_model in (True, False):
             if not (child := os.fork()):
                 if uses_model:
-                    print(answer() == expected, len(os.listdir("/proc/self/task")) >= 4 if sys.platform == "linux" else True)
+                    print(answer() == expected, psutil.Process().num_threads() >= 4)
                 sys.exit()
             print(os.waitpid(child, 0)[1], answer() == expected, flush=True)
     """
@@ -89,6 +90,8 @@ def test_a_forked_child_and_its_parent_both_go_on(folder):
 def test_ctrl_c_during_a_step_leaves_the_runtime_sound(folder):
     script = """
         from tokenseam.runtimes.interface import Chunk
+        # A shell's background job starts with Ctrl-C ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         runtime = llm._pipeline.engine.runtime
         for delay in range(1, 100):
             try:
