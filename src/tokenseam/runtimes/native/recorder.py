@@ -47,7 +47,8 @@ class Recorder:
             matrix, bias = pack(source), self._parts.bias(part, layer)
             self._parts.page_out()
             if matrix.has_lost_values:
-                raise TokenseamError(f"the {part} weights of layer {layer} hold NaN or infinity: save the model again")
+                place = "" if layer is None else f" of layer {layer}"
+                raise TokenseamError(f"the {part} weights{place} hold NaN or infinity: save the model again")
             results.append(out := program.tensor(part, x.batch, matrix.outputs))
             no_bias = np.zeros(out.width, np.float32)
             if update:
