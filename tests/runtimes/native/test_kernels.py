@@ -4,6 +4,7 @@ It needs neither torch nor a model, so it also runs under an emulator.
 """
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -220,7 +221,7 @@ class Attending:
 
     def run(self, *cuts):
         results = []
-        for start, end in zip(cuts, cuts[1:], strict=False):
+        for start, end in pairwise(cuts):
             for tensor, values in zip(self.tensors, self.inputs, strict=True):
                 tensor.values[: end - start] = values[start:end]
             self.attention.plan([Extension(self.pages, start, end - start)])
