@@ -60,6 +60,21 @@ def test_a_config_that_does_not_fit(folder, backend, changes, message):
     assert message in refusal(folder, backend=backend)
 
 
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"num_key_value_heads": 3}, "its 4 heads are no multiple of its 3 key-value heads"),
+        ({"num_key_value_heads": 8}, "its 4 heads are no multiple of its 8 key-value heads"),
+        ({"head_dim": 15}, "RoPE turns 15 of a head's 15 values"),
+        ({"partial_rotary_factor": 0.45}, "RoPE turns 7 of a head's 16 values"),
+        ({"partial_rotary_factor": 1.5}, "RoPE turns 24 of a head's 16 values"),
+        ({"partial_rotary_factor": 0}, "RoPE turns 0 of a head's 16 values"),
+    ],
+)
+def test_heads_that_cannot_be_grouped_or_rotated_though_the_weights_fit(tmp_path, backend, config, message):
+    assert message in refusal(write_tiny_llama(tmp_path, 100, **config), backend=backend)
+
+
 @pytest.mark.parametrize("kept_bytes", [0, 5, 500, -1])
 def test_truncated_weights(folder, backend, kept_bytes):
     path = folder / "model.safetensors"

@@ -92,6 +92,9 @@ def _architecture(stated: Config, max_model_len: int | None) -> Architecture:
     window = asked_window(max_model_len, trained_window) or trained_window
     hidden_size, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
     head_size = size(config, "head_dim", hidden_size // heads)
+    kv_heads = size(config, "num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise TokenseamError(f"its {heads} heads are no multiple of its {kv_heads} key-value heads: restore the file")
     return Architecture(
         family=family,
         vocab_size=size(config, "vocab_size"),
@@ -110,7 +113,7 @@ def _architecture(stated: Config, max_model_len: int | None) -> Architecture:
         hidden_size=hidden_size,
         mlp_size=size(config, "intermediate_size", 4 * hidden_size),
         heads=heads,
-        kv_heads=size(config, "num_key_value_heads", heads),
+        kv_heads=kv_heads,
         head_size=head_size,
         norm_epsilon=number(config, "rms_norm_eps", 1e-6),
         attention_scale=number(config, "query_pre_attn_scalar", head_size, low=1) ** -0.5,

@@ -28,6 +28,8 @@ def read_rope(config: dict[str, Any], layer_type: str, head_size: int, window: i
     """`window` is the longest sequence that will run. Cached keys are already rotated, so it settles LongRoPE."""
     rope = _settings(config, layer_type)
     rotated = int(head_size * number(rope, "partial_rotary_factor", 1))
+    if rotated % 2 or not 0 < rotated <= head_size:
+        raise UnsupportedError(f"its RoPE turns {rotated} of a head's {head_size} values, which is not supported")
     theta = number(rope, "rope_theta", 10_000, low=1.001)
     frequencies = theta ** (-np.arange(0, rotated, 2) / rotated)
     kind = rope.get("rope_type") or rope.get("type") or "default"
