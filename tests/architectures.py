@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of the default runtime's families, and their logits here and in transformers."""
+"""Tiny random checkpoints of the families in `FAMILIES`, and their logits here and in transformers."""
 
 import json
 

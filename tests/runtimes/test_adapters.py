@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import peft
@@ -10,8 +12,9 @@ import torch
 import transformers
 from architectures import assert_close, edit_config, expected_logits, load, our_logits, save_random
 from byte_model import TEMPLATE, write_byte_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from serving import serve_pipeline
+from targets import HOST
 
 from tokenseam import LLM, Codec, TokenseamError
 from tokenseam.checkpoint.weights import as_bfloat16
@@ -51,6 +54,11 @@ def edit_adapter(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.fixture(params=["native", "openvino"])
+def backend(request):
+    return request.param
+
+
 @pytest.fixture
 def adapter(tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(write_byte_model(tmp_path / "base"))
@@ -58,7 +66,19 @@ def adapter(tmp_path):
     return tmp_path / "adapter"
 
 
-@pytest.mark.parametrize("backend", ["openvino", "torch"])
+@pytest.fixture(scope="module")
+def large_adapter(tmp_path_factory):
+    """On 60 MiB of bfloat16 weights, which stand out from a process's other memory."""
+    folder = tmp_path_factory.mktemp("large")
+    base = write_byte_model(folder / "base", hidden_size=512, intermediate_size=1024, num_hidden_layers=13)
+    weights = load_file(base / "model.safetensors")
+    save_file({name: tensor.bfloat16() for name, tensor in weights.items()}, base / "other")
+    (base / "other").replace(base / "model.safetensors")
+    save_adapter(transformers.AutoModelForCausalLM.from_pretrained(base), folder / "adapter", **LINEAR)
+    return folder / "adapter"
+
+
+@pytest.mark.parametrize("backend", ["native", "openvino", "torch"])
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_logits_equal_pefts(tmp_path, name, backend):
     family, options = ADAPTERS[name]
@@ -69,7 +89,7 @@ def test_logits_equal_pefts(tmp_path, name, backend):
     assert_close(our_logits(load(tmp_path / "adapter", backend=backend)), expected)
 
 
-@pytest.mark.parametrize("backend", ["openvino", "torch"])
+@pytest.mark.parametrize("backend", ["native", "openvino", "torch"])
 def test_added_tokens(tmp_path, backend):
     base = save_random(tmp_path / "base", "llama")
     base.resize_token_embeddings(100, mean_resizing=False)
@@ -78,18 +98,46 @@ def test_added_tokens(tmp_path, backend):
     assert_close(our_logits(load(tmp_path / "adapter", backend=backend), ids), expected_logits(tuned, ids))
 
 
-def test_a_pickled_adapter(adapter):
-    expected = our_logits(load(adapter))
+def test_a_pickled_adapter(adapter, backend):
+    expected = our_logits(load(adapter, backend=backend))
     torch.save(load_file(adapter / "adapter_model.safetensors"), adapter / "adapter_model.bin")
     (adapter / "adapter_model.safetensors").unlink()
-    assert_close(our_logits(load(adapter)), expected)
+    assert_close(our_logits(load(adapter, backend=backend)), expected)
 
 
-def test_int8_is_made_from_the_merged_weights(adapter):
-    tuned, base = our_logits(load(adapter)), our_logits(load(adapter.with_name("base"), dtype="int8"))
+def test_int8_is_made_from_the_merged_weights(adapter, backend):
+    tuned = our_logits(load(adapter, backend=backend))
+    base = our_logits(load(adapter.with_name("base"), backend=backend, dtype="int8"))
     for _ in ("made", "read back"):
-        ours = our_logits(load(adapter, dtype="int8"))
+        ours = our_logits(load(adapter, backend=backend, dtype="int8"))
         assert np.abs(ours - tuned).mean() < np.abs(base - tuned).mean() / 5
+
+
+GROWTH = """
+import sys, psutil
+from tokenseam import LLM
+
+def memory_after_loading(model):
+    (llm := LLM(model, "native", sys.argv[1], cache_size=0.01)).score([([1], [2])])
+    kept.append(llm)
+    return psutil.Process().memory_info().rss
+
+kept = []
+print(*map(memory_after_loading, sys.argv[2:]))
+"""
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_native_keeps_no_second_copy_of_the_weights(adapter, large_adapter, dtype):
+    if dtype == "bfloat16" and not HOST.has_bfloat16:
+        pytest.skip("this processor has no bfloat16 arithmetic")
+    # In a new process, whose memory holds nothing that was freed. The small adapter pays for imports and kernels.
+    base = large_adapter.with_name("base")
+    said = subprocess.check_output([sys.executable, "-c", GROWTH, dtype, adapter, base, large_adapter])
+    plain, tuned = np.diff([int(each) for each in said.split()])
+    weights = (base / "model.safetensors").stat().st_size / (2 if dtype == "int8" else 1)
+    assert plain > 0.9 * weights
+    assert tuned < plain + weights / 2
 
 
 def test_merged_weights_are_rounded_to_bfloat16_as_torch_rounds():
@@ -97,7 +145,7 @@ def test_merged_weights_are_rounded_to_bfloat16_as_torch_rounds():
     assert (as_bfloat16(values) == torch.tensor(values).bfloat16().view(torch.uint16).numpy()).all()
 
 
-def test_the_adapters_tokenizer_and_stop_ids_outrank_the_bases(adapter):
+def test_the_adapters_tokenizer_and_stop_ids_outrank_the_bases(adapter, backend):
     base = adapter.with_name("base")
     (base / "chat_template.jinja").write_text("base")
     assert Codec.load(adapter).chat_template == "base"
@@ -105,8 +153,8 @@ def test_the_adapters_tokenizer_and_stop_ids_outrank_the_bases(adapter):
         shutil.copy(base / file, adapter)
     (adapter / "generation_config.json").write_text('{"eos_token_id": 10}')
     (adapter / "config.json").write_text('{"quantization_config": {"load_in_4bit": true}}')
-    llm = LLM(adapter, cache_size=0.01)
-    assert (llm.codec.chat_template, llm.backend) == (TEMPLATE, "openvino")
+    llm = LLM(adapter, backend, cache_size=0.01)
+    assert (llm.codec.chat_template, llm.backend) == (TEMPLATE, backend)
     assert 10 in llm.codec.stop_token_ids
 
 
@@ -123,13 +171,13 @@ def test_the_adapters_tokenizer_and_stop_ids_outrank_the_bases(adapter):
         ({"alpha_pattern": {"(": 2}}, "alpha_pattern"),
     ],
 )
-def test_an_adapter_that_cannot_be_merged(adapter, changes, message):
+def test_an_adapter_that_cannot_be_merged(adapter, backend, changes, message):
     edit_adapter(adapter, **changes)
     with pytest.raises(TokenseamError, match=message):
-        load(adapter)
+        load(adapter, backend=backend)
 
 
-@pytest.mark.parametrize("backend", ["openvino", "torch"])
+@pytest.mark.parametrize("backend", ["native", "openvino", "torch"])
 @pytest.mark.parametrize(
     ("other", "message"),
     [({"num_hidden_layers": 1}, r"changes layers\.1\..* which the base lacks"), ({"intermediate_size": 32}, "factors")],
@@ -140,24 +188,24 @@ def test_the_wrong_base(adapter, backend, other, message):
         load(adapter, backend=backend)
 
 
-def test_an_adapter_beside_whole_weights_is_not_applied_twice(adapter):
+def test_an_adapter_beside_whole_weights_is_not_applied_twice(adapter, backend):
     shutil.copy(adapter.with_name("base") / "model.safetensors", adapter)
     with pytest.raises(TokenseamError, match="merged in already"):
-        load(adapter)
+        load(adapter, backend=backend)
 
 
-def test_a_quantized_base_is_refused_before_it_loads(adapter):
+def test_a_quantized_base_is_refused_before_it_loads(adapter, backend):
     edit_config(adapter.with_name("base"), quantization_config={"quant_method": "bitsandbytes"})
     with pytest.raises(TokenseamError, match="16-bit original"):
-        load(adapter)
+        load(adapter, backend=backend)
 
 
-def test_dora_on_an_embedding_is_refused_by_name(tmp_path):
+def test_dora_on_an_embedding_is_refused_by_name(tmp_path, backend):
     save_adapter(
         save_random(tmp_path / "base", "qwen3"), tmp_path / "dora", target_modules=["embed_tokens"], use_dora=True
     )
     with pytest.raises(TokenseamError, match="DoRA on an embedding"):
-        load(tmp_path / "dora")
+        load(tmp_path / "dora", backend=backend)
 
 
 def test_a_server_of_the_base_is_not_taken_for_the_adapter(adapter):

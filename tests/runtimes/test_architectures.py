@@ -21,36 +21,43 @@ from safetensors.torch import load_file, save_file
 from tokenseam import TokenseamError
 
 
+@pytest.fixture(params=["native", "openvino"])
+def backend(request):
+    return request.param
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_equal_transformers(tmp_path, name):
+def test_logits_equal_transformers(tmp_path, backend, name):
     model = save_random(tmp_path, name)
-    assert_close(our_logits(load(tmp_path)), expected_logits(model))
+    assert_close(our_logits(load(tmp_path, backend=backend)), expected_logits(model))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sharded_16_bit_weights(tmp_path, dtype):
+def test_sharded_16_bit_weights(tmp_path, backend, dtype):
     model = save_random(tmp_path, "phi3", dtype, save={"max_shard_size": "40KB"})
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    assert_close(our_logits(load(tmp_path)), expected_logits(model))
+    assert_close(our_logits(load(tmp_path, backend=backend)), expected_logits(model))
 
 
-def test_longrope_takes_its_short_factors_in_a_short_window(tmp_path):
+def test_longrope_takes_its_short_factors_in_a_short_window(tmp_path, backend):
     model = save_random(tmp_path, "phi3 with longrope")
-    assert_close(our_logits(load(tmp_path, max_model_len=32), IDS[:32]), expected_logits(model, IDS[:32]))
+    assert_close(
+        our_logits(load(tmp_path, backend=backend, max_model_len=32), IDS[:32]), expected_logits(model, IDS[:32])
+    )
 
 
-def test_gemma3_as_published_with_an_old_config_and_an_image_encoder(tmp_path):
+def test_gemma3_as_published_with_an_old_config_and_an_image_encoder(tmp_path, backend):
     model = save_random(tmp_path, "gemma3")
     old = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": SHAPE | GEMMA | old}))
     tensors = {f"language_model.{name}": value for name, value in load_file(tmp_path / "model.safetensors").items()}
     save_file(tensors | {"vision_tower.patches.weight": torch.ones(2)}, tmp_path / "other")
     (tmp_path / "other").replace(tmp_path / "model.safetensors")
-    assert_close(our_logits(load(tmp_path)), expected_logits(model))
+    assert_close(our_logits(load(tmp_path, backend=backend)), expected_logits(model))
 
 
 @pytest.mark.parametrize(("vocab_size", "normalized"), [(64_000, False), (125_696, True)])
-def test_baichuan_equals_a_llama_with_the_same_weights(tmp_path, vocab_size, normalized):
+def test_baichuan_equals_a_llama_with_the_same_weights(tmp_path, backend, vocab_size, normalized):
     model = save_random(tmp_path, "llama", vocab_size=vocab_size, num_key_value_heads=4, tie_word_embeddings=False)
     tensors = {name: value.clone() for name, value in model.state_dict().items()}
     for layer in range(2):
@@ -62,27 +69,27 @@ def test_baichuan_equals_a_llama_with_the_same_weights(tmp_path, vocab_size, nor
     save_file(tensors, tmp_path / "other")
     (tmp_path / "other").replace(tmp_path / "model.safetensors")
     edit_config(tmp_path, model_type="baichuan")
-    assert_close(our_logits(load(tmp_path), IDS[:52]), expected)
+    assert_close(our_logits(load(tmp_path, backend=backend), IDS[:52]), expected)
 
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
-    assert_close(our_logits(load(tmp_path, backend="openvino"), IDS[:52]), expected)
+    assert_close(our_logits(load(tmp_path, backend=backend), IDS[:52]), expected)
 
     edit_config(tmp_path, drop=["max_position_embeddings"], model_max_length=4096)
     with pytest.raises(TokenseamError, match="ALiBi"):
-        load(tmp_path, backend="openvino")
+        load(tmp_path, backend=backend)
 
 
 @pytest.mark.parametrize("is_archive", [True, False])
-def test_pickled_bfloat16_weights(tmp_path, is_archive):
+def test_pickled_bfloat16_weights(tmp_path, backend, is_archive):
     model = save_random(tmp_path, "gpt2", torch.bfloat16)
     tensors = load_file(tmp_path / "model.safetensors")
     torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=is_archive)
     (tmp_path / "model.safetensors").unlink()
-    assert_close(our_logits(load(tmp_path, backend="openvino")), expected_logits(model))
+    assert_close(our_logits(load(tmp_path, backend=backend)), expected_logits(model))
 
 
-def test_a_pickle_cannot_run_code(tmp_path):
+def test_a_pickle_cannot_run_code(tmp_path, backend):
     class Toucher:
         def __reduce__(self):
             return (tmp_path / "ran").touch, ()
@@ -91,5 +98,5 @@ def test_a_pickle_cannot_run_code(tmp_path):
     (tmp_path / "model.safetensors").unlink()
     torch.save({"weight": Toucher()}, tmp_path / "pytorch_model.bin")
     with pytest.raises(TokenseamError, match="holds more than tensors"):
-        load(tmp_path, backend="openvino")
+        load(tmp_path, backend=backend)
     assert not (tmp_path / "ran").exists()

@@ -35,6 +35,11 @@ class Backend(NamedTuple):
 
 
 @contextmanager
+def on_native(folder):
+    yield LLM(folder, "native", **OPTIONS)
+
+
+@contextmanager
 def on_openvino(folder):
     yield LLM(folder, "openvino", **OPTIONS)
 
@@ -70,6 +75,7 @@ def on_torch(device):
 
 
 BACKENDS = {
+    "native": Backend(on_native),
     "openvino": Backend(on_openvino),
     "openvino, IR": Backend(as_an_ir),
     "torch": Backend(on_torch("cpu")),

@@ -61,10 +61,10 @@ from tokenseam.runtimes.openvino import huge_pages, runtime
 threads, collapse = [], huge_pages.collapse_in_background
 huge_pages.collapse_in_background = lambda spans: threads.append(collapse(spans))
 runtime.STEPS_BEFORE_HUGE_PAGES = 2
-moving = our_logits(load(sys.argv[1]))
+moving = our_logits(load(sys.argv[1], backend="openvino"))
 assert threads
 runtime.STEPS_BEFORE_HUGE_PAGES = 10**6
-assert (moving == our_logits(load(sys.argv[1]))).all()
+assert (moving == our_logits(load(sys.argv[1], backend="openvino"))).all()
 """
 
 

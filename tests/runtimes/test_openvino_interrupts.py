@@ -36,7 +36,7 @@ def logits(runtime, ids):
 
 @pytest.mark.parametrize("method", ["set_tensor", "start_async"])
 def test_the_next_step_is_right(tmp_path, method):
-    runtime = load(write_tiny_llama(tmp_path, 100))
+    runtime = load(write_tiny_llama(tmp_path, 100), backend="openvino")
     expected = logits(runtime, [1, 2, 3])
     runtime._request = Interrupting(runtime._request, method)
     with pytest.raises(KeyboardInterrupt):
