@@ -78,12 +78,12 @@ class Adapter:
         stored = self._whole.get(_plain(name))
         return self.weights.tensor(stored, *shape) if stored else None
 
-    def merge(self, name: str, matrix: NDArray[Any], rows: slice, height: int) -> NDArray[Any]:
+    def merge(self, name: str, matrix: NDArray[Any], rows: slice | NDArray[np.intp], height: int) -> NDArray[Any]:
         """`matrix` is these rows of [height, inputs]. It comes back in float32 if the adapter changes it."""
         update = self.update(name, matrix, rows, height)
         return update.merged_into(matrix) if update else matrix
 
-    def update(self, name: str, matrix: NDArray[Any], rows: slice, height: int) -> LowRankUpdate | None:
+    def update(self, name: str, matrix: NDArray[Any], rows: slice | NDArray[np.intp], height: int) -> LowRankUpdate | None:
         """What `merge` would add."""
         stored = self._factors.get(_plain(name))
         if not stored:

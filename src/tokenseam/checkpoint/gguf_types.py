@@ -50,7 +50,10 @@ TENSOR_TYPES = {
 }
 """By their number in a file. Q8_1 and Q8_K hold only intermediate results, and no converter writes them."""
 
-_BY_NAME = {kind.name: kind for kind in TENSOR_TYPES.values()}
+MXFP4_IN_PAIRS = TensorType("MXFP4 in pairs", 32, 17)
+"""As safetensors hold it, where neighbours share a byte."""
+
+_BY_NAME = {kind.name: kind for kind in (*TENSOR_TYPES.values(), MXFP4_IN_PAIRS)}
 
 
 def block_dtype(name: str) -> np.dtype[Any]:

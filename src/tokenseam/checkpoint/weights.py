@@ -52,9 +52,11 @@ class Weights:
         for path in paths:
             self._stored |= _read(path)
         self.names: Collection[str] = self._stored.keys()
+        self._files = {stored.buffer for stored in self._stored.values() if isinstance(stored.buffer, mmap.mmap)}
 
-    def tensor(self, name: str, *shape: int) -> NDArray[Any]:
+    def tensor(self, name: str, *shape: int, types: dict[str, Any] | None = None) -> NDArray[Any]:
         """The named tensor, which must have the shape, if one is given. uint16 stands for bfloat16."""
+        types = types or self._types
         if name not in self._stored:
             raise TokenseamError(f"the weights of {self.model} lack {name}: export or download the model again")
         stored = self._stored[name]
@@ -63,13 +65,13 @@ class Weights:
                 f"{name} in {self.model} has shape {list(stored.shape)}, but config.json implies {list(shape)}: "
                 "use the config that was saved with these weights"
             )
-        if stored.dtype not in self._types:
+        if stored.dtype not in types:
             raise TokenseamError(f"{name} in {self.model} is stored as {stored.dtype}: use 16- or 32-bit weights")
-        return np.ndarray(stored.shape, self._types[stored.dtype], stored.buffer, stored.offset)
+        return np.ndarray(stored.shape, types[stored.dtype], stored.buffer, stored.offset)
 
     def page_out(self) -> None:
         """Give back the memory of the pages read so far. Those that are needed again come back from the file."""
-        page_out({stored.buffer for stored in self._stored.values() if isinstance(stored.buffer, mmap.mmap)})
+        page_out(self._files)
 
 
 def page_out(files: Iterable[mmap.mmap]) -> None:

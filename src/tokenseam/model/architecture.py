@@ -1,48 +1,35 @@
 """The shape of a model, from its config.json. A feature that the runtime lacks is refused, never ignored."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.settings import number, size, text_settings
 from tokenseam.checkpoint.window import asked_window
 from tokenseam.errors import TokenseamError, UnsupportedError
-from tokenseam.model.families import FAMILIES, Config, Family
-from tokenseam.model.rope import Rope, read_rope
+from tokenseam.model.families import FAMILIES, WRAPPERS
+from tokenseam.model.family import Config, Family
+from tokenseam.model.layer_settings import read_layers
+from tokenseam.model.layers import Attention, DenseMlp, Experts, Layer, Recurrence, Shapes, ShortConvolution, is_matrix
 
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "erf", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
-# Settings that change a model's arithmetic in a way that is not implemented, each with the value that turns it off.
+# What every family reads. Any other setting counts only in a family that has a default for it, as in transformers.
+_COMMON = (
+    *("vocab_size", "max_position_embeddings", "num_hidden_layers", "hidden_size", "intermediate_size", "hidden_act"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings"),
+    *("rope_theta", "rope_scaling", "rope_parameters", "original_max_position_embeddings", "partial_rotary_factor"),
+)
+# Settings that change a model's arithmetic in a way that is not implemented, each with the values that turn it off.
 _MUST_BE_OFF = {
-    "quantization_config": None,
-    "use_bidirectional_attention": False,
-    "add_cross_attention": False,
-    "scale_attn_by_inverse_layer_idx": False,
-    "scale_attn_weights": True,
+    "use_bidirectional_attention": (False, "vision"),
+    "add_cross_attention": (False,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "scale_attn_weights": (True,),
 }
 
 
-@dataclass(frozen=True)
-class Attention:
-    sliding_window: int
-    """0 where the layer sees everything."""
-    rope: Rope | None
-
-
-@dataclass(frozen=True)
-class DenseMlp:
-    activation: str
-    """silu, or GELU by erf or by tanh."""
-    is_gated: bool
-
-
-@dataclass(frozen=True)
-class Layer:
-    mixer: Attention
-    """What lets a token see the ones before it."""
-    mlp: DenseMlp
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     family: Family
     vocab_size: int
@@ -50,108 +37,117 @@ class Architecture:
     window: int
     """The longest sequence that this shape may run."""
     layers: tuple[Layer, ...]
+    spare_layers: int
+    """Those after the others in the file, which guess further tokens and are not run."""
     hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
     norm_epsilon: float
-    attention_scale: float
-    attention_cap: float
+    embedding_scale: float
+    residual_scale: float
+    logit_scale: float
     logit_cap: float
     tied_head: bool
     normalized_head: bool
 
+    def shapes(self, layer: int | None) -> Shapes:
+        """The parts of a layer, or of the model outside its layers."""
+        return self._shapes[layer]
+
+    @cached_property
+    def _shapes(self) -> dict[int | None, Shapes]:
+        hidden, table = self.hidden_size, (self.vocab_size, self.hidden_size)
+        outside: Shapes = {"embedding": table, "positions": (self.trained_window, hidden), "final_norm": (hidden,)}
+        if inputs := sum(layer.input_size for layer in self.layers):
+            outside |= {"layer_embedding": (self.vocab_size, inputs), "layer_projection": (inputs, hidden)}
+            outside["layer_projection_norm"] = (self.layers[0].input_size,)
+        possible = [*((index, layer.shapes(hidden)) for index, layer in enumerate(self.layers)), (None, outside)]
+        shapes = {at: {part: each[part] for part in self.family.parts if part in each} for at, each in possible}
+        shapes[None]["head"] = table
+        return shapes
+
+    @cached_property
+    def attention_layers(self) -> dict[int, Attention]:
+        return {index: layer.mixer for index, layer in enumerate(self.layers) if isinstance(layer.mixer, Attention)}
+
     @property
     def cached_values(self) -> int:
         """For each token."""
-        return 2 * len(self.layers) * self.kv_heads * self.head_size
+        own = (each for each in self.attention_layers.values() if each.borrows_from is None)
+        return sum(2 * each.kv_heads * each.head_size for each in own)
+
+    @property
+    def state_values(self) -> int:
+        """For each sequence."""
+        mixers = (layer.mixer for layer in self.layers)
+        return sum(each.state_values for each in mixers if isinstance(each, Recurrence | ShortConvolution))
 
     @property
     def parameters(self) -> int:
-        """The weights that a token is multiplied by, if the MLP is gated."""
-        layer_width = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.mlp_size
-        return self.hidden_size * (len(self.layers) * layer_width + self.vocab_size)
+        """The weights that a token is multiplied by."""
+        count = 0
+        for index, shapes in self._shapes.items():
+            mlp = None if index is None else self.layers[index].mlp
+            for part, shape in shapes.items():
+                copies = mlp.chosen if isinstance(mlp, Experts) and len(shape) == 3 else 1
+                count += copies * math.prod(shape[-2:]) * is_matrix(part, shape)
+        return count
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all layers are the same ordinary attention, apart from windows and RoPE, and a dense MLP."""
+        mixers = {replace(each, sliding_window=0, rope=None) for each in self.attention_layers.values()}
+        return (
+            len(mixers) == 1
+            and all(isinstance(each.mixer, Attention) and isinstance(each.mlp, DenseMlp) for each in self.layers)
+            and not self.family.parts.keys() & {"sinks", "query_gate", "layer_scale"}
+        )
 
 
 def read_architecture(checkpoint: Checkpoint, max_model_len: int | None = None) -> Architecture:
     checkpoint.path("config.json")
-    config = checkpoint.config("config.json")
+    stated = checkpoint.config("config.json")
     try:
-        return _architecture(config, max_model_len)
+        settings = text_settings(stated)
+        kind = (settings if stated.get("model_type") in WRAPPERS else stated).get("model_type")
+        if (family := FAMILIES.get(str(kind))) is None:
+            raise UnsupportedError(f"its architecture {kind!r} is none of {', '.join(FAMILIES)}")
+        return architecture_of(family, _known_settings(settings, family), max_model_len)
     except TokenseamError as error:
         raise type(error)(f"config.json of {checkpoint.name}: {error}") from error
 
 
-def _architecture(stated: Config, max_model_len: int | None) -> Architecture:
-    family = FAMILIES.get(str(stated.get("model_type")))
-    if family is None:
-        raise UnsupportedError(f"its architecture {stated.get('model_type')!r} is none of {', '.join(FAMILIES)}")
-    return architecture_of(family, stated, max_model_len)
-
-
-def architecture_of(family: Family, stated: Config, max_model_len: int | None) -> Architecture:
-    config = _complete(stated, family)
+def architecture_of(family: Family, settings: Config, max_model_len: int | None) -> Architecture:
+    """The settings go by our names."""
+    config = {"hidden_act": "silu", "rotates_part": "partial_rotary_factor" in family.defaults}
+    config = config | family.defaults | settings
+    config |= family.derived(config)
     trained_window = size(config, "max_position_embeddings")
     window = asked_window(max_model_len, trained_window) or trained_window
-    hidden_size, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
-    head_size = size(config, "head_dim", hidden_size // heads)
-    kv_heads = size(config, "num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise TokenseamError(f"its {heads} heads are no multiple of its {kv_heads} key-value heads: restore the file")
     return Architecture(
         family=family,
         vocab_size=size(config, "vocab_size"),
         trained_window=trained_window,
         window=window,
-        layers=tuple(
-            Layer(
-                Attention(
-                    size(config, "sliding_window") if kind == "sliding_attention" else 0,
-                    None if "positions" in family.parts else read_rope(config, kind, head_size, window),
-                ),
-                DenseMlp(_ACTIVATIONS[config["hidden_act"]], "gate" in family.parts),
-            )
-            for kind in _layer_types(config, family)
-        ),
-        hidden_size=hidden_size,
-        mlp_size=size(config, "intermediate_size", 4 * hidden_size),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
+        hidden_size=size(config, "hidden_size"),
+        layers=read_layers(config, family, window),
+        spare_layers=int(number(config, "num_nextn_predict_layers", 0, Integral)),
         norm_epsilon=number(config, "rms_norm_eps", 1e-6),
-        attention_scale=number(config, "query_pre_attn_scalar", head_size, low=1) ** -0.5,
-        attention_cap=number(config, "attn_logit_softcapping", 0),
+        embedding_scale=number(config, "embedding_multiplier", 1),
+        residual_scale=number(config, "residual_multiplier", 1),
+        logit_scale=1 / number(config, "logits_scaling", 1, low=1e-6),
         logit_cap=number(config, "final_logit_softcapping", 0),
         tied_head=bool(config.get("tie_word_embeddings")),
-        normalized_head=family.normalized_head(config),
+        normalized_head=bool(config.get("normalized_head")),
     )
 
 
-def _complete(stated: Config, family: Family) -> Config:
-    """The text model's config under Llama's names, with nothing left to defaults."""
-    stated = text_settings(stated)
-    ours = {name: value for name, value in stated.items() if name not in family.config_names}
-    ours |= {name: stated[theirs] for name, theirs in family.config_names.items() if theirs in stated}
-    config = {"hidden_act": "silu"} | family.defaults | ours
+def _known_settings(stated: Config, family: Family) -> Config:
+    """Those that the family reads, under our names."""
     for name, off in _MUST_BE_OFF.items():
-        if config.get(name) not in (None, off):
+        if stated.get(name) not in (None, *off):
             raise UnsupportedError(f"its {name} is not supported")
-    if str(config["hidden_act"]) not in _ACTIVATIONS:
-        raise UnsupportedError(f"its activation {config['hidden_act']!r} is not supported")
-    if family.uses_alibi(config):
-        raise UnsupportedError("it uses ALiBi, which is not supported")
-    return config
-
-
-def _layer_types(config: Config, family: Family) -> list[str]:
-    count = int(number(config, "num_hidden_layers", None, Integral, 1))
-    kinds = config.get("layer_types") or [
-        "sliding_attention" if config.get("sliding_window") and family.slides(config, layer) else "full_attention"
-        for layer in range(count)
-    ]
-    if not isinstance(kinds, list) or len(kinds) != count:
-        raise TokenseamError(f"layer_types must list {count} layers: restore the file")
-    if other := [kind for kind in kinds if kind not in ("sliding_attention", "full_attention")]:
-        raise UnsupportedError(f"its layers of type {other[0]!r} are not supported")
-    return kinds
+    quantization = stated.get("quantization_config")
+    if quantization is not None and not (isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"):
+        raise UnsupportedError("its quantization_config is not supported")
+    ours = {name: value for name, value in stated.items() if name not in family.config_names}
+    ours |= {name: stated[theirs] for theirs, name in family.config_names.items() if theirs in stated}
+    return {name: value for name, value in ours.items() if name in _COMMON or name in family.defaults}

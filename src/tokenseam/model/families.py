@@ -1,176 +1,300 @@
 """How each supported family of models differs from Llama. A new family is one more row of FAMILIES."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
-from tokenseam.checkpoint.adapter import HEAD
+from tokenseam.checkpoint.settings import number
+from tokenseam.model import family_rules as rules
+from tokenseam.model import part_names as names
+from tokenseam.model.family import Config, Family, InGguf, Names
 
-Config = dict[str, Any]
+WRAPPERS = ("mistral3", "lfm2_vl")
+"""Models with an image encoder whose `text_config` names the family."""
 
-# Each part of a model, and the name of its tensors. A family has exactly the parts that it names, and parts that
-# share a name are stacked in one tensor, in this order. `{}` is the layer's number.
-_LLAMA = {
-    "embedding": "embed_tokens",
-    "attention_norm": "layers.{}.input_layernorm",
-    "query": "layers.{}.self_attn.q_proj",
-    "key": "layers.{}.self_attn.k_proj",
-    "value": "layers.{}.self_attn.v_proj",
-    "mix": "layers.{}.self_attn.o_proj",
-    "mlp_norm": "layers.{}.post_attention_layernorm",
-    "gate": "layers.{}.mlp.gate_proj",
-    "up": "layers.{}.mlp.up_proj",
-    "down": "layers.{}.mlp.down_proj",
-    "final_norm": "norm",
-}
-_QK_NORMS = {"query_norm": "layers.{}.self_attn.q_norm", "key_norm": "layers.{}.self_attn.k_norm"}
-_OUTPUT_NORMS = {
-    "mix_norm": "layers.{}.post_attention_layernorm",
-    "mlp_norm": "layers.{}.pre_feedforward_layernorm",
-    "down_norm": "layers.{}.post_feedforward_layernorm",
-}
-_QKV = ("query", "key", "value")
-_GPT2 = {
-    "embedding": "wte",
-    "positions": "wpe",
-    "attention_norm": "h.{}.ln_1",
-    **dict.fromkeys(_QKV, "h.{}.attn.c_attn"),
-    "mix": "h.{}.attn.c_proj",
-    "mlp_norm": "h.{}.ln_2",
-    "up": "h.{}.mlp.c_fc",
-    "down": "h.{}.mlp.c_proj",
-    "final_norm": "ln_f",
-}
-
-
-@dataclass(frozen=True)
-class InGguf:
-    """How llama.cpp's converter writes a family."""
-
-    architecture: str
-    interleaved: bool = False
-    keys: tuple[str, ...] = ()
-    """The keys of its metadata that only some families have."""
-    implied: Callable[[Config], Config] = lambda config: {}
-    """What llama.cpp assumes where the metadata is silent."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Family:
-    gguf: InGguf | None = None
-    parts: Mapping[str, str] = field(default_factory=lambda: _LLAMA)
-    prefixes: tuple[str, ...] = ("model.",)
-    """What may stand before every name in `parts`."""
-    head_names: tuple[str, ...] = (HEAD, f"language_model.{HEAD}")
-    defaults: Config = field(default_factory=dict)
-    """What transformers assumes where a config is silent."""
-    config_names: Mapping[str, str] = field(default_factory=dict)
-    """Llama's name for a setting, and this family's."""
-    norm: Literal["rms", "rms around one", "layer"] = "rms"
-    scaled_embedding: bool = False
-    transposed: bool = False
-    """Whether projections are stored as [inputs, outputs]."""
-    interleaved: bool = False
-    """Whether the two rows of a query or key that RoPE turns together are neighbours, and not half a head apart."""
-    slides: Callable[[Config, int], bool] = lambda config, layer: False
-    """Whether a layer sees only a sliding window, where the config lists no layer types."""
-    normalized_head: Callable[[Config], bool] = lambda config: False
-    uses_alibi: Callable[[Config], bool] = lambda config: False
-
-
-def _qwen(gguf: InGguf, parts: Mapping[str, str], **defaults: Any) -> Family:
-    return Family(
-        gguf=gguf,
-        parts=parts,
-        defaults={"sliding_window": 4096, "max_window_layers": 28, **defaults},
-        slides=lambda config, layer: bool(config.get("use_sliding_window")) and layer >= config["max_window_layers"],
-    )
-
-
-def _gemma(gguf: InGguf, parts: Mapping[str, str], **defaults: Any) -> Family:
-    shared = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
-    shared |= {"sliding_window": 4096, "tie_word_embeddings": True}
-    return Family(
-        gguf=gguf,
-        parts=parts,
-        prefixes=("model.", "language_model.model.", "model.language_model."),
-        defaults={"hidden_act": "gelu_pytorch_tanh", **shared, **defaults},
-        config_names={"hidden_act": "hidden_activation"},
-        norm="rms around one",
-        scaled_embedding=True,
-        slides=lambda config, layer: (layer + 1) % config["sliding_window_pattern"] > 0,
-    )
-
-
-def _gemma_scale(config: Config, layers_of_27b: int) -> Config:
-    """GGUF does not keep the attention scale. Only the 27B models, known by their depth, have an unusual one."""
-    is_27b = config["num_hidden_layers"] == layers_of_27b
-    return {"query_pre_attn_scalar": config["hidden_size"] // config["num_attention_heads"]} if is_27b else {}
-
-
+_ALWAYS_SLIDES = rules.sliding_if(lambda config, layer: True)
+_SLIDES_IN_TURNS = rules.sliding_if(lambda config, layer: not rules.is_last_of(config, "sliding_window_pattern", layer))
+_FUSED_EXPERTS = names.fused_experts("mlp.experts.")
+_EXPERT_COUNT = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
+_SIGMOID_ROUTER = {"routed_scaling_factor": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
+_GRANITE = dict.fromkeys(("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"), 1)
+_MISTRAL = {"num_key_value_heads": 8, "sliding_window": None, "rms_norm_eps": 1e-5}
 _GEMMA_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern", "final_logit_softcapping")
+
+
+def _experts(count: int | None, chosen: int | None, **defaults: Any) -> Config:
+    return {"num_experts": count, "num_experts_per_tok": chosen, **defaults}
+
+
+def _qwen(gguf: InGguf, parts: Names, **defaults: Any) -> Family:
+    shared = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28, "layer_types": None}
+    return Family(
+        gguf=gguf,
+        parts=parts,
+        defaults=shared | defaults,
+        layer_type=rules.sliding_if(
+            lambda config, layer: config["use_sliding_window"] and layer >= config["max_window_layers"]
+        ),
+    )
+
+
+def _gemma(gguf: InGguf | None, parts: Names, **defaults: Any) -> Family:
+    shared: Config = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
+    shared |= {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True, "final_logit_softcapping": None}
+    return Family(
+        gguf=gguf,
+        parts=parts,
+        norm="rms around one",
+        defaults=shared | {"layer_types": None} | defaults,
+        config_names={"hidden_activation": "hidden_act", "hidden_act": ""},
+        derived=rules.scaled_embedding,
+        layer_type=_SLIDES_IN_TURNS,
+    )
+
+
+def _delta_net(parts: Names, **defaults: Any) -> Family:
+    shared: Config = {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4, "layer_types": None}
+    shared |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
+    return Family(
+        parts=parts,
+        other_parts=_FUSED_EXPERTS,
+        runs={"query": lambda layer: layer.mixer.heads},
+        norm="rms around one",
+        defaults=shared | {"linear_key_head_dim": 128, "linear_value_head_dim": 128} | defaults,
+        config_names={"shared_expert_intermediate_size": "shared_intermediate_size"},
+        layer_types=("full_attention", "linear_attention"),
+        layer_type=lambda config, layer: (
+            "full_attention" if rules.is_last_of(config, "full_attention_interval", layer) else "linear_attention"
+        ),
+        recurrence="delta net",
+    )
+
+
 _GEMMA3 = _gemma(
     InGguf(
         "gemma3",
         keys=(*_GEMMA_KEYS, "rope.freq_base_swa"),
-        implied=lambda config: {"sliding_window": 0} | _gemma_scale(config, 62),
+        implied=lambda config: {"sliding_window": 0} | rules.gemma_scale_in_gguf(config, 62),
     ),
-    _LLAMA | _OUTPUT_NORMS | _QK_NORMS,
+    names.GEMMA | names.QK_NORMS,
     vocab_size=262_208,
     max_position_embeddings=131_072,
+    query_pre_attn_scalar=256,
     sliding_window_pattern=6,
     rope_theta=1_000_000,
     rope_local_base_freq=10_000,
 )
+_GEMMA4 = replace(
+    _gemma(
+        None,
+        names.GEMMA4,
+        **_experts(None, None, enable_moe_block=False, moe_intermediate_size=None),
+        sliding_window=512,
+        hidden_size_per_layer_input=256,
+        vocab_size_per_layer_input=262_144,
+        per_layer_config=None,
+        global_head_dim=512,
+        num_global_key_value_heads=None,
+        attention_k_eq_v=False,
+        num_kv_shared_layers=0,
+        use_double_wide_mlp=False,
+        rope_parameters={
+            "sliding_attention": {"rope_theta": 10_000},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000},
+        },
+    ),
+    norm="rms",
+    config_names={"hidden_activation": "hidden_act", "hidden_act": "", "top_k_experts": "num_experts_per_tok"},
+    derived=rules.gemma4,
+    layer_type=rules.sliding_if(rules.gemma4_slides),
+    layer_settings=rules.gemma4_layer,
+)
+_QWEN_EXPERTS = {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_intermediate_size": 512}
+_QWEN3_5 = _delta_net(names.QWEN3_5, num_key_value_heads=4)
+_QWEN3_5_MOE = replace(
+    _delta_net(names.QWEN3_5, **_experts(256, 8, **_QWEN_EXPERTS)), derived=lambda config: {"has_experts": True}
+)
 
 FAMILIES = {
-    "llama": Family(gguf=InGguf("llama", interleaved=True)),
+    "llama": Family(gguf=InGguf("llama", interleaved=True), parts=names.LLAMA),
     # In GGUF it is a Llama, with no sliding window.
-    "mistral": Family(defaults={"sliding_window": 4096, "num_key_value_heads": 8}, slides=lambda config, layer: True),
-    "qwen2": _qwen(InGguf("qwen2"), _LLAMA),
-    "qwen3": _qwen(InGguf("qwen3"), _LLAMA | _QK_NORMS, head_dim=128),
+    "mistral": Family(
+        parts=names.LLAMA,
+        defaults={"sliding_window": 4096, "num_key_value_heads": 8, "layer_types": None},
+        layer_type=_ALWAYS_SLIDES,
+    ),
+    "ministral3": Family(
+        parts=names.LLAMA,
+        defaults=_MISTRAL | {"head_dim": 128},
+        derived=lambda config: {"scales_queries": True},
+        layer_type=_ALWAYS_SLIDES,
+    ),
+    "qwen2": _qwen(InGguf("qwen2"), names.LLAMA),
+    "qwen3": _qwen(InGguf("qwen3"), names.LLAMA | names.QK_NORMS, head_dim=128),
     "phi3": Family(
         gguf=InGguf("phi3", keys=("attention.sliding_window",)),
-        parts=_LLAMA
-        | dict.fromkeys(_QKV, "layers.{}.self_attn.qkv_proj")
-        | dict.fromkeys(("gate", "up"), "layers.{}.mlp.gate_up_proj"),
-        defaults={"rms_norm_eps": 1e-5},
-        slides=lambda config, layer: True,
+        parts=names.LLAMA
+        | names.stacked("self_attn.qkv_proj", *names.QKV)
+        | names.stacked("mlp.gate_up_proj", "gate", "up"),
+        defaults={"rms_norm_eps": 1e-5, "sliding_window": None, "partial_rotary_factor": 1},
+        layer_type=_ALWAYS_SLIDES,
     ),
     "gemma2": _gemma(
         InGguf(
-            "gemma2", keys=(*_GEMMA_KEYS, "attn_logit_softcapping"), implied=lambda config: _gemma_scale(config, 46)
+            "gemma2",
+            keys=(*_GEMMA_KEYS, "attn_logit_softcapping"),
+            implied=lambda config: rules.gemma_scale_in_gguf(config, 46),
         ),
-        _LLAMA | _OUTPUT_NORMS,
+        names.GEMMA,
+        query_pre_attn_scalar=256,
         sliding_window_pattern=2,
         attn_logit_softcapping=50,
         final_logit_softcapping=30,
     ),
-    "gemma3_text": _GEMMA3,
-    "gemma3": _GEMMA3,
-    # One model type covers four models, and the difference is in their remote code. Baichuan 2 has the larger
-    # vocabulary. The 13B, which has ALiBi, has a width of 5120 and no RoPE window.
+    **dict.fromkeys(("gemma3_text", "gemma3"), _GEMMA3),
+    **dict.fromkeys(("gemma4_text", "gemma4"), _GEMMA4),
+    "smollm3": Family(
+        parts=names.LLAMA,
+        defaults={"num_key_value_heads": 4, "rope_theta": 2_000_000, "tie_word_embeddings": True}
+        | {"no_rope_layers": None, "no_rope_layer_interval": 4}
+        | {"use_sliding_window": False, "sliding_window": None, "layer_types": None},
+        layer_type=rules.sliding_if(
+            lambda config, layer: config["use_sliding_window"] and not rules.smollm3_has_rope(config, layer)
+        ),
+        layer_settings=lambda config, types, layer: {"has_rope": rules.smollm3_has_rope(config, layer)},
+    ),
+    "olmo3": Family(
+        parts=names.without(names.LLAMA, *names.INPUT_NORMS) | names.OUTPUT_NORMS | names.QK_NORMS,
+        norm_width="row",
+        defaults={"rms_norm_eps": 1e-5, "rope_theta": 500_000, "sliding_window": 4096, "layer_types": None},
+        derived=lambda config: {"sliding_window_pattern": 4, "rope_local_base_freq": 500_000},
+        layer_type=_SLIDES_IN_TURNS,
+    ),
+    "granite": Family(parts=names.LLAMA, defaults=_GRANITE),
     "baichuan": Family(
         gguf=InGguf("baichuan", interleaved=True),
-        parts=_LLAMA | dict.fromkeys(_QKV, "layers.{}.self_attn.W_pack"),
-        normalized_head=lambda config: config["vocab_size"] >= 125_696,
-        uses_alibi=lambda config: config.get("hidden_size") == 5120 or "max_position_embeddings" not in config,
+        parts=names.LLAMA | names.stacked("self_attn.W_pack", *names.QKV),
+        derived=rules.baichuan,
     ),
     "gpt2": Family(
         gguf=InGguf("gpt2"),
-        parts=_GPT2,
+        parts=names.GPT2,
         prefixes=("transformer.", ""),
-        defaults={"hidden_act": "gelu_new", "rms_norm_eps": 1e-5, "tie_word_embeddings": True},
-        config_names={
-            "hidden_size": "n_embd",
-            "intermediate_size": "n_inner",
-            "num_hidden_layers": "n_layer",
-            "num_attention_heads": "n_head",
-            "max_position_embeddings": "n_positions",
-            "hidden_act": "activation_function",
-            "rms_norm_eps": "layer_norm_epsilon",
-        },
+        transposed=(*names.QKV, "mix", "up", "down"),
         norm="layer",
-        transposed=True,
+        defaults={"hidden_act": "gelu_new", "rms_norm_eps": 1e-5, "tie_word_embeddings": True},
+        config_names=dict.fromkeys(("intermediate_size", "hidden_act", "rms_norm_eps"), "")
+        | {"n_embd": "hidden_size", "n_inner": "intermediate_size", "n_layer": "num_hidden_layers"}
+        | {"n_head": "num_attention_heads", "n_positions": "max_position_embeddings"}
+        | {"activation_function": "hidden_act", "layer_norm_epsilon": "rms_norm_eps"},
+        derived=lambda config: {"has_rope": False},
+    ),
+    "mixtral": Family(
+        parts=names.LLAMA
+        | names.under("block_sparse_moe.", router="gate")
+        | names.mlp("block_sparse_moe.experts.{}.", "expert_", "w1", "w3", "w2"),
+        other_parts=names.EXPERTS | _FUSED_EXPERTS,
+        defaults=_MISTRAL | _experts(8, 2, rope_theta=1_000_000),
+        config_names=_EXPERT_COUNT,
+        derived=lambda config: {"has_experts": True},
+        layer_type=_ALWAYS_SLIDES,
+    ),
+    "qwen3_moe": Family(
+        parts=names.LLAMA | names.QK_NORMS | names.EXPERTS,
+        other_parts=_FUSED_EXPERTS,
+        defaults=_experts(128, 8, moe_intermediate_size=768, norm_topk_prob=False, decoder_sparse_step=1)
+        | {"mlp_only_layers": None, "num_key_value_heads": 4, "use_sliding_window": False, "sliding_window": 4096},
+        config_names=_EXPERT_COUNT,
+        layer_type=rules.sliding_if(lambda config, layer: config["use_sliding_window"]),
+        layer_settings=rules.qwen_experts,
+    ),
+    "glm4_moe": Family(
+        parts=names.LLAMA
+        | names.QK_NORMS
+        | names.EXPERTS
+        | names.mlp("mlp.shared_experts.", "shared_")
+        | names.under("mlp.", choice_bias="gate.e_score_correction_bias"),
+        other_parts=_FUSED_EXPERTS,
+        defaults=_experts(128, 8, moe_intermediate_size=1408, n_shared_experts=1, first_k_dense_replace=1)
+        | _SIGMOID_ROUTER
+        | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "use_qk_norm": False}
+        | {"num_nextn_predict_layers": 1},
+        config_names=_EXPERT_COUNT,
+        derived=rules.glm4_moe,
+        layer_settings=lambda config, types, layer: {
+            "has_experts": layer >= number(config, "first_k_dense_replace")
+        },
+    ),
+    "gpt_oss": Family(
+        parts=names.LLAMA | _FUSED_EXPERTS | names.under("", router="mlp.router", sinks="self_attn.sinks"),
+        runs={"expert_gate": lambda layer: layer.mlp.each.size},
+        transposed=tuple(_FUSED_EXPERTS),
+        defaults=_experts(128, 4, swiglu_alpha=1.702, swiglu_limit=7, sliding_window=128, layer_types=None)
+        | {"head_dim": 64, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 150_000}
+        | {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 32,
+                "truncate": False,
+                "original_max_position_embeddings": 4096,
+            }
+        },
+        config_names=_EXPERT_COUNT,
+        derived=lambda config: {"has_experts": True, "sliding_window_pattern": 2},
+        layer_type=_SLIDES_IN_TURNS,
+    ),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5"), _QWEN3_5),
+    **dict.fromkeys(("qwen3_5_moe_text", "qwen3_5_moe"), _QWEN3_5_MOE),
+    "qwen3_next": replace(
+        _delta_net(
+            names.QWEN3_NEXT,
+            **_experts(512, 10, norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=None, **_QWEN_EXPERTS),
+        ),
+        runs={"query": lambda layer: layer.mixer.heads}
+        | dict.fromkeys(("state_query", "write_rate"), lambda layer: layer.mixer.key_heads),
+        layer_settings=rules.qwen_experts,
+    ),
+    "lfm2": Family(
+        parts=names.LFM2,
+        defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1_000_000, "tie_word_embeddings": True}
+        | {"intermediate_size": 12_288, "conv_L_cache": 3, "full_attn_idxs": None, "layer_types": None}
+        | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256},
+        config_names={"rms_norm_eps": "", "norm_eps": "rms_norm_eps"}
+        | {"block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"},
+        derived=rules.lfm2,
+        layer_types=("full_attention", "conv"),
+        layer_type=rules.lfm2_layer_type,
+        recurrence="short convolution",
+    ),
+    "granitemoehybrid": Family(
+        parts=names.GRANITE_HYBRID,
+        other_parts=names.fused_experts("block_sparse_moe.experts.") | names.under("block_sparse_moe.", router="router"),
+        defaults=_GRANITE
+        | _experts(8, 2, shared_intermediate_size=1024, position_embedding_type=None, layer_types=None)
+        | {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2}
+        | {"time_step_limit": None},
+        config_names=_EXPERT_COUNT | {"layers_block_type": "layer_types"},
+        derived=rules.granite_hybrid,
+        layer_types=("full_attention", "linear_attention"),
+        layer_type=lambda config, layer: "linear_attention",
+        recurrence="mamba",
+    ),
+    "nemotron_h": Family(
+        parts=names.NEMOTRON_H,
+        other_parts=names.under("mixer.experts.", expert_up="up_proj", expert_down="down_proj"),
+        prefixes=("backbone.", "model."),
+        defaults=_experts(8, 2, moe_intermediate_size=7688, shared_intermediate_size=7688, moe_latent_size=None)
+        | _SIGMOID_ROUTER
+        | {"head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "hidden_act": "relu2"}
+        | {"mamba_n_heads": 128, "mamba_n_groups": 8, "mamba_d_state": 128, "mamba_d_conv": 4, "mamba_d_head": 64}
+        | {"mamba_hidden_act": "silu", "time_step_limit": None, "hybrid_override_pattern": "ME*-", "layer_types": None},
+        config_names=dict.fromkeys(("rms_norm_eps", "hidden_act"), "")
+        | _EXPERT_COUNT
+        | {"layers_block_type": "layer_types", "layer_norm_epsilon": "rms_norm_eps", "mlp_hidden_act": "hidden_act"}
+        | {"mamba_num_heads": "mamba_n_heads", "n_groups": "mamba_n_groups", "ssm_state_size": "mamba_d_state"}
+        | {"conv_kernel": "mamba_d_conv", "mamba_head_dim": "mamba_d_head", "mamba_dt_limit": "time_step_limit"}
+        | {"moe_shared_expert_intermediate_size": "shared_intermediate_size"},
+        derived=rules.nemotron_h,
+        layer_types=("full_attention", "linear_attention", "mlp", "moe"),
+        recurrence="mamba",
     ),
 }

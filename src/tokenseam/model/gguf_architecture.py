@@ -9,12 +9,13 @@ from tokenseam.checkpoint.gguf_metadata import under_prefix
 from tokenseam.checkpoint.settings import number, size
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.model.architecture import Architecture, architecture_of
-from tokenseam.model.families import FAMILIES, Config, Family, InGguf
+from tokenseam.model.families import FAMILIES
+from tokenseam.model.family import Config, Family, InGguf
 from tokenseam.model.gguf_rope import ROPE_KEYS, rope_config
+from tokenseam.model.layer_settings import MAX_LAYERS
 from tokenseam.params import check_number
 
-# Each is far above any real model's. They bound the work that a damaged header can ask for.
-_MAX_LAYERS = 1024
+# It is far above any real model's, and bounds the work that a damaged header can ask for.
 _MAX_HEAD_SIZE = 4096
 
 _FAMILIES = {family.gguf.architecture: (family, family.gguf) for family in FAMILIES.values() if family.gguf}
@@ -102,7 +103,7 @@ def _family(header: Header) -> tuple[Family, InGguf]:
 
 def _check_depth(keys: Config, header: Header) -> None:
     """It comes before any refusal that hands the file on, since llama.cpp aborts the process over a wild count."""
-    check_number("block_count", keys.get("block_count"), Integral, 1, _MAX_LAYERS)
+    check_number("block_count", keys.get("block_count"), Integral, 1, MAX_LAYERS)
     if keys["block_count"] > len(header.tensors):
         raise TokenseamError(
             f"it has {len(header.tensors)} tensors, too few for {keys['block_count']} layers: name a whole model"
@@ -174,8 +175,7 @@ def _as_stored(family: Family, in_gguf: InGguf, header: Header) -> Family:
         parts=parts,
         prefixes=("",),
         head_names=("output",),
-        config_names={},
         norm="layer" if family.norm == "layer" else "rms",
-        transposed=False,
+        transposed=(),
         interleaved=in_gguf.interleaved,
     )

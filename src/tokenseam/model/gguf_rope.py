@@ -8,7 +8,7 @@ from tokenseam.checkpoint.gguf_weights import GgufWeights
 from tokenseam.checkpoint.settings import number, size
 from tokenseam.checkpoint.weights import as_float32
 from tokenseam.errors import TokenseamError, UnsupportedError
-from tokenseam.model.families import Config
+from tokenseam.model.family import Config
 
 ROPE_KEYS = (
     *("rope.dimension_count", "rope.freq_base", "rope.scale_linear", "rope.scaling.type", "rope.scaling.factor"),
@@ -26,6 +26,7 @@ def rope_config(header: Header, keys: Config, head_size: int, is_interleaved: bo
         raise UnsupportedError("its RoPE over a part of each head is not supported")
     trained = number(keys, "rope.scaling.original_context_length", keys["context_length"], Integral, 2)
     return {
+        "rotates_part": True,
         "rope_theta": number(keys, "rope.freq_base", 10_000, low=1.001),
         # Rounded up, so that the share of a head gives the same count again.
         "partial_rotary_factor": math.nextafter(rotated / head_size, 1),

@@ -10,13 +10,20 @@ from numpy.typing import NDArray
 
 from tokenseam.checkpoint.adapter import HEAD, Adapter, LowRankUpdate, read_adapter
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.mxfp4 import is_mxfp4, read_mxfp4
 from tokenseam.checkpoint.weights import MappedWeights, Weights, as_bfloat16, as_float32, weight_paths
 from tokenseam.errors import UnsupportedError
 from tokenseam.model.architecture import Architecture
+from tokenseam.model.layers import is_matrix
 
-# Buffers that follow from the config, and the image encoder of a model whose text side runs alone.
-_NOT_NEEDED = re.compile(r"rotary_emb\.|\.attn\.(masked_)?bias$|vision_tower\.|multi_modal_projector\.")
-_PROJECTIONS = ("query", "key", "value", "mix", "gate", "up", "down")
+Floats = NDArray[np.float32]
+
+# Buffers that follow from the config, layers that guess further tokens, and the encoders of images and sound.
+_NOT_NEEDED = re.compile(
+    r"rotary_emb\.|\.attn\.(masked_)?bias$|(^|\.)(mtp|visual|(vision|audio)_tower|embed_(vision|audio))\."
+    r"|multi_modal_projector\."
+)
+_BORROWED = ("key", "value", "key_norm")
 
 
 class Expected(NamedTuple):
@@ -24,6 +31,16 @@ class Expected(NamedTuple):
     name: str
     shape: tuple[int, ...]
     is_optional: bool = False
+
+
+class _Place(NamedTuple):
+    """Where a part lies."""
+
+    stem: str
+    """The tensor's name, less any `.weight`."""
+    shape: tuple[int, ...]
+    """Of the whole tensor, as [outputs, inputs] after the number of experts if it holds all of them."""
+    rows: slice | NDArray[np.intp]
 
 
 class Parts:
@@ -34,51 +51,46 @@ class Parts:
         self._adapter = adapter
         self._in_bfloat16 = in_bfloat16
         self.paths = [*weights.paths, *(adapter.weights.paths if adapter else ())]
-        self._unread = {name for name in weights.names if not _NOT_NEEDED.search(name)}
         family = shape.family
         found = (each for each in family.prefixes if f"{each}{family.parts['embedding']}.weight" in weights.names)
-        prefix = next(found, family.prefixes[0])
-        self._names = {part: prefix + name for part, name in family.parts.items()}
+        self._prefix = next(found, family.prefixes[0])
+        self._names = {part: name and self._prefix + name for part, name in family.parts.items()}
+        for part, name in family.other_parts.items():
+            stems = ((self._prefix + name).format(layer, 0) for layer in range(len(shape.layers)))
+            if any(self._weight(stem) in weights.names for stem in stems):
+                self._names[part] = self._prefix + name
         # As in transformers, a head that is stored counts even where the config calls it tied.
         tied = self._names["embedding"] if shape.tied_head else family.head_names[0]
         self._names["head"] = next((name for name in family.head_names if f"{name}.weight" in weights.names), tied)
-        hidden, queries, keys = shape.hidden_size, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        self._sizes = {
-            "embedding": (shape.vocab_size, hidden),
-            "positions": (shape.trained_window, hidden),
-            "query": (queries, hidden),
-            "key": (keys, hidden),
-            "value": (keys, hidden),
-            "mix": (hidden, queries),
-            "gate": (shape.mlp_size, hidden),
-            "up": (shape.mlp_size, hidden),
-            "down": (hidden, shape.mlp_size),
-            "head": (shape.vocab_size, hidden),
-        }
+        self._unread = {name for name in weights.names if not self.is_spare(name)}
 
-    def __contains__(self, part: str) -> bool:
-        return part in self._names
+    def is_spare(self, name: str) -> bool:
+        """Whether the tensor may be there, and is not used."""
+        if _NOT_NEEDED.search(name):
+            return True
+        if not (match := re.search(r"\.(\d+)\.", name)):
+            return False
+        layer, count = int(match[1]), len(self.shape.layers)
+        attention = self.shape.attention_layers.get(layer) if name.endswith(".weight") else None
+        if attention and attention.borrows_from is not None:
+            return any(name == self._weight(self._names[part].format(layer)) for part in _BORROWED)
+        return count <= layer < count + self.shape.spare_layers
 
     def linears(self) -> Iterator[tuple[str, int | None]]:
         """Each part, and its layer, that a token is multiplied by."""
-        for layer in range(len(self.shape.layers)):
-            yield from ((part, layer) for part in _PROJECTIONS if part in self)
-        yield "head", None
+        for layer in (*range(len(self.shape.layers)), None):
+            yield from ((part, layer) for part, shape in self.shape.shapes(layer).items() if is_matrix(part, shape))
 
     def tensors(self) -> Iterator[Expected]:
-        """All that the model may read, without reading any. Projections are given as [outputs, inputs]."""
-        linears = set(self.linears())
-        for part, pattern in self._names.items():
-            for layer in range(len(self.shape.layers)) if "{}" in pattern else [None]:
-                if part in self._sizes:
-                    name, _, total = self._place(part, layer)
-                    yield Expected(part, f"{name}.weight", (total, self._sizes[part][1]))
-                    if (part, layer) in linears:
-                        yield Expected(part, f"{name}.bias", (total,), is_optional=True)
-                else:
-                    width = self.shape.head_size if part in ("query_norm", "key_norm") else self.shape.hidden_size
-                    for kind in ("weight", "bias") if self.shape.family.norm == "layer" else ("weight",):
-                        yield Expected(part, f"{pattern.format(layer)}.{kind}", (width,))
+        """All that the model may read, without reading any. One tensor must hold all experts."""
+        for layer in (None, *range(len(self.shape.layers))):
+            for part in filter(self._names.get, self.shape.shapes(layer)):
+                stem, shape, _ = self._place(part, layer)
+                yield Expected(part, self._weight(stem), shape)
+                if is_matrix(part, shape) or part.endswith("_conv"):
+                    yield Expected(part, self._bias(stem), shape[:-1], is_optional=True)
+                elif part.endswith("_norm") and self.shape.family.norm == "layer":
+                    yield Expected(part, self._bias(stem), shape)
 
     def matrix(self, part: str, layer: int | None = None) -> NDArray[Any]:
         """[outputs, inputs], in the type that it is stored in unless an adapter is merged into it.
@@ -88,17 +100,21 @@ class Parts:
         return self.matrix_and_update(part, layer, merged=True)[0]
 
     def matrix_and_update(
-        self, part: str, layer: int | None, merged: bool
+        self, part: str, layer: int | None, merged: bool, expert: int = 0
     ) -> tuple[NDArray[Any], LowRankUpdate | None]:
         """Unless it is to be merged, what an adapter adds to the matrix comes apart from it."""
-        name, rows, total = self._place(part, layer)
-        name, width = f"{name}.weight", self._sizes[part][1]
+        stem, shape, rows = self._place(part, layer, expert)
+        *experts, height, width = shape
+        name, which = self._weight(stem), (expert,) * len(experts)
         adapted, is_normalized = _adapted(part, name), part == "head" and self.shape.normalized_head
-        if self.shape.family.transposed and layer is not None:
-            matrix = np.ascontiguousarray(self._read(name, width, total).T[rows])
+        if is_mxfp4(self._weights, stem):
+            matrix, names = read_mxfp4(self._weights, stem, shape, (*which, rows))
+            self._unread -= names
+        elif part in self.shape.family.transposed:
+            matrix = np.ascontiguousarray(self._read(name, *experts, width, height)[which].T[rows])
         else:
-            matrix = self._in_halves(part, self._read(name, total, width, adapted=adapted)[rows])
-        update = self._adapter.update(adapted, matrix, rows, total) if self._adapter else None
+            matrix = self._read(name, *shape, adapted=adapted)[which][rows]
+        update = self._adapter.update(adapted, matrix, rows, height) if self._adapter else None
         if update and (merged or is_normalized):
             matrix, update = update.merged_into(matrix), None
             matrix = as_bfloat16(matrix) if self._in_bfloat16 else matrix
@@ -110,23 +126,38 @@ class Parts:
 
     def pass_over(self, part: str, layer: int | None) -> None:
         """Count a matrix as read, where another form of it is used."""
-        name = f"{self._place(part, layer)[0]}.weight"
+        name = self._weight(self._place(part, layer).stem)
         self._mark_read(name, _adapted(part, name))
 
     def page_out(self) -> None:
         self._weights.page_out()
 
-    def bias(self, part: str, layer: int | None = None) -> NDArray[np.float32] | None:
-        name, rows, total = self._place(part, layer)
-        if f"{name}.bias" not in self._weights.names:
+    def bias(self, part: str, layer: int | None = None, expert: int = 0) -> Floats | None:
+        stem, shape, rows = self._place(part, layer, expert)
+        if (name := self._bias(stem)) not in self._weights.names:
             return None
-        return as_float32(self._in_halves(part, self._read(f"{name}.bias", total)[rows]))
+        return as_float32(self._read(name, *shape[:-1])[(expert,) * (len(shape) - 2)][rows])
 
-    def norm(self, part: str, layer: int | None, width: int) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
+    def vector(self, part: str, layer: int | None) -> Floats:
+        stem, shape, _ = self._place(part, layer)
+        return as_float32(self._read(self._weight(stem), *shape))
+
+    def decay_rates(self, layer: int) -> Floats:
+        return -np.exp(self.vector("log_decay", layer).astype(float)).astype(np.float32)
+
+    def convolution(self, part: str, layer: int) -> Floats:
+        """[channels, taps]"""
+        stem, (channels, taps), rows = self._place(part, layer)
+        return as_float32(self._read(self._weight(stem), channels, 1, taps)[rows, 0])
+
+    def norm(self, part: str, layer: int | None) -> tuple[Floats, Floats | None]:
         """The scale and the shift."""
-        name, kind = self._names[part].format(layer), self.shape.family.norm
-        scale = as_float32(self._read(f"{name}.weight", width)) + np.float32(kind == "rms around one")
-        return scale, as_float32(self._read(f"{name}.bias", width)) if kind == "layer" else None
+        (stem, shape, _), kind = self._place(part, layer), self.shape.family.norm
+        if not stem:
+            return np.ones(shape, np.float32), None
+        # Qwen3.5's gated norm is the only one of its norms that is not around one.
+        scale = self.vector(part, layer) + np.float32(kind == "rms around one" and part != "state_norm")
+        return scale, as_float32(self._read(self._bias(stem), *shape)) if kind == "layer" else None
 
     def check_all_read(self) -> None:
         if self._unread:
@@ -136,21 +167,30 @@ class Parts:
         if self._adapter:
             self._adapter.check_all_used(_NOT_NEEDED)
 
-    def _place(self, part: str, layer: int | None) -> tuple[str, slice, int]:
-        """The tensor that holds a part, the part's rows in it, and how many rows it has in all."""
-        stacked = [other for other, name in self._names.items() if name == self._names[part]]
-        if layer is None:
-            stacked = [part]
-        heights = [self._sizes[other][0] for other in stacked]
-        start = sum(heights[: stacked.index(part)])
-        return self._names[part].format(layer), slice(start, start + self._sizes[part][0]), sum(heights)
+    def _weight(self, stem: str) -> str:
+        """A parameter that is no module's has no suffix."""
+        return stem if stem in self._weights.names else f"{stem}.weight"
 
-    def _in_halves(self, part: str, rows: NDArray[Any]) -> NDArray[Any]:
-        """In the order that the decoder rotates: each head's first half is paired with its second."""
-        if not self.shape.family.interleaved or part not in ("query", "key"):
-            return rows
-        pairs = rows.reshape(-1, self.shape.head_size // 2, 2, *rows.shape[1:])
-        return pairs.swapaxes(1, 2).reshape(rows.shape)
+    def _bias(self, stem: str) -> str:
+        return f"{stem}_bias" if f"{stem}_bias" in self._weights.names else f"{stem}.bias"
+
+    def _place(self, part: str, layer: int | None, expert: int = 0) -> _Place:
+        shapes, name, family = self.shape.shapes(layer), self._names[part], self.shape.family
+        stem, shape = name.format(layer, expert), shapes[part][-2:] if name.count("{}") > 1 else shapes[part]
+        if layer is None or len(shape) == 1:
+            return _Place(stem, shape, slice(None))
+        stack = [other for other in shapes if self._names[other] == name]
+        heights = [shapes[other][-2] for other in stack]
+        start, height, total = sum(heights[: stack.index(part)]), shape[-2], sum(heights)
+        rows: slice | NDArray[np.intp] = slice(start, start + height)
+        if stack[0] in family.runs:
+            runs = family.runs[stack[0]](self.shape.layers[layer])
+            rows = np.arange(total).reshape(runs, -1)[:, start // runs : (start + height) // runs].ravel()
+        if family.interleaved and part in ("query", "key"):
+            # The decoder pairs each head's first half with its second.
+            pairs = np.arange(total)[rows].reshape(-1, self.shape.attention_layers[layer].head_size // 2, 2)
+            rows = pairs.swapaxes(1, 2).ravel()
+        return _Place(stem, (*shape[:-2], total, shape[-1]), rows)
 
     def _read(self, name: str, *shape: int, adapted: str | None = None) -> NDArray[Any]:
         self._mark_read(name, adapted or name)

@@ -16,23 +16,32 @@ class Rope:
     frequencies: tuple[float, ...]
     """One for each pair of a head's rotated values. The rest of the head is not rotated."""
     gain: float = 1.0
+    query_growth: tuple[float, int] | None = None
+    """Ministral 3 makes queries longer by this share of the logarithm of how many such periods have begun."""
 
     def cos_sin(self, positions: NDArray[np.int32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Each is [positions, frequencies]."""
         # Angles are rounded to float32, as in training. NumPy's cosine in float32 differs between processors.
         angles = (positions.astype(np.float32)[:, np.newaxis] * np.array(self.frequencies, np.float32)).astype(float)
-        return (np.cos(angles) * self.gain).astype(np.float32), (np.sin(angles) * self.gain).astype(np.float32)
+        gain: Any = self.gain
+        if self.query_growth:
+            share, period = self.query_growth
+            gain = gain * (1 + share * np.log1p(positions // period))[:, np.newaxis]
+        return (np.cos(angles) * gain).astype(np.float32), (np.sin(angles) * gain).astype(np.float32)
 
 
 def read_rope(config: dict[str, Any], layer_type: str, head_size: int, window: int) -> Rope:
     """`window` is the longest sequence that will run. Cached keys are already rotated, so it settles LongRoPE."""
     rope = _settings(config, layer_type)
-    rotated = int(head_size * number(rope, "partial_rotary_factor", 1))
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    share = number(rope, "partial_rotary_factor", 1)
+    if share != 1 and kind != "proportional" and not config["rotates_part"]:
+        raise UnsupportedError("its family turns whole heads, and would ignore its partial_rotary_factor")
+    rotated = head_size if kind == "proportional" else int(head_size * share)
     if rotated % 2 or not 0 < rotated <= head_size:
         raise UnsupportedError(f"its RoPE turns {rotated} of a head's {head_size} values, which is not supported")
     theta = number(rope, "rope_theta", 10_000, low=1.001)
     frequencies = theta ** (-np.arange(0, rotated, 2) / rotated)
-    kind = rope.get("rope_type") or rope.get("type") or "default"
     trained = size(rope, "original_max_position_embeddings", config["max_position_embeddings"])
     factor = number(rope, "factor", config["max_position_embeddings"] / trained, low=0.001)
     gain = 1.0
@@ -45,21 +54,29 @@ def read_rope(config: dict[str, Any], layer_type: str, head_size: int, window: i
         gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
     elif kind == "linear":
         frequencies /= factor
+    elif kind == "proportional":
+        frequencies /= number(rope, "factor", 1, low=0.001)
+        frequencies[int(share * head_size // 2) :] = 0
     elif kind == "llama3":
         # Waves that turn often within the trained window stay, slow ones stretch, and those between are blended.
         band = [number(rope, "low_freq_factor"), number(rope, "high_freq_factor")]
         frequencies *= np.interp(frequencies * trained / math.tau, band, [1 / factor, 1])
-    elif kind == "yarn" and not rope.get("mscale_all_dim") and rope.get("truncate", True):
+    elif kind == "yarn":
         # The same idea, with the blend running over the waves' indices.
         turns = np.array([number(rope, "beta_fast", 32), number(rope, "beta_slow", 1)])
         first, last = np.log(trained / (turns * math.tau)) / math.log(theta) * rotated / 2
-        band = [max(math.floor(first), 0), min(math.ceil(last), rotated - 1) + 1e-9]
+        if rope.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        band = [max(first, 0), min(last, rotated - 1) + 1e-9]
         frequencies *= np.interp(range(len(frequencies)), band, [1, 1 / factor])
-        gain = 1 + 0.1 * math.log(max(factor, 1))
+        shares = number(rope, "mscale", 0), number(rope, "mscale_all_dim", 0)
+        over, under = (1 + 0.1 * each * math.log(max(factor, 1)) for each in (shares if all(shares) else (1, 0)))
+        gain = over / under
     # Dynamic scaling begins beyond the model's window, where nothing runs.
     elif kind not in ("default", "dynamic"):
         raise UnsupportedError(f"its RoPE scaling of type {kind!r} is not supported")
-    return Rope(tuple(frequencies.tolist()), number(rope, "attention_factor", gain))
+    growth = (number(rope, "llama_4_scaling_beta"), trained) if config.get("scales_queries") else None
+    return Rope(tuple(frequencies.tolist()), number(rope, "attention_factor", gain), growth)
 
 
 def _settings(config: dict[str, Any], layer_type: str) -> dict[str, Any]:
@@ -67,9 +84,11 @@ def _settings(config: dict[str, Any], layer_type: str) -> dict[str, Any]:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise TokenseamError("its RoPE settings must be an object: restore the file")
-    if isinstance(rope.get(layer_type), dict):
-        rope = rope[layer_type]
-    elif layer_type == "sliding_attention" and "rope_local_base_freq" in config:
-        rope = {"rope_theta": config["rope_local_base_freq"]}
-    outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    return {name: config.get(name) for name in outer} | rope
+    outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    is_local = layer_type == "sliding_attention" and "rope_local_base_freq" in config
+    if is_local:
+        outer["rope_theta"] = config["rope_local_base_freq"]
+    if isinstance(own := rope.get(layer_type), dict):
+        return outer | own
+    trained = config.get("original_max_position_embeddings")
+    return outer | ({} if is_local else rope) | ({"original_max_position_embeddings": trained} if trained else {})

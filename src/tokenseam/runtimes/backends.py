@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from tokenseam.errors import import_extra
+from tokenseam.errors import UnsupportedError, import_extra
 
 if TYPE_CHECKING:
     from tokenseam.checkpoint.files import Checkpoint
@@ -87,6 +87,13 @@ def _check_family(checkpoint: "Checkpoint", max_model_len: int | None) -> None:
     read_architecture(checkpoint, max_model_len)
 
 
+def _check_plain_family(checkpoint: "Checkpoint", max_model_len: int | None) -> None:
+    from tokenseam.model.architecture import read_architecture
+
+    if not read_architecture(checkpoint, max_model_len).is_plain:
+        raise UnsupportedError("it has layers other than ordinary attention and dense MLPs")
+
+
 def _check_gguf_family(checkpoint: "Checkpoint", max_model_len: int | None) -> None:
     from tokenseam.checkpoint.gguf_header import read_gguf
     from tokenseam.checkpoint.gguf_metadata import require_gguf_file
@@ -129,7 +136,7 @@ BACKENDS = {
         (WEIGHTS, IR),
         ("openvino",),
         _openvino,
-        _check_family,
+        _check_plain_family,
         reason_to_lead=lambda: "it uses this processor's AMX" if _has_amx() else None,
         quantizes=True,
     ),

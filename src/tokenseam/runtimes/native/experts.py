@@ -1,21 +1,13 @@
 """Records the routing of rows to experts. The experts themselves are products on a batch of sorted choices."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenseam.model.operations import Routing
 from tokenseam.runtimes.native.compiler import Kernel
 from tokenseam.runtimes.native.kernels import routing
 from tokenseam.runtimes.native.program import Count
-from tokenseam.runtimes.native.tensors import Batch, Floats, Tensor, TensorProgram, padded, require
-
-
-class Routing(NamedTuple):
-    scoring: str
-    normalizes: bool
-    bias: Floats
-    gains: Floats
+from tokenseam.runtimes.native.tensors import Batch, Tensor, TensorProgram, padded, require
 
 
 class Dispatcher:

@@ -75,7 +75,7 @@ class Packer:
 
     def _format_of(self, source: NDArray[Any], is_exact: bool) -> tuple[WeightFormat, Kernel]:
         if kind := block_type(source):
-            quantized = blocks.BlockWeights(kind.name)
+            quantized = blocks.BlockWeights(kind.name, self._arithmetic == "float32")
             return quantized, Kernel(blocks.pack, (quantized,))
         stored, arithmetic = _STORED[source.dtype.type], "float32" if is_exact else self._arithmetic
         if arithmetic == "as stored" and stored == "bfloat16" and self._compiler.target.has_bfloat16:

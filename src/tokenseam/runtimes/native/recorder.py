@@ -1,98 +1,142 @@
 """The decoder's operations as kernel calls. Recording them packs each matrix, and the file's pages are given back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenseam.errors import TokenseamError
-from tokenseam.model.architecture import Architecture
+from tokenseam.checkpoint.adapter import LowRankUpdate
+from tokenseam.errors import TokenseamError, UnsupportedError
+from tokenseam.model.layers import Recurrence
+from tokenseam.model.operations import Norm, Routing
 from tokenseam.model.parts import Parts
 from tokenseam.model.rope import Rope
-from tokenseam.runtimes.native.matrices import Packer
+from tokenseam.runtimes.native.experts import Dispatcher
+from tokenseam.runtimes.native.matrices import Matrix, Packer
 from tokenseam.runtimes.native.paged_attention import PagedAttention
-from tokenseam.runtimes.native.tensors import Batch, Product, Tensor, TensorProgram
+from tokenseam.runtimes.native.states import States
+from tokenseam.runtimes.native.tensors import Batch, Floats, Product, Tensor, TensorProgram
+
+# These are small, and rounding them would change which experts are chosen, or add up along a sequence.
+_NEVER_ROUNDED = ("router", "time_step", "write_rate")
+# The file's pages are given back after so many experts.
+_EXPERTS_AT_ONCE = 16
 
 
 class Recorder:
     def __init__(
         self,
-        shape: Architecture,
         parts: Parts,
         program: TensorProgram,
         packer: Packer,
-        attention: PagedAttention,
+        attention: dict[int, PagedAttention],
+        states: States,
         batch: Batch,
     ) -> None:
-        self._shape = shape
+        """`attention` has each layer's cache."""
         self._parts = parts
         self._program = program
         self._packer = packer
         self._attention = attention
-        self.hidden = program.tensor("hidden", batch, shape.hidden_size)
+        self._states = states
+        self._batch = batch
+        self._dispatchers: dict[tuple[Batch, int, int], Dispatcher] = {}
+        self.embeddings: dict[str, Tensor] = {}
         self.waves: dict[Rope, list[Tensor]] = {}
         self.wanted = Batch(batch.rows.limit)
         self.wanted_indices = np.zeros(batch.rows.limit, np.int64)
         self.first_wanted_stage = 0
         """The stages from here on can run again for other rows."""
 
-    def embedded(self) -> Tensor:
-        return self.hidden
+    def embedded(self, part: str) -> Tensor:
+        self.embeddings[part] = self._program.tensor(part, self._batch, self._parts.shape.shapes(None)[part][1])
+        return self.embeddings[part]
 
     def project(self, x: Tensor, parts: Sequence[str], layer: int | None) -> list[Tensor]:
         """An adapter's low-rank product is added apart, since merging it would widen 16-bit weights or round it."""
-        program, pack = self._program, self._packer.pack
-        products, updates, rescaled, results = [], [], [], []
+        program, count = self._program, x.batch.matrices
+        products, low_rank, rescaled, results = [], [], [], []
         for part in parts:
-            source, update = self._parts.matrix_and_update(part, layer, merged=self._packer.quantizes)
-            matrix, bias = pack(source), self._parts.bias(part, layer)
-            self._parts.page_out()
-            if matrix.has_lost_values:
-                place = "" if layer is None else f" of layer {layer}"
-                raise TokenseamError(f"the {part} weights{place} hold NaN or infinity: save the model again")
+            matrix, updates = self._pack(part, layer, count)
             results.append(out := program.tensor(part, x.batch, matrix.outputs))
-            no_bias = np.zeros(out.width, np.float32)
-            if update:
-                inner = program.tensor((part, "low rank"), x.batch, len(update.down))
-                products.append(Product(pack(update.down), inner, np.zeros(inner.width, np.float32)))
-                updates.append((inner, Product(pack(update.up), out, None)))
-                if update.gains is not None:
-                    rescaled += [("multiply", out, update.gains), ("add", out, no_bias if bias is None else bias)]
-                    bias = None
-            products.append(Product(matrix, out, no_bias if bias is None else bias))
+            biases, no_bias = (self._parts.bias(part, layer, at) for at in range(count)), np.zeros(out.width, np.float32)
+            bias = np.stack([no_bias if each is None else each for each in biases])
+            if updates:
+                down, up = (self._packer.pack((each[side] for each in updates), count) for side in (0, 1))
+                inner = program.tensor((part, "low rank"), x.batch, down.outputs)
+                products.append(Product(down, inner, np.zeros((count, inner.width), np.float32)))
+                low_rank.append((inner, Product(up, out, None)))
+                if updates[0].gains is not None:
+                    rescaled += [("multiply", out, updates[0].gains), ("add", out, bias[0])]
+                    bias = np.zeros_like(bias)
+            products.append(Product(matrix, out, bias))
         program.multiply([(x, product) for product in products])
-        if updates:
-            program.multiply(updates)
+        if low_rank:
+            program.multiply(low_rank)
         for operation in rescaled:
             program.elementwise(*operation)
         return results
 
-    def heads(self, x: Tensor) -> Tensor:
-        return x.in_runs(self._shape.head_size)
+    def _pack(self, part: str, layer: int | None, count: int) -> tuple[Matrix, list[LowRankUpdate]]:
+        updates: list[LowRankUpdate] = []
 
-    def norm(self, x: Tensor, part: str, layer: int | None) -> Tensor:
-        return self._program.norm(part, x, *self._parts.norm(part, layer, x.run), self._shape.norm_epsilon)
+        def sources() -> Iterator[NDArray[Any]]:
+            for expert in range(count):
+                source, update = self._parts.matrix_and_update(part, layer, self._packer.quantizes, expert)
+                updates.extend([update] if update else [])
+                yield source
+                if (count - 1 - expert) % _EXPERTS_AT_ONCE == 0:
+                    self._parts.page_out()
+
+        matrix = self._packer.pack(sources(), count, part in _NEVER_ROUNDED)
+        if matrix.has_lost_values:
+            place = "" if layer is None else f" of layer {layer}"
+            raise TokenseamError(f"the {part} weights{place} hold NaN or infinity: save the model again")
+        if count > 1 and updates and (len(updates) < count or updates[0].gains is not None):
+            raise UnsupportedError("its adapter has DoRA on experts, or changes only some experts of a layer")
+        return matrix, updates
+
+    def heads(self, x: Tensor, size: int) -> Tensor:
+        return x.in_runs(size)
+
+    def norm(self, x: Tensor, name: str, norm: Norm) -> Tensor:
+        return self._program.norm(name, x, *norm)
 
     def rotate(self, x: Tensor, rope: Rope) -> Tensor:
         self.waves[rope] = [self._program.tensor((rope, wave), x.batch, len(rope.frequencies)) for wave in range(2)]
         return self._program.rotate(x, *self.waves[rope])
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int) -> Tensor:
-        shape = self._shape
-        settings = shape.layers[layer].mixer.sliding_window, shape.attention_scale, shape.attention_cap
-        return self._attention.record(self._program, layer, (query, key, value), *settings)
+    def attend(self, query: Tensor, new: tuple[Tensor, Tensor] | None, layer: int) -> Tensor:
+        shape = self._parts.shape
+        mixer = shape.attention_layers[layer]
+        sinks = self._parts.vector("sinks", layer) if "sinks" in shape.shapes(layer) else None
+        owner = layer if mixer.borrows_from is None else mixer.borrows_from
+        settings = mixer.sliding_window, mixer.scale, mixer.cap, sinks
+        return self._attention[owner].record(self._program, owner, query, new, *settings)
 
-    def activate(self, x: Tensor, activation: str) -> Tensor:
-        return self._program.elementwise(activation, x, x)
-
-    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._program.elementwise("multiply", x, y)
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._program.elementwise("add", x, y)
-
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        return self._program.elementwise("soft_cap", x, np.full(x.width, cap, np.float32))
+    def apply(self, function: str, x: Tensor, y: Tensor | Floats | float = 0) -> Tensor:
+        return self._program.elementwise(function, x, y)
 
     def wanted_rows(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         self.first_wanted_stage = len(self._program)
         return [self._program.gather(at, x, self.wanted, self.wanted_indices) for at, x in enumerate(tensors)]
+
+    def columns(self, x: Tensor, name: str, start: int, width: int) -> Tensor:
+        return self._program.columns(name, x, start, width)
+
+    def convolve(self, tensors: Sequence[Tensor], parts: Sequence[str], layer: int) -> list[Tensor]:
+        inputs = []
+        for x, part in zip(tensors, parts, strict=True):
+            bias = self._parts.bias(part, layer)
+            inputs.append((x, self._parts.convolution(part, layer), np.zeros(x.width, np.float32) if bias is None else bias))
+        self._states.convolve(self._program, inputs)
+        return list(tensors)
+
+    def recur(self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor, mixer: Recurrence) -> Tensor:
+        return self._states.recur(self._program, (query, key, value, decay, rate), mixer.neighbours, mixer.is_delta)
+
+    def through_experts(self, x: Tensor, logits: Tensor, rule: Routing, expert: Callable[[Tensor], Tensor]) -> Tensor:
+        if (key := (x.batch, logits.width, rule.chosen)) not in self._dispatchers:
+            self._dispatchers[key] = Dispatcher(self._program, *key)
+        return self._dispatchers[key].combine(expert(self._dispatchers[key].dispatch(x, logits, rule)))

@@ -24,18 +24,18 @@ class CappedAttention:
         self._shape = shape
         self._cache_type = cache_type
         self._blocks = parameter("blocks", [-1])
-        windows = {layer.mixer.sliding_window for layer in shape.layers}
+        windows = {mixer.sliding_window for mixer in shape.attention_layers.values()}
         self._masks = {window: parameter(f"mask.{window}", [1, 1, -1, -1], ov.Type.f32) for window in windows}
         self.parameters = [self._blocks, *self._masks.values()]
         self.results: list[Node] = []
 
     def __call__(self, layer: int, query: Node, key: Node, value: Node) -> Node:
-        shape = self._shape
+        shape = self._shape.attention_layers[layer]
         key, value = (self._with_past(new, name) for new, name in zip((key, value), cache_names(layer), strict=True))
         grouped = op.reshape(query, [-1, shape.kv_heads, shape.heads // shape.kv_heads, shape.head_size], False)
         scores = op.matmul(op.transpose(grouped, [1, 2, 0, 3]), key, False, True)
-        scores = soft_cap(op.multiply(scores, np.float32(shape.attention_scale)), shape.attention_cap)
-        weights = op.softmax(op.add(scores, self._masks[shape.layers[layer].mixer.sliding_window]), 3)
+        scores = soft_cap(op.multiply(scores, np.float32(shape.scale)), shape.cap)
+        weights = op.softmax(op.add(scores, self._masks[shape.sliding_window]), 3)
         attended = op.transpose(op.matmul(weights, value, False, False), [2, 0, 1, 3])
         return op.reshape(attended, [-1, shape.heads * shape.head_size], False)
 
@@ -70,7 +70,8 @@ class CappedAttention:
 
     def _with_past(self, new: Node, name: str) -> Node:
         """[key-value heads, 1, gathered slots and then new tokens, head size]"""
-        heads, size = self._shape.kv_heads, self._shape.head_size
+        mixer = self._shape.attention_layers[0]
+        heads, size = mixer.kv_heads, mixer.head_size
         cache = parameter(name, [-1, heads, BLOCK_SIZE, size], self._cache_type)
         new = op.reshape(new, [-1, heads, size], False)
         self.parameters.append(cache)

@@ -3,7 +3,7 @@
 Norms and rotations are spelled the way that OpenVINO's passes recognise, so that each becomes one kernel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,9 +11,9 @@ import openvino as ov
 import openvino.opset15 as op
 from numpy.typing import NDArray
 
-from tokenseam.model.architecture import Architecture
 from tokenseam.model.decoder import Decoder
 from tokenseam.model.embedding import Embedding
+from tokenseam.model.operations import Floats, Norm
 from tokenseam.model.parts import Parts
 from tokenseam.model.rope import Rope
 from tokenseam.runtimes.interface import Chunk
@@ -24,6 +24,16 @@ from tokenseam.runtimes.openvino.paged_attention import PagedAttention
 if TYPE_CHECKING:
     from tokenseam.runtimes.openvino.int8 import Int8Matrices
 
+_FUNCTIONS: dict[str, Callable[[Node, Any], Node]] = {
+    "add": op.add,
+    "multiply": op.multiply,
+    "soft_cap": soft_cap,
+    "silu": lambda x, y: op.swish(x),
+    "erf": lambda x, y: op.gelu(x, "erf"),
+    "tanh": lambda x, y: op.gelu(x, "tanh"),
+    "relu2": lambda x, y: op.multiply(op.relu(x), x),
+}
+
 
 class Graph:
     """The decoder's operations as OpenVINO nodes.
@@ -33,12 +43,12 @@ class Graph:
 
     def __init__(
         self,
-        shape: Architecture,
         parts: Parts,
         attention: PagedAttention | CappedAttention,
         int8: "Int8Matrices | None",
     ) -> None:
-        self._shape = shape
+        shape = parts.shape
+        self._mixer = shape.attention_layers[0]
         self._parts = parts
         self._attention = attention
         self._int8 = int8
@@ -46,14 +56,14 @@ class Graph:
         self.vocab_size = shape.vocab_size
         self.parameters = shape.parameters
         names = (name for layer in range(len(shape.layers)) for name in cache_names(layer))
-        self.cache_shapes = dict.fromkeys(names, (shape.kv_heads, shape.head_size))
+        self.cache_shapes = dict.fromkeys(names, (self._mixer.kv_heads, self._mixer.head_size))
         self._borrowed: list[NDArray[Any]] = []
         # Looked up outside the graph, which would hold a float32 copy of each table.
-        self._embedding = Embedding(shape, parts)
+        self._embedding = Embedding(parts)
         self._waves: dict[Rope, list[Node]] = {}
         self._embedded = parameter("embedded", [-1, shape.hidden_size], ov.Type.f32)
         self._rows = parameter("rows", [-1])
-        logits = Decoder(shape, self).logits()
+        logits = Decoder(parts, self).logits()
         parts.check_all_read()
         waves = [wave for pair in self._waves.values() for wave in pair]
         self.model = ov.Model([logits, *attention.results], [self._embedded, self._rows, *waves, *attention.parameters])
@@ -72,44 +82,33 @@ class Graph:
         if self._int8:
             self._int8.page_out()
 
-    def embedded(self) -> Node:
+    def embedded(self, part: str) -> Node:
         return self._embedded
 
     def project(self, x: Node, parts: Sequence[str], layer: int | None) -> list[Node]:
         return [self._linear(x, part, layer) for part in parts]
 
-    def heads(self, x: Node) -> Node:
-        size = self._shape.head_size
+    def heads(self, x: Node, size: int) -> Node:
         return op.reshape(x, [-1, x.get_output_partial_shape(0)[1].get_length() // size, 1, size], False)
 
-    def attend(self, query: Node, key: Node, value: Node, layer: int) -> Node:
-        shape = self._shape
-        query = op.reshape(query, [-1, shape.heads * shape.head_size], False)
-        return self._attention(layer, query, op.reshape(key, [-1, shape.kv_heads * shape.head_size], False), value)
+    def attend(self, query: Node, new: tuple[Node, Node] | None, layer: int) -> Node:
+        assert new is not None
+        mixer, (key, value) = self._mixer, new
+        query = op.reshape(query, [-1, mixer.heads * mixer.head_size], False)
+        return self._attention(layer, query, op.reshape(key, [-1, mixer.kv_heads * mixer.head_size], False), value)
 
-    def activate(self, x: Node, activation: str) -> Node:
-        return op.swish(x) if activation == "silu" else op.gelu(x, activation)
-
-    def multiply(self, x: Node, y: Node) -> Node:
-        return op.multiply(x, y)
-
-    def add(self, x: Node, y: Node) -> Node:
-        return op.add(x, y)
-
-    def soft_cap(self, x: Node, cap: float) -> Node:
-        return soft_cap(x, cap)
+    def apply(self, function: str, x: Node, y: Node | Floats | float = 0) -> Node:
+        return _FUNCTIONS[function](x, np.float32(y) if isinstance(y, int | float) else y)
 
     def wanted_rows(self, tensors: Sequence[Node]) -> list[Node]:
         return [op.gather(x, self._rows, 0) for x in tensors]
 
-    def norm(self, x: Node, part: str, layer: int | None) -> Node:
-        *leading, width = x.get_output_partial_shape(0)
-        scale, shift = self._parts.norm(part, layer, width.get_length())
+    def norm(self, x: Node, name: str, norm: Norm) -> Node:
+        (*leading, _), (scale, shift, epsilon) = x.get_output_partial_shape(0), norm
 
         def spread(values: Any) -> Node:
             return op.constant(np.asarray(values, np.float32).reshape([1] * len(leading) + [-1]))
 
-        epsilon = self._shape.norm_epsilon
         if shift is not None:
             centered = op.mvn(x, op.constant([-1]), True, epsilon, "inside_sqrt")
             return op.add(op.multiply(centered, spread(scale)), spread(shift))
@@ -122,7 +121,7 @@ class Graph:
             names = [f"{name}.{len(self._waves)}" for name in ("cos", "sin")]
             self._waves[rope] = [parameter(name, [-1, 1, 1, 2 * half], ov.Type.f32) for name in names]
         rest = []
-        if 2 * half < self._shape.head_size:
+        if 2 * half < self._mixer.head_size:
             x, *rest = op.variadic_split(x, 3, [2 * half, -1]).outputs()
         first, second = op.slice(x, [0], [half], [1], [3]), op.slice(x, [half], [end], [1], [3])
         turned = op.concat([op.multiply(second, np.full((1, 1, 1, 1), -1, np.float32)), first], -1)

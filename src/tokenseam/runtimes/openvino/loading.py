@@ -30,8 +30,9 @@ def load_weights(
         from tokenseam.runtimes.openvino.int8 import Int8Matrices
 
         int8 = Int8Matrices(checkpoint, parts)
-    attention = CappedAttention(shape, precision.element_type) if shape.attention_cap else PagedAttention(shape)
-    graph = Graph(shape, parts, attention, int8)
+    is_capped = shape.attention_layers[0].cap
+    attention = CappedAttention(shape, precision.element_type) if is_capped else PagedAttention(shape)
+    graph = Graph(parts, attention, int8)
     return OpenVinoRuntime(graph, precision, threads, capacity), precision.name, shape.window
 
 

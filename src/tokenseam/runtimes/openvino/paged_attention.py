@@ -33,14 +33,14 @@ class PagedAttention:
 
     def __call__(self, layer: int, query: Node, key: Node, value: Node) -> Node:
         """Each argument, and the result, is [tokens, heads × head size]."""
-        shape = self._architecture
+        shape = self._architecture.attention_layers[layer]
         caches = [parameter(name, [-1] * 4, ov.Type.dynamic) for name in cache_names(layer)]
         self.parameters += caches
         zero, no_ints, no_floats = np.int32(0), np.empty(0, np.int32), np.empty(0, np.float32)
         inputs = [
             *(query, key, value, *caches, *self._layout),
-            np.float32(shape.attention_scale),
-            np.int32(shape.layers[layer].mixer.sliding_window),
+            np.float32(shape.scale),
+            np.int32(shape.sliding_window),
             no_floats,  # ALiBi slopes
             self._max_context_len,
             no_ints,  # score aggregation

@@ -3,7 +3,7 @@
 A block has one or eight groups of 32 weights. A step is four neighbouring weights of a group, whose levels fill a word.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,8 +14,6 @@ from tokenseam.runtimes.native.kernels.vectors import from_float16
 GROUP = 32
 STEPS = GROUP // 4
 _EACH_BYTE = 0x01010101
-FIFTH_BITS = BOOL * 32
-"""The field that holds each weight's fifth bit, in the order of the weights."""
 
 _NONLINEAR = [128 + each for each in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)]
 # Twice the values of a 4-bit float.
@@ -33,9 +31,9 @@ class Block(NamedTuple):
     def byte(self, at: Operand, shift: Operand = 0, bits: int = 8) -> Value:
         return self.load(I8, at).to(I32, signed=False) >> _narrow(shift) & 2**bits - 1
 
-    def step(self, at: Operand, shift: Operand, bits: int, kind: Type = I32) -> Value:
+    def step(self, at: Operand, shift: Operand, bits: int) -> Value:
         """The same bits of each of four bytes."""
-        return self.load(kind, at) >> _narrow(shift) & (2**bits - 1) * _EACH_BYTE
+        return self.load(I32, at) >> _narrow(shift) & (2**bits - 1) * _EACH_BYTE
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,8 @@ class BlockType:
     groups: int = 1
     run: int = GROUP
     """The weights that share a scale."""
+    reorder: Callable[[Operand, Value], Value] = lambda at, field: field
+    """From a field of the file and its offset, to the bits that the functions above are written for."""
 
     def fields(self) -> Iterator[tuple[Type, int]]:
         """Each with its offset in bytes."""
@@ -66,11 +66,20 @@ class BlockType:
         return sum(count * kind.size for kind, count in self.layout)
 
 
-def as_read(kind: Type, field: Value) -> Value:
-    """A field of the file as a `Block` gives it. Each step's fifth bits move to the same bit of four bytes."""
-    if kind != FIFTH_BITS:
-        return field
-    return field.shuffle(4 * step + byte for byte in range(4) for step in range(STEPS)).bits_as(I32)
+def _moved_bits(word: Value, sources: Iterable[int]) -> Value:
+    return word.bits_as(BOOL).shuffle(sources).bits_as(I32)
+
+
+def _fifth_bits_at(place: int) -> Callable[[Operand, Value], Value]:
+    """A word holds each weight's fifth bit. Those of a step move to the same bit of four bytes."""
+    sources = [4 * step + byte for byte in range(4) for step in range(STEPS)]
+    return lambda at, field: _moved_bits(field, sources) if at == place else field
+
+
+def _pairs_apart(at: Operand, field: Value) -> Value:
+    """A word holds eight neighbours. The first four move to the low halves of its bytes."""
+    sources = [16 * half + 4 * byte + bit for byte in range(4) for half in range(2) for bit in range(4)]
+    return _moved_bits(field, sources) if field.type == I32 else field
 
 
 def _narrow(number: Operand) -> Operand:
@@ -83,7 +92,7 @@ def _nibbles(block: Block, at: Operand, step: int) -> Value:
 
 
 def _five_bits(block: Block, at: int, step: int) -> Value:
-    return _nibbles(block, at + 4, step) | block.step(at, step, 1, FIFTH_BITS) << 4
+    return _nibbles(block, at + 4, step) | block.step(at, step, 1) << 4
 
 
 def _k_nibbles(block: Block, at: int, group: Value, step: int) -> Value:
@@ -137,14 +146,15 @@ BLOCK_TYPES = {
     "Q4_0": BlockType(((I16, 1), (I32, 4)), 15, lambda b, _, step: _nibbles(b, 2, step), _first_half, 8),
     "Q4_1": BlockType(((I16, 2), (I32, 4)), 15, lambda b, _, step: _nibbles(b, 4, step), _first_half, 0, _second_half),
     "Q5_0": BlockType(
-        ((I16, 1), (FIFTH_BITS, 1), (I32, 4)), 31, lambda b, _, step: _five_bits(b, 2, step), _first_half, 16
+        ((I16, 1), (I32, 5)), 31, lambda b, _, step: _five_bits(b, 2, step), _first_half, 16, reorder=_fifth_bits_at(2)
     ),
     "Q5_1": BlockType(
-        ((I16, 2), (FIFTH_BITS, 1), (I32, 4)),
+        ((I16, 2), (I32, 5)),
         31,
         lambda b, _, step: _five_bits(b, 4, step),
         _first_half,
         offset=_second_half,
+        reorder=_fifth_bits_at(4),
     ),
     "Q2_K": BlockType(
         ((I8, 16), (I32, 16), (I16, 2)),
@@ -198,5 +208,13 @@ BLOCK_TYPES = {
     ),
     "MXFP4": BlockType(
         ((I8, 1), (I32, 4)), 24, lambda b, _, step: look_up(_nibbles(b, 1, step), _FLOAT4), _half_power_of_two, 12
+    ),
+    "MXFP4 in pairs": BlockType(
+        ((I8, 1), (I32, 4)),
+        24,
+        lambda b, _, step: look_up(b.step(1 + step // 2 * 4, step % 2 * 4, 4), _FLOAT4),
+        _half_power_of_two,
+        12,
+        reorder=_pairs_apart,
     ),
 }

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from tokenseam.runtimes.native.kernels.block_types import BLOCK_TYPES, GROUP, STEPS, Block, BlockType, as_read
+from tokenseam.runtimes.native.kernels.block_types import BLOCK_TYPES, GROUP, STEPS, Block, BlockType
 from tokenseam.runtimes.native.kernels.byte_products import add_bytes, largest_magnitude, levels_of, sums_in_16_bits
+from tokenseam.runtimes.native.kernels.floats import FloatInputs
 from tokenseam.runtimes.native.kernels.ir import F32, I8, I32, I64, Function, Operand, Type, Value, Word
 from tokenseam.runtimes.native.kernels.linear import Pack
 from tokenseam.runtimes.native.kernels.target import Target
@@ -65,13 +66,17 @@ class _Run(NamedTuple):
 @dataclass(frozen=True)
 class BlockWeights:
     name: str
+    is_exact: bool = False
+    """Whether rows stay in float32, which is far slower. It is for types with one group and no offset."""
 
     @property
     def type(self) -> BlockType:
         return BLOCK_TYPES[self.name]
 
     @property
-    def inputs(self) -> BlockInputs:
+    def inputs(self) -> BlockInputs | FloatInputs:
+        if self.is_exact:
+            return FloatInputs("float32")
         return BlockInputs(self.type.groups * GROUP, self.type.run, self.type.zero)
 
     @property
@@ -96,12 +101,24 @@ class BlockWeights:
             for group in _groups(f, kind):
                 number = block * kind.groups + group
                 ahead.ask(number * share, share)
-                inputs = Rows(x.address + number * self.inputs.stride, x.stride)
+                inputs = Rows(x.address + number * (self.inputs.group_bytes // kind.groups), x.stride)
                 for first in f.range(0, PANEL, width):
                     panel = weights + block * self.group_bytes
                     vectors = [_unpack(kind, _lanes_of(panel, first + at), group) for at in range(0, width, lanes)]
                     for row in f.range(0, rows):
-                        self._add_row(vectors, inputs.at(row), out.at(row) + 4 * first)
+                        add = self._add_exact_row if self.is_exact else self._add_row
+                        add(vectors, inputs.at(row), out.at(row) + 4 * first)
+
+    def _add_exact_row(self, vectors: list[list[_Run]], inputs: Value, out: Value) -> None:
+        f, lanes = out.f, out.f.target.lanes
+        for index, (run,) in enumerate(vectors):
+            sums = [f.constant(F32 * lanes, 0)] * 4
+            for step, levels in enumerate(run.levels):
+                for byte in range(4):
+                    weights = ((levels >> 8 * byte & 255) - self.type.zero).to(F32)
+                    sums[byte] = f.fma(weights, f.load(F32, inputs + 4 * (4 * step + byte)), sums[byte])
+            place, product = out + 4 * lanes * index, (sums[0] + sums[1]) + (sums[2] + sums[3])
+            f.store(f.fma(product, run.scale, f.load(F32 * lanes, place)), place)
 
     def _add_row(self, vectors: list[list[_Run]], inputs: Value, out: Value) -> None:
         f, kind, lanes = out.f, self.type, out.f.target.lanes
@@ -135,8 +152,7 @@ def _lanes_of(panel: Value, column: Value) -> Block:
     f = panel.f
 
     def load(kind: Type, at: Operand) -> Value:
-        lane = I32 if kind.lanes else kind
-        return f.load(lane * f.target.lanes, panel + at * PANEL + column * lane.size)
+        return f.load(kind * f.target.lanes, panel + at * PANEL + column * kind.size)
 
     return Block(load)
 
@@ -175,7 +191,7 @@ def pack(f: Function, weights: BlockWeights) -> None:
             for column in f.range(0, f.min(a.outputs - panel * PANEL, PANEL)):
                 source = a.source + ((panel * PANEL + column) * blocks + block) * kind.size
                 for field, at in kind.fields():
-                    f.store(as_read(field, f.load(field, source + at)), out + at * PANEL + column * field.size)
+                    f.store(kind.reorder(at, f.load(field, source + at)), out + at * PANEL + column * field.size)
 
 
 class Dequantize(NamedTuple):
@@ -190,7 +206,7 @@ def dequantize(f: Function, weights: BlockWeights) -> None:
     arguments, first, end, _ = f.arguments
     a, kind = f.read(Dequantize, arguments), weights.type
     for index in f.range(first * a.blocks, end * a.blocks):
-        block = _block_at(a.source + index * kind.size)
+        block = _block_at(kind, a.source + index * kind.size)
         for group in f.range(0, kind.groups):
             for number, run in enumerate(_unpack(kind, block, group)):
                 out = a.out + ((index * kind.groups + group) * GROUP + number * kind.run) * 4
@@ -199,5 +215,5 @@ def dequantize(f: Function, weights: BlockWeights) -> None:
                     f.store(values if run.offset is None else values + run.offset, out + 16 * step)
 
 
-def _block_at(address: Value) -> Block:
-    return Block(lambda field, at: as_read(field, address.f.load(field, address + at)))
+def _block_at(kind: BlockType, address: Value) -> Block:
+    return Block(lambda field, at: kind.reorder(at, address.f.load(field, address + at)))

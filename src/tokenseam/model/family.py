@@ -1,0 +1,61 @@
+"""What a row of `FAMILIES` can say about a family of models."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenseam.checkpoint.adapter import HEAD
+
+Config = dict[str, Any]
+Names = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class InGguf:
+    """How llama.cpp's converter writes a family."""
+
+    architecture: str
+    interleaved: bool = False
+    keys: tuple[str, ...] = ()
+    """The keys of its metadata that only some families have."""
+    implied: Callable[[Config], Config] = lambda config: {}
+    """What llama.cpp assumes where the metadata is silent."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    gguf: InGguf | None = None
+
+    parts: Names
+    """Each part that it has, and the name of its tensors. `{}` is the layer's number, and a second one the expert's.
+
+    Parts of a layer that share a name are stacked in one tensor, in this order. A norm with no name has no weights.
+    """
+    other_parts: Names = field(default_factory=dict)
+    """Names that count instead in the files that have them."""
+    runs: Mapping[str, Callable[[Any], int]] = field(default_factory=dict)
+    """For a stack whose parts take turns, its first part, and from the `Layer` how many turns there are."""
+    prefixes: tuple[str, ...] = ("model.", "language_model.model.", "model.language_model.")
+    """What may stand before every name in `parts`."""
+    head_names: tuple[str, ...] = (HEAD, f"language_model.{HEAD}")
+    transposed: tuple[str, ...] = ()
+    """The parts that are stored as [inputs, outputs]."""
+    interleaved: bool = False
+    """Whether the two rows of a query or key that RoPE turns together are neighbours, and not half a head apart."""
+    norm: Literal["rms", "rms around one", "layer"] = "rms"
+    norm_width: Literal["head", "row"] = "head"
+    """What its norms of queries and keys take together."""
+
+    defaults: Config = field(default_factory=dict)
+    """What transformers assumes where a config is silent. Beside the common settings, only these are read."""
+    config_names: Names = field(default_factory=dict)
+    """This family's name for a setting, and ours, or "" for one that it ignores. A later one wins."""
+    derived: Callable[[Config], Config] = lambda config: {}
+    """The settings that follow from others."""
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
+    layer_type: Callable[[Config, int], str] = lambda config, layer: "full_attention"
+    """Where the config lists none."""
+    layer_settings: Callable[[Config, list[str], int], Config] = lambda config, types, layer: {}
+    """The settings in which one layer differs."""
+    recurrence: Literal["delta net", "mamba", "short convolution"] | None = None
+    """What its layers without attention are."""
