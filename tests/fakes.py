@@ -8,6 +8,7 @@ from tokenseam import LLM
 from tokenseam.engine.engine import Engine
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.pipeline import Pipeline
+from tokenseam.runtimes.hybrid import HybridPool
 from tokenseam.runtimes.interface import ChunkResult
 from tokenseam.runtimes.logprobs import reduce_targets
 from tokenseam.runtimes.paged import BlockPool
@@ -50,6 +51,68 @@ class FakeRuntime(BlockPool):
         return ChunkResult(
             logits(range(count - chunk.logit_rows, count)), reduce_targets(scored, chunk.targets, chunk.top)
         )
+
+
+class FakeHybridRuntime(HybridPool):
+    """Each layer reads the context from its own memory, and all must agree with the ids in the ordinary blocks.
+
+    A state is all the ids so far. A sliding entry is a digest of them, as a real key depends on all before it.
+    """
+
+    def __init__(self, logits_of, vocab_size, block_count=1024, block_size=8, parameters=100, **pools):
+        super().__init__(block_count, block_size, **pools)
+        self.logits_of = logits_of
+        self.vocab_size = vocab_size
+        self.parameters = parameters
+        self.slots = np.full((block_count, block_size), -1)
+        self.sliding = np.full((self.sliding_block_count, block_size), -1)
+        self.states = {}
+        self.step_sizes = []
+
+    copy_block = FakeRuntime.copy_block
+    _answer = FakeRuntime._answer
+
+    def copy_sliding_block(self, source, target, tokens):
+        self.sliding[target] = -1
+        self.sliding[target, :tokens] = self.sliding[source, :tokens]
+
+    def forward(self, chunks):
+        self.step_sizes.append(sum(len(chunk.ids) for chunk in chunks))
+        plans = self.plan_states(chunks)
+        written = [slot for plan in plans for _, slot in plan.writes]
+        assert len(written) == len(set(written))
+        for chunk, plan in zip(chunks, plans, strict=True):
+            if self.state_slots:
+                assert plan.writes[-1][0] == len(chunk.ids) - 1
+                assert plan.start not in set(written) - {plan.writes[-1][1]}
+            self._write(chunk, plan)
+        for chunk in chunks:
+            self._check_window(chunk)
+        self.advance(chunks, plans)
+        return [self._answer(chunk) for chunk in chunks]
+
+    def _write(self, chunk, plan):
+        cache, writes = chunk.cache, dict(plan.writes)
+        ids = tuple(self.slots[cache.blocks].ravel()[: cache.length].tolist())
+        if self.state_slots:
+            assert ids == (() if plan.start is None else self.states[plan.start])
+        for row, token in enumerate(chunk.ids):
+            block, place = divmod(len(ids), self.block_size)
+            ids += (token,)
+            self.slots[cache.blocks[block], place] = token
+            if self.sliding_window:
+                assert cache.sliding_blocks[block] >= 0
+                self.sliding[cache.sliding_blocks[block], place] = hash(ids)
+            if row in writes:
+                self.states[writes[row]] = ids
+
+    def _check_window(self, chunk):
+        cache = chunk.cache
+        ids = tuple(self.slots[cache.blocks].ravel()[: cache.length + len(chunk.ids)].tolist())
+        for position in range(max(cache.length + 1 - self.sliding_window, 0), len(ids)) if self.sliding_window else ():
+            block, place = divmod(position, self.block_size)
+            assert cache.sliding_blocks[block] >= 0
+            assert self.sliding[cache.sliding_blocks[block], place] == hash(ids[: position + 1])
 
 
 def random_model(vocab_size, memory=None, spread=2.0):
@@ -104,9 +167,9 @@ def run(engine, *requests):
         assert request.done
 
 
-def fake_llm(codec, logits_of, draft_logits_of=None, prompt_lookup=False, window=2048):
+def fake_llm(codec, logits_of, draft_logits_of=None, prompt_lookup=False, window=2048, **pools):
     size = len(logits_of([0]))
-    runtime = FakeRuntime(logits_of, size)
+    runtime = FakeHybridRuntime(logits_of, size, **pools) if pools else FakeRuntime(logits_of, size)
     speculator = PromptLookup("float32") if prompt_lookup else None
     if draft_logits_of:
         draft = FakeRuntime(draft_logits_of, len(draft_logits_of([0])), parameters=1)

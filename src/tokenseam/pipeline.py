@@ -21,6 +21,7 @@ from tokenseam.engine.engine import MAX_TRACKS, Engine, Speculator
 from tokenseam.engine.generation import Completion, Generation, Prompted
 from tokenseam.engine.remote.generation import RemoteGeneration, refuse_inexact
 from tokenseam.engine.speculation import DraftModel, PromptLookup
+from tokenseam.engine.state_policy import message_ends
 from tokenseam.errors import TokenseamError
 from tokenseam.job import Job
 from tokenseam.params import SamplingParams, check_number
@@ -105,6 +106,10 @@ class Pipeline:
             request = BeamSearch(prompt, sampling, watcher, beams, *limits)
         else:
             request = Generation(prompt, sampling, completions, *limits)
+            request.can_rewind = rules.bans is not None
+        if isinstance(self.engine, Engine) and not self.engine.runtime.resumes_anywhere:
+            markers = self.codec.table.control_ids | self.codec.stop_token_ids
+            request.prompt_track.keep.update(message_ends(prompt, markers, is_chat=reply.fresh))
         return Job(request, self.codec.table, prompt_index)
 
     def checked_ids(self, what: str, ids: Iterable[int]) -> list[int]:

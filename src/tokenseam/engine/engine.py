@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from tokenseam.engine.requests import Request, Stats, Track
 from tokenseam.engine.scheduler import Scheduler
 from tokenseam.errors import TokenseamError
-from tokenseam.runtimes.interface import Narrow, Runtime
+from tokenseam.runtimes.interface import Runtime
 
 TOKEN_BUDGET = 512
 MAX_TRACKS = 256
@@ -40,9 +40,7 @@ class Engine:
         self.runtime = runtime
         self.speculator = speculator
         self.stats = Stats()
-        if isinstance(runtime, Narrow):
-            max_tracks = min(max_tracks, runtime.max_sequences)
-        self._scheduler = Scheduler(runtime, self.stats, token_budget, max_tracks)
+        self._scheduler = Scheduler(runtime, self.stats, token_budget, min(max_tracks, runtime.max_sequences))
 
     @property
     def busy(self) -> bool:

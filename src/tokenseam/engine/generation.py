@@ -49,6 +49,8 @@ class Prompted(Request, Generic[W]):
         self.top = logprobs
         self.completions: list[Completion[W]] = []
         self.prompt_track = Track(self, prompt, wants_logits=max_tokens > 0)
+        # The same prompt again, or a ban on the first id, needs the logits of the last position once more.
+        self.prompt_track.keep = {len(prompt) - 1}
         if prompt_logprobs is not None:
             self.prompt_track.targets = list(enumerate(prompt[1:]))
             self.prompt_track.top = prompt_logprobs
@@ -77,6 +79,9 @@ class Prompted(Request, Generic[W]):
 
 
 class Generation(Prompted[W]):
+    can_rewind = False
+    """Whether the watchers have bans. Recent states are kept only then."""
+
     def __init__(
         self,
         prompt: list[int],
@@ -96,6 +101,7 @@ class Generation(Prompted[W]):
         if track is self.prompt_track:
             for completion in self.completions:
                 child = Track(self, list(self.prompt), completion)
+                child.rewinds_to = len(self.prompt) - 1 if self.can_rewind else None
                 if self._extend(child, logits, scheduler):
                     scheduler.branch(track, child)
             scheduler.retire(track, remember=False)

@@ -1,10 +1,13 @@
 """The prefix cache: a radix tree over ids, exact to the token, that forgets its least recently used leaves first.
 
-Only a leaf holds a cache, which covers its whole path. A prefix is served by forking any leaf below it.
+Only a leaf holds a cache, which covers its whole path. A prefix is served by forking any leaf below it. Where a model
+cannot resume at every position, that leaf may lack a state that another sequence kept, so each kept position has a
+cache too.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,6 +23,8 @@ class _Node:
     children: dict[int, _Node] = field(default_factory=dict)
     logprobs: list[Logprob | None] = field(default_factory=list)
     """Of the first of `ids`, as far as they are known. The very first token of a sequence has None."""
+    kept: dict[int, Cache] = field(default_factory=dict)
+    """By the position within `ids` at which each ends and has a state."""
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -34,24 +39,28 @@ class PrefixTree:
         self._runtime = runtime
         self._root = _Node([], 0, None)
         self._leaves: OrderedDict[_Node, Cache] = OrderedDict()
+        self._keepers: dict[_Node, None] = {}
+        """The nodes that may have kept positions."""
 
     @property
     def caches(self) -> list[Cache]:
-        return list(self._leaves.values())
+        return [*self._leaves.values(), *(cache for node in self._keepers for cache in node.kept.values())]
 
     def match(self, ids: list[int]) -> int:
         """The length of the longest prefix of `ids` that is cached."""
         return self._walk(ids)[1]
 
+    def resumable(self, ids: list[int]) -> int:
+        """The length of the longest prefix of `ids`, all of which must match, from which the model can go on."""
+        return self._best_start(ids)[1] if ids and not self._runtime.resumes_anywhere else len(ids)
+
     def fork(self, ids: list[int]) -> Cache:
-        """A new cache of exactly `ids`, all of which must match."""
+        """A new cache of exactly `ids`, which must be resumable."""
         if not ids:
             return self._runtime.new_cache()
-        node = self._walk(ids)[0][-1]
-        while node.children:
-            node = next(reversed(node.children.values()))
-        self._leaves.move_to_end(node)
-        return self._runtime.fork(self._leaves[node], len(ids))
+        cache, _, leaf = self._best_start(ids)
+        self._leaves.move_to_end(leaf)
+        return self._runtime.fork(cache, len(ids))
 
     def known_logprobs(self, ids: list[int], top: int) -> list[Logprob]:
         """Those of `ids[1:]`, as far as they are stored with at least `top` alternatives."""
@@ -79,10 +88,12 @@ class PrefixTree:
                 self._runtime.release(self._leaves.pop(node))
             # A node of its own even where a leaf just grows, so that an old tail is evicted before the prompt.
             leaf = node.children[ids[length]] = _Node(ids[length:], len(ids), node)
-            self._leaves[leaf] = self._runtime.fork(cache, len(ids))
+            self._leaves[leaf] = self._runtime.store(cache, len(ids))
             path.append(leaf)
         elif path[-1] in self._leaves:
             self._leaves.move_to_end(path[-1])
+        if not self._runtime.resumes_anywhere:
+            self._keep_states(path, cache, len(ids))
         if logprobs:
             aligned = [None, *logprobs[: len(ids) - 1]]
             for node in path:
@@ -97,6 +108,9 @@ class PrefixTree:
         parent = leaf.parent
         assert parent is not None
         del parent.children[leaf.ids[0]]
+        self._keepers.pop(leaf, None)
+        for kept in leaf.kept.values():
+            self._runtime.release(kept)
         if parent.children or parent is self._root:
             self._runtime.release(cache)
         else:
@@ -104,6 +118,35 @@ class PrefixTree:
             self._leaves[parent] = cache
             self._leaves.move_to_end(parent, last=False)
         return True
+
+    def _best_start(self, ids: list[int]) -> tuple[Cache, int, _Node]:
+        """The cache that can resume furthest into `ids`, how far that is, and a leaf below them."""
+        path = self._walk(ids)[0]
+        leaf = path[-1]
+        while leaf.children:
+            leaf = next(reversed(leaf.children.values()))
+        best = self._leaves[leaf]
+        most = self._runtime.resumable(best, len(ids))
+        for node in reversed(path):
+            if most >= min(node.end, len(ids)):
+                break
+            for position, cache in node.kept.items():
+                if (length := self._runtime.resumable(cache, min(position, len(ids)))) > most:
+                    best, most = cache, length
+        return best, most, leaf
+
+    def _keep_states(self, path: list[_Node], cache: Cache, length: int) -> None:
+        runtime = self._runtime
+        # The runtime evicts states as it needs to, and a cache without its state would only hold blocks.
+        for node in list(self._keepers):
+            for position in [each for each, kept in node.kept.items() if runtime.resumable(kept, each) < each]:
+                runtime.release(node.kept.pop(position))
+            if not node.kept:
+                del self._keepers[node]
+        for position in {*runtime.kept_positions(cache), length} - {0}:
+            node = path[bisect_left(path, position, key=lambda node: node.end)]
+            if position not in node.kept:
+                node.kept[position], self._keepers[node] = runtime.store(cache, position), None
 
     def _walk(self, ids: list[int]) -> tuple[list[_Node], int]:
         """The nodes that `ids` enters, from the root, and how many of the ids match."""
@@ -123,4 +166,7 @@ class PrefixTree:
         assert node.parent is not None
         node.parent.children[node.ids[0]] = upper
         node.ids, node.logprobs, node.parent = node.ids[cut:], node.logprobs[cut:], upper
+        if node.kept:
+            upper.kept = {position: node.kept.pop(position) for position in list(node.kept) if position <= end}
+            self._keepers[upper] = None
         return upper

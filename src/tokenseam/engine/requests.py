@@ -35,10 +35,24 @@ class Track:
     """How many of the ids the cache holds."""
     reused: int | None = None
     """How many of them the prefix tree supplied when the track was first admitted."""
+    keep: set[int] = field(default_factory=set)
+    """The positions at which a state is worth keeping."""
+    rewinds_to: int | None = None
+    """The earliest position to which a ban can take it back, if one can."""
+    replays_to: int = 0
+    """The ids before this position have been run before, and run again only for want of a state."""
+    parent: Track | None = None
+    """A parked track that holds the state from which this one will start."""
+    waiting_children: int = 0
 
     @property
     def pending(self) -> int:
         return len(self.ids) - self.computed
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose output is still wanted. A cached prefix counts only up to it."""
+        return self.targets[len(self.answers)][0] if len(self.answers) < len(self.targets) else len(self.ids) - 1
 
 
 class Request(ABC):
@@ -66,3 +80,5 @@ class Stats:
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    replayed_tokens: int = 0
+    """Those of the computed tokens that were cached, but after the last position at which the model could resume."""

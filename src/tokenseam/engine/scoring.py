@@ -44,9 +44,7 @@ class Scoring(Request):
         longer = [item for item in items if len(item.ids) - 1 > end]
         self.finished += len(items) - len(longer)
         self.done = self.finished == len(self.items)
-        scheduler.retire(track)
-        # Depth first, while the prefix is sure to be cached.
-        scheduler.queue(self._edges(longer, end), first=True)
+        scheduler.hand_over(track, self._edges(longer, end))
 
     def _edges(self, items: list[Scored], depth: int) -> list[Track]:
         """A track for each run of ids that some of the sorted items share beyond the `depth` that they all do."""

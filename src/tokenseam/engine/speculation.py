@@ -128,6 +128,8 @@ class DraftModel:
                     sampling = replace(sampling, logit_bias=(tokens[known], biases[known]))
                 completion = replace(track.state, watcher=track.state.watcher.copy(), logprobs=[], guesses=None)
                 drafts[track] = Generation(list(track.ids), sampling, [completion], length)
+                # The next draft's prompt goes on from this one's end, so no earlier state is of use.
+                drafts[track].prompt_track.keep.clear()
                 self._engine.add(drafts[track])
         while self._engine.busy:
             self._engine.step()

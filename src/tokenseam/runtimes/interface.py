@@ -1,6 +1,6 @@
 """What the engine asks of a runtime: one forward pass over any mix of sequences, and caches that fork."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Cache = Any
-"""The keys and values of one sequence. Only the runtime that made it looks inside."""
+"""The keys, values and states of one sequence. Only the runtime that made it looks inside."""
 
 Logits = NDArray[np.float32]
 
@@ -34,6 +34,12 @@ class Chunk:
     targets: Sequence[tuple[int, int]] = ()
     """The (row, id) pairs whose log-probability is wanted, in the order of their rows."""
     top: int = 0
+    keep: Collection[int] = ()
+    """Lengths of the sequence at which to keep its state if there is room, so that it can resume there."""
+    keep_recent: Collection[int] = ()
+    """The same, for as long as every chunk names them again. Forks do not get these."""
+    guesses: int = 0
+    """How many of the last ids may be truncated before the next step."""
 
 
 class ChunkResult(NamedTuple):
@@ -46,6 +52,12 @@ class Runtime(Protocol):
     vocab_size: int
     parameters: int
     """The weights read per token, which is what a step costs."""
+    resumes_anywhere: bool
+    """False where a layer has a recurrent state, or gives back what has left its sliding window."""
+    max_sequences: int
+    """How many caches can grow side by side."""
+    max_guesses: int
+    """Of all the chunks of one step."""
 
     @property
     def capacity(self) -> int:
@@ -61,10 +73,26 @@ class Runtime(Protocol):
     def reserve(self, cache: Cache, length: int) -> bool:
         """Make room for the cache to grow to `length`, or change nothing and answer False."""
 
-    def fork(self, cache: Cache, length: int) -> Cache:
-        """A cache that shares the first `length` tokens. It takes no room until it grows."""
+    def reserve_chunk(self, chunk: Chunk) -> bool:
+        """Make room for the states and sliding windows of the cache's next chunk, or answer False.
 
-    def truncate(self, cache: Cache, length: int) -> None: ...
+        Kept states give way to it, so `resumable` may answer less afterwards.
+        """
+
+    def resumable(self, cache: Cache, length: int) -> int:
+        """The greatest position up to `length` from which the cache can go on. The caller replays the rest."""
+
+    def kept_positions(self, cache: Cache) -> list[int]:
+        """Those of its chunks' `keep` whose states are still there."""
+
+    def fork(self, cache: Cache, length: int) -> Cache:
+        """A cache that shares the first `length` tokens, which must be resumable. It takes no room until it grows."""
+
+    def store(self, cache: Cache, length: int) -> Cache:
+        """A fork of any length for the prefix cache. It never runs, so all its states may give way."""
+
+    def truncate(self, cache: Cache, length: int) -> None:
+        """The length must be resumable, unless the cache is a stored one."""
 
     def release(self, cache: Cache) -> None: ...
 
@@ -72,13 +100,6 @@ class Runtime(Protocol):
 
     def check_integrity(self, caches: Sequence[Cache]) -> None:
         """Raise AssertionError unless these caches account for all the room in use."""
-
-
-@runtime_checkable
-class Narrow(Protocol):
-    """A runtime in which only so many caches can grow side by side. More would keep recomputing one another's past."""
-
-    max_sequences: int
 
 
 @runtime_checkable

@@ -1,10 +1,46 @@
 """The bookkeeping of a paged cache: fixed-size blocks, shared between sequences and copied on write."""
 
 import heapq
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+
+from tokenseam.runtimes.interface import Cache, Chunk
+
+
+class Allocator:
+    """Numbers for blocks or slots, each of which is free once nothing holds it."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self.name = name
+        self.holders = [0] * count
+        # The lowest is used first, so that memory is touched only as far as it was ever needed.
+        self.free = list(range(count))
+
+    def allocate(self) -> int:
+        number = heapq.heappop(self.free)
+        self.holders[number] = 1
+        return number
+
+    def hold(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.holders[number] += 1
+
+    def release(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.holders[number] -= 1
+            if not self.holders[number]:
+                heapq.heappush(self.free, number)
+
+    def check_integrity(self, numbers: Iterable[int]) -> None:
+        held = Counter(numbers)
+        wrong = [number for number, holders in enumerate(self.holders) if held[number] != holders]
+        if wrong:
+            raise AssertionError(f"{self.name} {wrong[:10]} are leaked or used after their release")
+        if sorted(self.free) != [number for number, holders in enumerate(self.holders) if not holders]:
+            raise AssertionError(f"the free list is not the {self.name} that nothing holds")
 
 
 @dataclass(slots=True, eq=False)
@@ -15,7 +51,10 @@ class PagedCache:
 
 
 class BlockPool(ABC):
-    """The cache half of a runtime. The other half owns the blocks' contents."""
+    """The cache half of a runtime whose layers all keep every token. The other half owns the blocks' contents."""
+
+    resumes_anywhere = True
+    max_sequences = max_guesses = sys.maxsize
 
     def __init__(self, block_count: int, block_size: int) -> None:
         self.block_count = block_count
@@ -31,58 +70,55 @@ class BlockPool(ABC):
 
     @property
     def free_tokens(self) -> int:
-        return len(self._free) * self.block_size
+        return len(self._blocks.free) * self.block_size
 
     def blocks_for(self, length: int) -> int:
         return -(-length // self.block_size)
 
-    def new_cache(self) -> PagedCache:
+    def new_cache(self) -> Cache:
         return PagedCache()
 
-    def reserve(self, cache: PagedCache, length: int) -> bool:
+    def reserve(self, cache: Cache, length: int) -> bool:
         last, filled = divmod(cache.length, self.block_size)
-        must_copy = filled > 0 and self._holders[cache.blocks[last]] > 1
+        must_copy = filled > 0 and self._blocks.holders[cache.blocks[last]] > 1
         missing = max(self.blocks_for(length) - len(cache.blocks), 0)
-        if missing + must_copy > len(self._free):
+        if missing + must_copy > len(self._blocks.free):
             return False
         if must_copy:
-            shared, cache.blocks[last] = cache.blocks[last], self._allocate()
-            self._holders[shared] -= 1
+            shared, cache.blocks[last] = cache.blocks[last], self._blocks.allocate()
+            self._blocks.release([shared])
             self.copy_block(shared, cache.blocks[last], filled)
-        cache.blocks += [self._allocate() for _ in range(missing)]
+        cache.blocks += [self._blocks.allocate() for _ in range(missing)]
         return True
 
-    def fork(self, cache: PagedCache, length: int) -> PagedCache:
-        blocks = cache.blocks[: self.blocks_for(length)]
-        for block in blocks:
-            self._holders[block] += 1
-        return PagedCache(blocks, length)
+    def reserve_chunk(self, chunk: Chunk) -> bool:
+        return True
 
-    def truncate(self, cache: PagedCache, length: int) -> None:
+    def resumable(self, cache: Cache, length: int) -> int:
+        return length
+
+    def kept_positions(self, cache: Cache) -> list[int]:
+        return []
+
+    def fork(self, cache: Cache, length: int) -> Cache:
+        fork = self.new_cache()
+        fork.blocks, fork.length = cache.blocks[: self.blocks_for(length)], length
+        self._blocks.hold(fork.blocks)
+        return fork
+
+    def store(self, cache: Cache, length: int) -> Cache:
+        return self.fork(cache, length)
+
+    def truncate(self, cache: Cache, length: int) -> None:
         cache.length = length
-        while len(cache.blocks) > self.blocks_for(length):
-            block = cache.blocks.pop()
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                heapq.heappush(self._free, block)
+        self._blocks.release(cache.blocks[self.blocks_for(length) :])
+        del cache.blocks[self.blocks_for(length) :]
 
-    def release(self, cache: PagedCache) -> None:
+    def release(self, cache: Cache) -> None:
         self.truncate(cache, 0)
 
     def release_all(self) -> None:
-        self._holders = [0] * self.block_count
-        # The lowest free block is used first, so that memory is touched only as far as it was ever needed.
-        self._free = list(range(self.block_count))
+        self._blocks = Allocator(self.block_count, "blocks")
 
-    def check_integrity(self, caches: Sequence[PagedCache]) -> None:
-        held = Counter(block for cache in caches for block in cache.blocks)
-        wrong = [block for block, holders in enumerate(self._holders) if held[block] != holders]
-        if wrong:
-            raise AssertionError(f"blocks {wrong[:10]} are leaked or used after their release")
-        if sorted(self._free) != [block for block in range(self.block_count) if not held[block]]:
-            raise AssertionError("the free list is not the blocks that no cache holds")
-
-    def _allocate(self) -> int:
-        block = heapq.heappop(self._free)
-        self._holders[block] = 1
-        return block
+    def check_integrity(self, caches: Sequence[Cache]) -> None:
+        self._blocks.check_integrity(block for cache in caches for block in cache.blocks)

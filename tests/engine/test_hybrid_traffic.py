@@ -1,0 +1,71 @@
+"""The random traffic of test_random_traffic, over few or many state slots and sliding blocks."""
+
+import random
+
+import pytest
+from fakes import FakeHybridRuntime, random_model
+from traffic import LONGEST, MODEL, VOCABULARY, beams, generation, scoring
+
+from tokenseam.engine.engine import Engine
+from tokenseam.engine.generation import Generation, Prompted
+from tokenseam.engine.speculation import DraftModel, PromptLookup
+
+KINDS = ("recurrent", "sliding", "both")
+
+
+def tiny_runtime(rng, kind, model, budget, parameters):
+    block_size, pools = rng.choice([1, 3, 8]), {}
+    if kind != "sliding":
+        pools["state_slots"] = rng.choice([1, 2, 3, 6, 12, 200])
+    if kind != "recurrent":
+        window = pools["sliding_window"] = rng.choice([1, 4, 11])
+        fewest = -(-min(window + budget, LONGEST) // block_size) + 1
+        pools["sliding_block_count"] = fewest * rng.choice([1, 2, 20])
+    blocks = -(-(LONGEST + 12) * rng.choice([1, 2, 8]) // block_size)
+    return FakeHybridRuntime(model, VOCABULARY, blocks, block_size, parameters, **pools)
+
+
+def drive(seed, kind):
+    rng = random.Random(seed)
+    budget = rng.choice([1, 7, 64])
+    runtime = tiny_runtime(rng, kind, MODEL, budget, 100)
+    draft = tiny_runtime(rng, kind, rng.choice([MODEL, random_model(VOCABULARY, 1)]), LONGEST, 1)
+    speculator = rng.choice([None, PromptLookup("bfloat16"), DraftModel(draft, LONGEST, runtime, "bfloat16")])
+    engine = Engine(runtime, speculator, token_budget=budget, max_tracks=rng.choice([1, 3, 16]))
+    stems = [rng.choices(range(VOCABULARY), k=24) for _ in range(2)]
+    arriving = [rng.choice([generation, generation, beams, scoring])(rng, stems) for _ in range(10)]
+    for request, _ in arriving:
+        if isinstance(request, Prompted):
+            request.prompt_track.keep.update(rng.choices(range(len(request.prompt)), k=2))
+        if isinstance(request, Generation):
+            request.can_rewind = rng.random() < 0.7
+    checks = {}
+    for _ in range(20_000):
+        while arriving and rng.random() < 0.4:
+            request, checks[request] = arriving.pop()
+            engine.add(request)
+        unfinished = [request for request in checks if not request.done]
+        if unfinished and rng.random() < 0.02:
+            engine.cancel(cancelled := rng.choice(unfinished))
+            del checks[cancelled]
+        engine.step()
+        engine.check_integrity()
+        if isinstance(speculator, DraftModel):
+            speculator._engine.check_integrity()
+        if not arriving and not engine.busy:
+            break
+    for request, check in checks.items():
+        assert (request.done, request.error) == (True, None)
+        check()
+    assert max(runtime.step_sizes, default=0) <= budget
+    assert sum(runtime.step_sizes) == engine.stats.computed_tokens
+    engine.forget_prefixes()
+    runtime.check_integrity([])
+    return engine.stats
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_outputs_equal_the_reference_and_nothing_leaks(kind):
+    stats = [drive(seed, kind) for seed in range(40)]
+    for event in ("preemptions", "cached_tokens", "accepted_tokens", "replayed_tokens"):
+        assert any(getattr(each, event) for each in stats), f"the traffic never led to {event}"
