@@ -42,7 +42,9 @@ class Limits(NamedTuple):
     def least_seconds(self, shape, weight_bytes, cache_bytes, sequences, past, tokens):
         """For one step that adds tokens to each sequence: it reads every weight and cached value, and multiplies."""
         head = shape.hidden_size * shape.vocab_size
-        attention = sum(2 * each.heads * each.head_size for each in shape.attention_layers.values()) * (past + tokens / 2)
+        attention = sum(2 * each.heads * each.head_size for each in shape.attention_layers.values()) * (
+            past + tokens / 2
+        )
         products = sequences * (tokens * (shape.parameters - head + attention) + head)
         read = shape.parameters * weight_bytes + cache_bytes
         return max(2 * products / self.flops, read / self.bytes_a_second)

@@ -33,6 +33,9 @@ GEMMA3_ROPE = {
 }
 GEMMA3 = GEMMA | {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": GEMMA3_ROPE}
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
+YARN = {"rope_type": "yarn", "factor": 8.0, **TRAINED}
+MINISTRAL3_ROPE = YARN | {"rope_theta": 1e6, "mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.4}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 2.0}
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32, "hidden_act": "gelu"}),
@@ -40,25 +43,72 @@ MODELS = {
     "llama with dynamic rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     "mistral": ("mistral", {"sliding_window": 40}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
-    "qwen2 with yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0, **TRAINED}}),
+    "qwen2 with yarn": ("qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "phi3": ("phi3", {"sliding_window": 47}),
     "phi3 with longrope": ("phi3", {"rope_parameters": LONGROPE | {"partial_rotary_factor": 0.5}, **TRAINED}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", GEMMA3),
     "gpt2": ("gpt2", {"n_inner": 96}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 30}),
+    "olmo3": ("olmo3", {"num_hidden_layers": 4, "sliding_window": 30, "rope_scaling": YARN}),
+    "granite": ("granite", GRANITE),
+    "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": MINISTRAL3_ROPE}),
+}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 48, "sliding_window": 40, "vocab_size_per_layer_input": 97}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+SIGMOID_EXPERTS = {"n_routed_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+SIGMOID_EXPERTS |= {"routed_scaling_factor": 2.5}
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "head_dim": 32}
+DELTA_NET |= {"linear_key_head_dim": 12, "linear_value_head_dim": 40}
+GRANITE_HYBRID = GRANITE | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 48}
+GRANITE_HYBRID |= {"mamba_n_heads": 8, "mamba_d_state": 10, "mamba_chunk_size": 16}
+NEMOTRON_H = {"mamba_num_heads": 6, "mamba_head_dim": 12, "n_groups": 3, "ssm_state_size": 10, "chunk_size": 16}
+NEMOTRON_H |= {"head_dim": 32, "moe_shared_expert_intermediate_size": 24, **SIGMOID_EXPERTS}
+# These have layers that only the native runtime has operations for.
+NATIVE_MODELS = {
+    "gemma4 with inputs for each layer": (
+        "gemma4_text",
+        GEMMA4 | {"hidden_size_per_layer_input": 12, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4 with experts": (
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 40}
+        | {"final_logit_softcapping": 3.0},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "glm4_moe": ("glm4_moe", SIGMOID_EXPERTS | {"num_hidden_layers": 3, "use_qk_norm": True, "attention_bias": True}),
+    "gpt_oss": ("gpt_oss", {"num_local_experts": 6, "head_dim": 32, "sliding_window": 20, "swiglu_limit": 1.5}),
+    "qwen3_5": ("qwen3_5_text", DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 24}),
+    "qwen3_next": ("qwen3_next", DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 24}),
+    "lfm2": ("lfm2", {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 32}),
+    "lfm2 with biases": ("lfm2", {"full_attn_idxs": [0], "conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "granitemoehybrid": ("granitemoehybrid", GRANITE_HYBRID | {"num_local_experts": 5}),
+    "granitemoehybrid without experts": (
+        "granitemoehybrid",
+        GRANITE_HYBRID | {"num_local_experts": 0, "position_embedding_type": "rope", "time_step_limit": [1.0, 1.5]},
+    ),
+    "nemotron_h": ("nemotron_h", NEMOTRON_H | {"hybrid_override_pattern": "M-*EME"}),
+    "nemotron_h with a latent": ("nemotron_h", NEMOTRON_H | {"hybrid_override_pattern": "ME*", "moe_latent_size": 24}),
 }
 
 
 def save_random(folder, name, dtype=torch.float32, save=None, **overrides):
-    kind, options = MODELS[name]
+    kind, options = (MODELS | NATIVE_MODELS)[name]
     settings = json.loads(json.dumps(SHAPE | options | overrides))
     if kind == "gpt2":
         del settings["num_key_value_heads"], settings["intermediate_size"]
     config = transformers.AutoConfig.for_model(kind, **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    for tensor in model.parameters():
+    learned = [tensor for name, tensor in model.named_buffers() if name.endswith(("layer_scalar", "correction_bias"))]
+    for tensor in (*model.parameters(), *learned):
         # A fresh model's norms and biases are neutral, and would hide a mistake.
         tensor.data += 0.15 * torch.randn_like(tensor)
     model.to(dtype).save_pretrained(folder, **(save or {}))

@@ -83,7 +83,9 @@ class Adapter:
         update = self.update(name, matrix, rows, height)
         return update.merged_into(matrix) if update else matrix
 
-    def update(self, name: str, matrix: NDArray[Any], rows: slice | NDArray[np.intp], height: int) -> LowRankUpdate | None:
+    def update(
+        self, name: str, matrix: NDArray[Any], rows: slice | NDArray[np.intp], height: int
+    ) -> LowRankUpdate | None:
         """What `merge` would add."""
         stored = self._factors.get(_plain(name))
         if not stored:

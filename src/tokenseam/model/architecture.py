@@ -146,7 +146,9 @@ def _known_settings(stated: Config, family: Family) -> Config:
         if stated.get(name) not in (None, *off):
             raise UnsupportedError(f"its {name} is not supported")
     quantization = stated.get("quantization_config")
-    if quantization is not None and not (isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"):
+    if quantization is not None and not (
+        isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    ):
         raise UnsupportedError("its quantization_config is not supported")
     ours = {name: value for name, value in stated.items() if name not in family.config_names}
     ours |= {name: stated[theirs] for theirs, name in family.config_names.items() if theirs in stated}

@@ -220,9 +220,7 @@ FAMILIES = {
         | {"num_nextn_predict_layers": 1},
         config_names=_EXPERT_COUNT,
         derived=rules.glm4_moe,
-        layer_settings=lambda config, types, layer: {
-            "has_experts": layer >= number(config, "first_k_dense_replace")
-        },
+        layer_settings=lambda config, types, layer: {"has_experts": layer >= number(config, "first_k_dense_replace")},
     ),
     "gpt_oss": Family(
         parts=names.LLAMA | _FUSED_EXPERTS | names.under("", router="mlp.router", sinks="self_attn.sinks"),
@@ -267,7 +265,8 @@ FAMILIES = {
     ),
     "granitemoehybrid": Family(
         parts=names.GRANITE_HYBRID,
-        other_parts=names.fused_experts("block_sparse_moe.experts.") | names.under("block_sparse_moe.", router="router"),
+        other_parts=names.fused_experts("block_sparse_moe.experts.")
+        | names.under("block_sparse_moe.", router="router"),
         defaults=_GRANITE
         | _experts(8, 2, shared_intermediate_size=1024, position_embedding_type=None, layer_types=None)
         | {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2}

@@ -12,7 +12,9 @@ def stacked(name: str, *parts: str) -> dict[str, str]:
     return dict.fromkeys(parts, f"layers.{{}}.{name}")
 
 
-def mlp(prefix: str, kind: str = "", gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> dict[str, str]:
+def mlp(
+    prefix: str, kind: str = "", gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+) -> dict[str, str]:
     return under(prefix, **{f"{kind}gate": gate, f"{kind}up": up, f"{kind}down": down})
 
 

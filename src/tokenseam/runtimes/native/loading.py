@@ -1,49 +1,71 @@
 """Loads a checkpoint on the native runtime."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.gguf_header import read_gguf
 from tokenseam.checkpoint.gguf_metadata import require_gguf_file
+from tokenseam.checkpoint.weights import FLOATS
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.model.architecture import read_architecture
 from tokenseam.model.gguf_parts import open_gguf_parts
-from tokenseam.model.parts import open_parts
+from tokenseam.model.parts import Parts, open_parts
 from tokenseam.runtimes.gguf_dtype import choose_cache_type, dtype_name
 from tokenseam.runtimes.interface import Runtime, SizeCache
+from tokenseam.runtimes.native.cache_layout import token_bytes
 from tokenseam.runtimes.native.compiler import Compiler
+from tokenseam.runtimes.native.kernels.block_types import BLOCK_TYPES
+from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FloatName, FloatWeights
 from tokenseam.runtimes.native.kernels.target import Target
+from tokenseam.runtimes.native.matrices import Arithmetic
 from tokenseam.runtimes.native.processor import default_threads, host_target
-from tokenseam.runtimes.native.runtime import CACHE_FORMATS, NativeRuntime
+from tokenseam.runtimes.native.runtime import NativeRuntime
 
-GGUF_MATRIX_TYPES = frozenset(("F32", "F16", "BF16"))
+GGUF_MATRIX_TYPES = frozenset((*FLOATS, *BLOCK_TYPES))
+_CACHE_TYPES: dict[str, FloatName] = {"float32": "float32", "bfloat16": "bfloat16", "int8": "float16"}
 
 
 def load(
     checkpoint: Checkpoint, dtype: str, max_model_len: int | None, threads: int | None, size_cache: SizeCache
 ) -> tuple[Runtime, str, int]:
-    shape, target = read_architecture(checkpoint, max_model_len), host_target()
-    dtype = choose_dtype(dtype, target)
-    # Sized by the values alone, so that a cache size holds as many tokens as on the other backends.
-    capacity = size_cache(shape.window, shape.cached_values * CACHE_FORMATS[dtype].size)
-    if capacity < shape.window:
-        shape = read_architecture(checkpoint, capacity)
-    parts = open_parts(checkpoint, shape, dtype == "bfloat16")
-    runtime = NativeRuntime(parts.shape, parts, dtype, Compiler(target), threads or default_threads(), capacity)
-    return runtime, dtype, shape.window
+    dtype = choose_dtype(dtype, host_target())
+
+    def open_model(window: int | None) -> Parts:
+        return open_parts(checkpoint, read_architecture(checkpoint, window), dtype == "bfloat16")
+
+    runtime, window = _load(
+        open_model, cast(Arithmetic, dtype), _CACHE_TYPES[dtype], max_model_len, threads, size_cache
+    )
+    return runtime, dtype, window
 
 
 def load_gguf(
     checkpoint: Checkpoint, dtype: str, max_model_len: int | None, threads: int | None, size_cache: SizeCache
 ) -> tuple[Runtime, str, int]:
-    choose_cache_type(dtype)
-    file = require_gguf_file(checkpoint)
+    cache_type, file = cast(FloatName, choose_cache_type(dtype)), require_gguf_file(checkpoint)
     header = read_gguf(checkpoint, file)
-    parts = open_gguf_parts(file, header, max_model_len, GGUF_MATRIX_TYPES)
-    capacity = size_cache(parts.shape.window, parts.shape.cached_values * CACHE_FORMATS["float32"].size)
+    open_model = partial(open_gguf_parts, file, header, matrix_types=GGUF_MATRIX_TYPES)
+    runtime, window = _load(open_model, "as stored", cache_type, max_model_len, threads, size_cache)
+    return runtime, dtype_name(header, dtype), window
+
+
+def _load(
+    open_model: Callable[[int | None], Parts],
+    arithmetic: Arithmetic,
+    cache_type: FloatName,
+    max_model_len: int | None,
+    threads: int | None,
+    size_cache: SizeCache,
+) -> tuple[Runtime, int]:
+    parts, target = open_model(max_model_len), host_target()
+    cached = BFLOAT16_PAIRS if cache_type == "bfloat16" and target.has_bfloat16 else FloatWeights(cache_type)
+    capacity = size_cache(parts.shape.window, token_bytes(parts.shape, cached))
     if capacity < parts.shape.window:
-        parts = open_gguf_parts(file, header, capacity, GGUF_MATRIX_TYPES)
-    compiler = Compiler(host_target())
-    runtime = NativeRuntime(parts.shape, parts, "float32", compiler, threads or default_threads(), capacity)
-    return runtime, dtype_name(header, dtype), parts.shape.window
+        parts = open_model(capacity)
+    runtime = NativeRuntime(parts, arithmetic, cached, Compiler(target), threads or default_threads(), capacity)
+    return runtime, parts.shape.window
 
 
 def choose_dtype(dtype: str, target: Target) -> str:
@@ -53,6 +75,6 @@ def choose_dtype(dtype: str, target: Target) -> str:
     if dtype == "float16":
         raise UnsupportedError("it has no float16 arithmetic")
     if dtype not in (*usable, "int8"):
-        problem = "does not run on this processor" if dtype in CACHE_FORMATS else "is unknown"
+        problem = "does not run on this processor" if dtype in _CACHE_TYPES else "is unknown"
         raise TokenseamError(f"dtype {dtype!r} {problem}: use {', '.join(['auto', *usable])} or int8")
     return dtype

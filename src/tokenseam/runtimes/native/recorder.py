@@ -60,7 +60,10 @@ class Recorder:
         for part in parts:
             matrix, updates = self._pack(part, layer, count)
             results.append(out := program.tensor(part, x.batch, matrix.outputs))
-            biases, no_bias = (self._parts.bias(part, layer, at) for at in range(count)), np.zeros(out.width, np.float32)
+            biases, no_bias = (
+                (self._parts.bias(part, layer, at) for at in range(count)),
+                np.zeros(out.width, np.float32),
+            )
             bias = np.stack([no_bias if each is None else each for each in biases])
             if updates:
                 down, up = (self._packer.pack((each[side] for each in updates), count) for side in (0, 1))
@@ -129,11 +132,15 @@ class Recorder:
         inputs = []
         for x, part in zip(tensors, parts, strict=True):
             bias = self._parts.bias(part, layer)
-            inputs.append((x, self._parts.convolution(part, layer), np.zeros(x.width, np.float32) if bias is None else bias))
+            inputs.append(
+                (x, self._parts.convolution(part, layer), np.zeros(x.width, np.float32) if bias is None else bias)
+            )
         self._states.convolve(self._program, inputs)
         return list(tensors)
 
-    def recur(self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor, mixer: Recurrence) -> Tensor:
+    def recur(
+        self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor, mixer: Recurrence
+    ) -> Tensor:
         return self._states.recur(self._program, (query, key, value, decay, rate), mixer.neighbours, mixer.is_delta)
 
     def through_experts(self, x: Tensor, logits: Tensor, rule: Routing, expert: Callable[[Tensor], Tensor]) -> Tensor:

@@ -8,45 +8,61 @@ import numpy as np
 from tokenseam.model.architecture import Architecture
 from tokenseam.model.decoder import Decoder
 from tokenseam.model.embedding import Embedding
+from tokenseam.model.layers import Experts
 from tokenseam.model.parts import Parts
+from tokenseam.runtimes.hybrid import HybridPool, StatePlan
 from tokenseam.runtimes.interface import Chunk, ChunkResult, Logits, Logprob
 from tokenseam.runtimes.logprobs import logprobs_of
+from tokenseam.runtimes.native.cache_layout import groups_of_layers, pools_for, sliding_window
 from tokenseam.runtimes.native.compiler import Compiler
-from tokenseam.runtimes.native.kernels import attention, linear
-from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FLOAT32, FloatWeights
-from tokenseam.runtimes.native.matrices import Packer
-from tokenseam.runtimes.native.paged_attention import Extension, Heads, PagedAttention
+from tokenseam.runtimes.native.kernels import attention, linear, routing
+from tokenseam.runtimes.native.kernels.floats import FloatWeights
+from tokenseam.runtimes.native.matrices import Arithmetic, Packer
+from tokenseam.runtimes.native.paged_attention import Extension, PagedAttention
 from tokenseam.runtimes.native.recorder import Recorder
+from tokenseam.runtimes.native.states import States
 from tokenseam.runtimes.native.tensors import Batch, TensorProgram
 from tokenseam.runtimes.native.threads import Threads
 from tokenseam.runtimes.packing import pack_step
-from tokenseam.runtimes.paged import BlockPool
 
-CACHE_FORMATS = {"float32": FLOAT32, "bfloat16": BFLOAT16_PAIRS, "int8": FloatWeights("float16")}
 MAX_STEP_TOKENS = 512
 # Rows that are only scored go through the head this many at a time, so that their logits take little memory.
 _SCORED_AT_ONCE = 96
 
 
-class NativeRuntime(BlockPool):
+class NativeRuntime(HybridPool):
     def __init__(
-        self, shape: Architecture, parts: Parts, dtype: str, compiler: Compiler, thread_count: int, capacity: int
+        self,
+        parts: Parts,
+        arithmetic: Arithmetic,
+        cached: FloatWeights,
+        compiler: Compiler,
+        threads: int,
+        capacity: int,
     ) -> None:
+        shape, batch = parts.shape, Batch(MAX_STEP_TOKENS)
         self.vocab_size = shape.vocab_size
         self.parameters = shape.parameters
-        self._embedding = Embedding(shape, parts)
-        threads = Threads(compiler, thread_count, max(linear.SCRATCH_BYTES, attention.scratch_bytes(shape.head_size)))
-        batch, pages = Batch(MAX_STEP_TOKENS), -(-capacity // attention.PAGE)
-        heads = Heads(len(shape.layers), shape.heads, shape.kv_heads, shape.head_size)
-        self._attention = PagedAttention(heads, CACHE_FORMATS[dtype], pages, batch, thread_count)
-        super().__init__(pages, attention.PAGE)
-        self._program = TensorProgram(compiler, threads)
-        self._model = Recorder(shape, parts, self._program, Packer(compiler, threads, dtype), self._attention, batch)
-        self._logits = Decoder(shape, self._model).logits()
+        pools = pools_for(shape, cached, capacity)
+        super().__init__(pools.blocks, attention.PAGE, pools.state_slots, sliding_window(shape), pools.sliding_blocks)
+        self._batch, self._states = batch, States(pools.state_slots, batch)
+        self._full_caches: list[PagedAttention] = []
+        self._sliding_caches: list[PagedAttention] = []
+        by_layer: dict[int, PagedAttention] = {}
+        for heads, slides in groups_of_layers(shape):
+            kind, pages = (self._sliding_caches, pools.sliding_blocks) if slides and pools.sliding_blocks else (self._full_caches, 0)
+            kind.append(PagedAttention(heads, cached, pages or pools.blocks, batch, threads, capacity))
+            by_layer |= dict.fromkeys(heads.layers, kind[-1])
+
+        workers = Threads(compiler, threads, _scratch_bytes(shape))
+        packer, self._program = Packer(compiler, workers, arithmetic), TensorProgram(compiler, workers)
+        self._model = Recorder(parts, self._program, packer, by_layer, self._states, batch)
+        self._logits = Decoder(parts, self._model).logits()
+        self._embeddings = {part: Embedding(parts, part, packer.as_float32) for part in self._model.embeddings}
         parts.check_all_read()
         self._scored = Batch(_SCORED_AT_ONCE)
         self._summary = self._program.summarize(self._logits, self._scored)
-        self._one_row = TensorProgram(compiler, threads)
+        self._one_row = TensorProgram(compiler, workers)
         self._row = self._one_row.tensor("logits", Batch(1), self.vocab_size)
         self._row.batch.resize(1)
         self._row_summary = self._one_row.summarize(self._row, self._row.batch)
@@ -54,8 +70,9 @@ class NativeRuntime(BlockPool):
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         self._check(chunks)
         step, model = pack_step(chunks), self._model
-        self._attention.plan([Extension(chunk.cache.blocks, chunk.cache.length, len(chunk.ids)) for chunk in chunks])
-        model.hidden.values[: len(step.ids)] = self._embedding.rows(step.ids, step.positions)
+        plans = self._plan_step(chunks)
+        for part, tensor in model.embeddings.items():
+            tensor.values[: len(step.ids)] = self._embeddings[part].rows(step.ids, step.positions)
         for rope, tensors in model.waves.items():
             for tensor, wave in zip(tensors, rope.cos_sin(step.positions), strict=True):
                 tensor.values[: len(wave)] = wave
@@ -77,9 +94,9 @@ class NativeRuntime(BlockPool):
                 summary = self._summary.log_normalizer(row), int(self._summary.best[row])
                 logprobs[index] += logprobs_of(self._logits.values[row], tokens, chunks[index].top, *summary)
 
+        self.advance(chunks, plans)
         results, start = [], len(passes[-1])
         for chunk, answers in zip(chunks, logprobs, strict=True):
-            chunk.cache.length += len(chunk.ids)
             results.append(ChunkResult(self._logits.values[start : start + chunk.logit_rows], answers))
             start += chunk.logit_rows
         return results
@@ -91,7 +108,23 @@ class NativeRuntime(BlockPool):
         return self._row_summary.log_normalizer(0)
 
     def copy_block(self, source: int, target: int, tokens: int) -> None:
-        self._attention.cache[target] = self._attention.cache[source]
+        for each in self._full_caches:
+            each.cache[target] = each.cache[source]
+
+    def copy_sliding_block(self, source: int, target: int, tokens: int) -> None:
+        for each in self._sliding_caches:
+            each.cache[target] = each.cache[source]
+
+    def _plan_step(self, chunks: Sequence[Chunk]) -> list[StatePlan]:
+        plans = self.plan_states(chunks)
+        self._batch.resize(sum(len(chunk.ids) for chunk in chunks))
+        for each in self._full_caches:
+            each.plan([Extension(chunk.cache.blocks, chunk.cache.length, len(chunk.ids)) for chunk in chunks])
+        for each in self._sliding_caches:
+            each.plan([Extension(chunk.cache.sliding_blocks, chunk.cache.length, len(chunk.ids)) for chunk in chunks])
+        if self.state_slots:
+            self._states.plan(plans)
+        return plans
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
         if sum(len(chunk.ids) for chunk in chunks) > MAX_STEP_TOKENS:
@@ -103,6 +136,12 @@ class NativeRuntime(BlockPool):
             rows = [0, *(row for row, _ in chunk.targets), len(chunk.ids) - 1]
             if rows != sorted(rows) or not 0 <= chunk.logit_rows <= len(chunk.ids):
                 raise ValueError("a chunk wants rows that it does not have, or wants them out of order")
+
+
+def _scratch_bytes(shape: Architecture) -> int:
+    heads = (attention.scratch_bytes(mixer.head_size) for mixer in shape.attention_layers.values())
+    experts = (routing.scratch_bytes(layer.mlp.count) for layer in shape.layers if isinstance(layer.mlp, Experts))
+    return max([linear.SCRATCH_BYTES, *heads, *experts])
 
 
 def _questions(chunks: Sequence[Chunk]) -> Iterator[tuple[int, list[int]]]:

@@ -1,26 +1,17 @@
 """The memory of recurrent states, and each step's plan of which row reads and writes which slot."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from tokenseam.errors import TokenseamError
+from tokenseam.runtimes.hybrid import StatePlan
 from tokenseam.runtimes.native.compiler import Kernel
 from tokenseam.runtimes.native.kernels import recurrence
 from tokenseam.runtimes.native.kernels.recurrence import CHANNELS, COLUMNS
 from tokenseam.runtimes.native.memory import zeros
 from tokenseam.runtimes.native.program import Count
 from tokenseam.runtimes.native.tensors import Batch, Floats, Tensor, TensorProgram, padded, require
-
-
-class StateUse(NamedTuple):
-    """Of one chunk."""
-
-    source: int | None
-    """None to start from zeros."""
-    targets: Sequence[tuple[int, int]]
-    """Each (row, slot) where the state after that row goes. The last is the chunk's last row."""
 
 
 class States:
@@ -59,7 +50,7 @@ class States:
         program.beside(heads, Kernel(recurrence.recur, (is_delta,)), arguments)
         return out
 
-    def plan(self, uses: Sequence[StateUse]) -> None:
+    def plan(self, uses: Sequence[StatePlan]) -> None:
         sequences, slots = [], list[tuple[int, int]]()
         for source, targets in uses:
             named = [slot for _, slot in targets] + ([] if source is None else [source])

@@ -154,7 +154,9 @@ class TensorProgram(Program):
         """Whoever fills in the indices checks them."""
         require(len(indices) >= batch.rows.limit and batch is not x.batch, "a gather needs rows of its own")
         out = self.tensor(role, batch, x.width)
-        self.for_rows(batch.rows, Kernel(rows.gather), rows.Gather(x.data, x.stride, out.data, out.stride, x.width, indices))
+        self.for_rows(
+            batch.rows, Kernel(rows.gather), rows.Gather(x.data, x.stride, out.data, out.stride, x.width, indices)
+        )
         return out
 
     def summarize(self, logits: Tensor, first: Batch) -> "Summary":

@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 from tokenseam.runtimes.native.kernels import vectors
 from tokenseam.runtimes.native.kernels.ir import F32, I64, WORD, Function, Value, Word, word_float
-from tokenseam.runtimes.native.kernels.vectors import FLOATS, LANES, LOG2_E, exp2, first_largest, load_first, store_first, total
+from tokenseam.runtimes.native.kernels.vectors import (
+    FLOATS,
+    LANES,
+    LOG2_E,
+    exp2,
+    first_largest,
+    load_first,
+    store_first,
+    total,
+)
 
 # Each takes a vector of x and one of y.
 ELEMENTWISE: dict[str, Callable[[Value, Value], Value]] = {
