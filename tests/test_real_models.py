@@ -31,13 +31,18 @@ PROMPTS = [
 LENGTH = 16
 GREEDY = SamplingParams(temperature=0, max_tokens=LENGTH, logprobs=2)
 SEEDED = SamplingParams(temperature=0.8, top_p=0.9, seed=5, max_tokens=LENGTH, logprobs=2)
-# Arithmetic depends on a batch's shape, so two runs may part where the best two logits are this close.
+# OpenVINO's arithmetic depends on a batch's shape, so two runs may part where the best two logits are this close.
 TIE = 0.001
 
 
+@pytest.fixture(scope="module", params=["native", "openvino"])
+def backend(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def llm(smollm):
-    return LLM(smollm, dtype="float32", prompt_lookup=False)
+def llm(smollm, backend):
+    return LLM(smollm, backend, "float32", prompt_lookup=False)
 
 
 @pytest.fixture(scope="module")
@@ -101,17 +106,17 @@ def test_a_result_is_the_same_alone_and_from_the_cache(llm, together, params):
         assert_same(alone + again, [expected] * 2)
 
 
-def test_a_result_survives_preemption(smollm, llm):
+def test_a_result_survives_preemption(smollm, backend, llm):
     # Six blocks of 32 tokens for five outputs that each grow into a second block.
-    cramped = LLM(smollm, dtype="float32", max_model_len=64, cache_size=6 * 32 * 46_080 / 2**30)
+    cramped = LLM(smollm, backend, "float32", max_model_len=64, cache_size=6 * 32 * 46_080 / 2**30)
     prompts = [llm.codec.encode(prompt * 8)[:24] for prompt in PROMPTS[:5]]
     params = [GREEDY, SEEDED] * 2 + [GREEDY]
     assert_same(cramped.generate(prompts, params), llm.generate(prompts, params))
     assert cramped.stats.preemptions > 0
 
 
-def test_prompt_lookup_changes_nothing(smollm, llm, together):
-    guessing = LLM(smollm, dtype="float32", prompt_lookup=True)
+def test_prompt_lookup_changes_nothing(smollm, backend, llm, together):
+    guessing = LLM(smollm, backend, "float32", prompt_lookup=True)
     assert_same(guessing.generate(PROMPTS[-4:], GREEDY), together[GREEDY][-4:])
     assert_same(guessing.generate(PROMPTS[:4], SEEDED), together[SEEDED])
     misleading = "".join(f"The next number in the list is {number}.\n" for number in range(1, 5))
@@ -119,9 +124,9 @@ def test_prompt_lookup_changes_nothing(smollm, llm, together):
     assert 0 < guessing.stats.accepted_tokens < guessing.stats.drafted_tokens
 
 
-def test_a_draft_model_changes_nothing():
-    plain = LLM("openai-community/gpt2", dtype="float32", prompt_lookup=False)
-    guessing = LLM("openai-community/gpt2", dtype="float32", draft_model="distilbert/distilgpt2")
+def test_a_draft_model_changes_nothing(backend):
+    plain = LLM("openai-community/gpt2", backend, "float32", prompt_lookup=False)
+    guessing = LLM("openai-community/gpt2", backend, "float32", draft_model="distilbert/distilgpt2")
     # This draft is too large to pay, and would never be asked.
     guessing._pipeline.engine.speculator._cost = 0.05
     for params in (GREEDY, SEEDED):
