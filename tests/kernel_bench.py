@@ -31,8 +31,8 @@ class Bench:
         program, rows = self.program(x)
         out = program.tensor("out", rows.batch, len(weights))
         out.data[:] = np.nan
-        matrix = Packer(self.compiler, self.threads, dtype).pack(weights)
-        program.multiply([(rows, Product(matrix, out, np.zeros(len(weights)) if bias is None else bias))])
+        matrix = Packer(self.compiler, self.threads, dtype).pack([weights])
+        program.multiply([(rows, Product(matrix, out, np.zeros((1, len(weights))) if bias is None else bias[None]))])
         program.run()
         return out.values
 

@@ -8,6 +8,7 @@ from architectures import (
     GEMMA,
     IDS,
     MODELS,
+    NATIVE_MODELS,
     SHAPE,
     assert_close,
     edit_config,
@@ -30,6 +31,14 @@ def backend(request):
 def test_logits_equal_transformers(tmp_path, backend, name):
     model = save_random(tmp_path, name)
     assert_close(our_logits(load(tmp_path, backend=backend)), expected_logits(model))
+
+
+@pytest.mark.parametrize("name", NATIVE_MODELS)
+def test_logits_equal_transformers_where_only_native_has_the_layers(tmp_path, name):
+    model = save_random(tmp_path, name)
+    assert_close(our_logits(load(tmp_path, backend="native")), expected_logits(model))
+    with pytest.raises(TokenseamError, match="layers other than ordinary attention"):
+        load(tmp_path, backend="openvino")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

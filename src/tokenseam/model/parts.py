@@ -143,7 +143,7 @@ class Parts:
         return as_float32(self._read(self._weight(stem), *shape))
 
     def decay_rates(self, layer: int) -> Floats:
-        return -np.exp(self.vector("log_decay", layer).astype(float)).astype(np.float32)
+        return np.asarray(-np.exp(self.vector("log_decay", layer).astype(float)), np.float32)
 
     def convolution(self, part: str, layer: int) -> Floats:
         """[channels, taps]"""

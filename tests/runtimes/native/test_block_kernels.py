@@ -6,12 +6,15 @@ from gguf import GGMLQuantizationType, quants
 from kernel_bench import Bench, normal
 from targets import TARGETS
 
-from tokenseam.checkpoint.gguf_types import TENSOR_TYPES, block_dtype
+from tokenseam.checkpoint.gguf_types import MXFP4_IN_PAIRS, TENSOR_TYPES, block_dtype
 from tokenseam.runtimes.native.kernels.block_types import BLOCK_TYPES
 from tokenseam.runtimes.native.kernels.ir import I16
 from tokenseam.runtimes.native.matrices import Packer
 
-pytestmark = pytest.mark.parametrize("name", BLOCK_TYPES)
+
+@pytest.fixture(params=BLOCK_TYPES)
+def name(request):
+    return request.param
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -30,10 +33,13 @@ def random_blocks(name, rows, count, filler=None):
             # Small blocks of real models have subnormal scales.
             scales = draw.normal(size=(rows, count, 1)) * draw.choice([1e-2, 1e-5], (rows, count, 1))
             raw[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
-    if name == "MXFP4":
+    if "MXFP4" in name:
         raw[..., 0] = draw.integers(110, 130, (rows, count))
     raw = raw.reshape(rows, -1)
-    return raw.view(block_dtype(name)), quants.dequantize(raw, GGMLQuantizationType[name])
+    values = quants.dequantize(raw, GGMLQuantizationType[name.split()[0]])
+    if name == MXFP4_IN_PAIRS.name:
+        values = values.reshape(rows, count, 2, 16).swapaxes(2, 3).reshape(rows, -1)
+    return raw.view(block_dtype(name)), values
 
 
 def rounded_to_8_bits(x):
@@ -49,7 +55,7 @@ def assert_product(ours, x, weights):
 
 
 def test_the_layout_has_the_size_that_files_give_it(name):
-    assert (name, 32 * BLOCK_TYPES[name].groups, BLOCK_TYPES[name].size) in TENSOR_TYPES.values()
+    assert (name, 32 * BLOCK_TYPES[name].groups, BLOCK_TYPES[name].size) in [*TENSOR_TYPES.values(), MXFP4_IN_PAIRS]
 
 
 def test_rows_keep_their_exact_values(bench, name):
@@ -71,6 +77,12 @@ def test_products(bench, name):
         assert_product(ours, rounded_to_8_bits(x), values)
         assert (bench.multiply("as stored", x[-1:], blocks) == ours[-1:]).all()
         assert np.abs(bench.multiply("as stored", x, blocks, bias) - ours - bias).max() < 1e-6 * (abs(ours).max() + 4)
+
+
+def test_float32_arithmetic_rounds_no_row(bench):
+    blocks, values = random_blocks(MXFP4_IN_PAIRS.name, 70, 9)
+    x = normal(35, values.shape[1])
+    assert_product(bench.multiply("float32", x, blocks), x, values)
 
 
 @pytest.mark.parametrize("filler", [0, 0x77, 0x7F, 0x80, 0xFF])

@@ -8,57 +8,27 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from kernel_bench import Bench, normal
 from targets import HOST, TARGETS
 
 from tokenseam.checkpoint.weights import as_bfloat16, as_float32
-from tokenseam.runtimes.native.compiler import Compiler, Kernel, optimized_module, target_machine
-from tokenseam.runtimes.native.kernels import attention, linear
+from tokenseam.runtimes.native.compiler import Kernel, optimized_module, target_machine
+from tokenseam.runtimes.native.kernels import linear
 from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FLOAT32, FloatWeights
 from tokenseam.runtimes.native.kernels.integers import INT8
+from tokenseam.runtimes.native.kernels.rows import ELEMENTWISE as OUR_FUNCTIONS
 from tokenseam.runtimes.native.kernels.target import Target
 from tokenseam.runtimes.native.matrices import Packer
 from tokenseam.runtimes.native.paged_attention import Extension, Heads, PagedAttention
-from tokenseam.runtimes.native.tensors import Batch, Product, TensorProgram
-from tokenseam.runtimes.native.threads import Threads
+from tokenseam.runtimes.native.tensors import Batch, Product
 
 STORED = {"bfloat16": as_bfloat16, "float16": lambda x: x.astype(np.float16), "float32": lambda x: x}
 CACHES = {"float32": FLOAT32, "float16": FloatWeights("float16"), "bfloat16": BFLOAT16_PAIRS}
 
 
-class Bench:
-    def __init__(self, target):
-        self.target = target
-        self.compiler = Compiler(target)
-        self.threads = Threads(self.compiler, 3, max(linear.SCRATCH_BYTES, attention.scratch_bytes(256)))
-
-    def program(self, *arrays):
-        """A new program, and a tensor that holds each array."""
-        program, batch = TensorProgram(self.compiler, self.threads), Batch(len(arrays[0]))
-        batch.resize(len(arrays[0]))
-        tensors = [program.tensor(("input", at), batch, array.shape[1]) for at, array in enumerate(arrays)]
-        for tensor, array in zip(tensors, arrays, strict=True):
-            tensor.values[:] = array
-        return program, *tensors
-
-    def multiply(self, dtype, x, weights, bias=None):
-        if dtype == "bfloat16" and not self.target.has_bfloat16:
-            pytest.skip("this processor has no bfloat16 arithmetic")
-        program, rows = self.program(x)
-        out = program.tensor("out", rows.batch, len(weights))
-        out.data[:] = np.nan
-        matrix = Packer(self.compiler, self.threads, dtype).pack(weights)
-        program.multiply([(rows, Product(matrix, out, np.zeros(len(weights)) if bias is None else bias))])
-        program.run()
-        return out.values
-
-
 @pytest.fixture(scope="module", params=TARGETS)
 def bench(request):
     return Bench(TARGETS[request.param])
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
 
 def rounded(x, name):
@@ -141,6 +111,13 @@ def test_every_finite_float16_weight_keeps_its_value(bench):
 ELEMENTWISE = {
     "add": np.add,
     "multiply": np.multiply,
+    "at_least": np.maximum,
+    "at_most": np.minimum,
+    "swish": lambda x, slope: x * (1 + np.tanh(slope * x / 2)) / 2,
+    "relu2": lambda x, y: np.maximum(x, 0) ** 2,
+    "sigmoid": lambda x, y: (1 + np.tanh(x / 2)) / 2,
+    "softplus": lambda x, y: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
+    "exp": lambda x, y: np.where(x > 89, np.inf, np.exp(x.clip(max=89))),
     "soft_cap": lambda x, cap: cap * np.tanh(x / cap),
     "silu": lambda x, y: x * (1 + np.tanh(x / 2)) / 2,
     "tanh": lambda x, y: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
@@ -152,9 +129,9 @@ ELEMENTWISE = {
 def test_elementwise(bench, name):
     x, y = normal(19, 45) * 4, np.abs(normal(19, 45, seed=1)) + 1
     x[0, :6] = [0, 100, -100, 1e6, -1e6, np.nan]
-    for other in (y, y[0]):
-        program, first, second = bench.program(x, y)
-        program.elementwise(name, first, second if other is y else other)
+    for other in (y, y[0], y[:, :1], 1.5):
+        program, first, second = bench.program(x, other if np.ndim(other) == 2 else y)
+        program.elementwise(name, first, second if np.ndim(other) == 2 else other)
         program.run()
         assert first.values == pytest.approx(ELEMENTWISE[name](x.astype(float), other), 2e-6, 2e-6, nan_ok=True)
 
@@ -193,6 +170,17 @@ def test_gather(bench):
     assert (out.values == x[indices]).all()
 
 
+def test_columns(bench):
+    program, tensor = bench.program(x := normal(9, 32))
+    out = program.columns("out", tensor, 13, 19)
+    program.run()
+    assert (out.values == x[:, 13:]).all()
+
+
+def test_the_functions_are_all_tested():
+    assert ELEMENTWISE.keys() == OUR_FUNCTIONS.keys()
+
+
 @pytest.mark.parametrize("width", [1, 15, 16, 97, 5001])
 def test_summary_of_logits(bench, width):
     # All are negative, so that the padding would win. Whole numbers tie, and the first must be named.
@@ -208,16 +196,18 @@ def test_summary_of_logits(bench, width):
 class Attending:
     """One sequence's queries, keys and values, and a cache whose pages are in no order."""
 
-    def __init__(self, bench, cache, heads, length, window=0, cap=0, threads=1):
+    def __init__(self, bench, cache, heads, length, window=0, cap=0, threads=1, has_sinks=False):
         if cache == "bfloat16" and not bench.target.has_bfloat16:
             pytest.skip("this processor has no bfloat16 arithmetic")
         self.heads, self.window, self.cap = heads, window, cap
+        self.sinks = normal(heads.queries) * 3 if has_sinks else None
         counts = heads.queries, heads.keys, heads.keys
         self.inputs = [normal(length, count * heads.size, seed=seed) for seed, count in enumerate(counts)]
         self.pages = np.random.default_rng(0).permutation(40).tolist()
         self.program, *self.tensors = bench.program(*self.inputs)
         self.attention = PagedAttention(heads, CACHES[cache], 40, self.tensors[0].batch, threads)
-        self.out = self.attention.record(self.program, 1, self.tensors, window, heads.size**-0.5, cap)
+        query, *new = self.tensors
+        self.out = self.attention.record(self.program, 1, query, new, window, heads.size**-0.5, cap, self.sinks)
 
     def run(self, *cuts):
         results = []
@@ -236,7 +226,8 @@ class Attending:
         scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores
         distances = np.subtract.outer(*[np.arange(key.shape[1])] * 2)
         weights = np.exp(scores) * (distances >= 0) * (distances < (self.window or 10**6))
-        return (weights @ value / weights.sum(2, keepdims=True)).swapaxes(0, 1).reshape(len(distances), -1)
+        sunk = 0 if self.sinks is None else np.exp(self.sinks)[:, None, None]
+        return (weights @ value / (weights.sum(2, keepdims=True) + sunk)).swapaxes(0, 1).reshape(len(distances), -1)
 
 
 @pytest.mark.parametrize("cache", CACHES)
@@ -245,7 +236,9 @@ class Attending:
     [((1, 1, 1), 70, 1, 0), ((6, 2, 7), 530, 0, 0), ((13, 1, 33), 300, 41, 2.0), ((2, 2, 80), 560, 257, 0)],
 )
 def test_attention(bench, cache, heads, length, window, cap):
-    whole, pieces = (Attending(bench, cache, Heads(2, *heads), length, window, cap, threads) for threads in (1, 64))
+    whole, pieces = (
+        Attending(bench, cache, Heads((0, 1), *heads), length, window, cap, threads, cap > 0) for threads in (1, 64)
+    )
     ours = whole.run(0, length)
     assert np.abs(ours - whole.expected(cache)).max() < (0.03 if cache == "bfloat16" else 1e-5)
     # With 64 threads in mind, the plan splits each context into its segments.
@@ -254,7 +247,7 @@ def test_attention(bench, cache, heads, length, window, cap):
 
 @pytest.mark.parametrize("cache", CACHES)
 def test_a_value_that_is_not_finite_spoils_its_own_sequence_from_there_on_and_no_later_one(bench, cache):
-    attending = Attending(bench, cache, Heads(2, 1, 1, 8), 20)
+    attending = Attending(bench, cache, Heads((0, 1), 1, 1, 8), 20)
     sound = attending.run(0, 20)
     value, attending.inputs[2][11, 3] = attending.inputs[2][11, 3], np.inf
     spoiled = attending.run(0, 20)
@@ -267,8 +260,8 @@ def test_a_value_that_is_not_finite_spoils_its_own_sequence_from_there_on_and_no
 def test_shapes_and_pages_are_checked_before_a_kernel_sees_them():
     bench = Bench(HOST)
     program, x, y = bench.program(normal(2, 8), normal(2, 9))
-    matrix = Packer(bench.compiler, bench.threads, "float32").pack(normal(9, 7))
-    plan = Attending(bench, "float32", Heads(2, 1, 1, 8), 40).attention.plan
+    matrix = Packer(bench.compiler, bench.threads, "float32").pack([normal(9, 7)])
+    plan = Attending(bench, "float32", Heads((0, 1), 1, 1, 8), 40).attention.plan
     for mistake in (
         lambda: program.multiply([(x, Product(matrix, y, None))]),
         lambda: program.elementwise("add", x, y),

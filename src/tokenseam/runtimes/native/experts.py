@@ -1,7 +1,6 @@
 """Records the routing of rows to experts. The experts themselves are products on a batch of sorted choices."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenseam.model.operations import Routing
 from tokenseam.runtimes.native.compiler import Kernel
@@ -26,7 +25,7 @@ class Dispatcher:
         program, ordered = self._program, self._sorted
         require(x.batch is logits.batch is self._batch, "rows differ")
         require(logits.width == len(rule.bias) == len(rule.gains) == self._experts, "experts differ")
-        tables: tuple[NDArray[np.generic], ...] = self._choices, self._weights, self._places, self._sources
+        tables = self._choices, self._weights, self._places, self._sources
         arguments = routing.Route(
             *(x.batch.rows.cell, logits.data, logits.stride, self._experts, self._chosen),
             *(padded(rule.bias), padded(rule.gains), *tables),

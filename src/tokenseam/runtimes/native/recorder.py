@@ -66,7 +66,8 @@ class Recorder:
             )
             bias = np.stack([no_bias if each is None else each for each in biases])
             if updates:
-                down, up = (self._packer.pack((each[side] for each in updates), count) for side in (0, 1))
+                down = self._packer.pack((each.down for each in updates), count)
+                up = self._packer.pack((each.up for each in updates), count)
                 inner = program.tensor((part, "low rank"), x.batch, down.outputs)
                 products.append(Product(down, inner, np.zeros((count, inner.width), np.float32)))
                 low_rank.append((inner, Product(up, out, None)))

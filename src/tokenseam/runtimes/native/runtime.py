@@ -50,7 +50,11 @@ class NativeRuntime(HybridPool):
         self._sliding_caches: list[PagedAttention] = []
         by_layer: dict[int, PagedAttention] = {}
         for heads, slides in groups_of_layers(shape):
-            kind, pages = (self._sliding_caches, pools.sliding_blocks) if slides and pools.sliding_blocks else (self._full_caches, 0)
+            kind, pages = (
+                (self._sliding_caches, pools.sliding_blocks)
+                if slides and pools.sliding_blocks
+                else (self._full_caches, 0)
+            )
             kind.append(PagedAttention(heads, cached, pages or pools.blocks, batch, threads, capacity))
             by_layer |= dict.fromkeys(heads.layers, kind[-1])
 

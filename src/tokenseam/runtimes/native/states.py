@@ -66,7 +66,7 @@ class States:
         self._sequence_count.set(len(sequences))
         self._sequences[: len(sequences)], self._slots[: len(slots)] = sequences, slots
 
-    def _memory(self, floats: int) -> tuple[object, ...]:
+    def _memory(self, floats: int) -> tuple[object, object, object, int]:
         try:
             state = zeros((self._slot_count + 1, max(floats, 1)), np.float32, huge_pages=True)
         except MemoryError as error:

@@ -121,10 +121,10 @@ class TensorProgram(Program):
         """In place. An array is one row that serves for all, and a single column serves for all columns."""
         if not isinstance(y, Tensor):
             y = np.atleast_1d(np.asarray(y, np.float32))
-        width, *other = (y.width, y.data, y.stride) if isinstance(y, Tensor) else (len(y), padded(y), 0)
+        width, other, stride = (y.width, y.data, y.stride) if isinstance(y, Tensor) else (len(y), padded(y), 0)
         require(width in (1, x.width) and (not isinstance(y, Tensor) or y.batch is x.batch), "widths differ")
         kernel = Kernel(rows.elementwise, (name, width < x.width))
-        self.for_rows(x.batch.rows, kernel, rows.Elementwise(x.data, x.stride, *other, x.width))
+        self.for_rows(x.batch.rows, kernel, rows.Elementwise(x.data, x.stride, other, stride, x.width))
         return x
 
     def columns(self, role: Hashable, x: Tensor, start: int, width: int) -> Tensor:

@@ -29,11 +29,11 @@ class Block(NamedTuple):
         return from_float16(self.load(I16, at))
 
     def byte(self, at: Operand, shift: Operand = 0, bits: int = 8) -> Value:
-        return self.load(I8, at).to(I32, signed=False) >> _narrow(shift) & 2**bits - 1
+        return self.load(I8, at).to(I32, signed=False) >> _narrow(shift) & (1 << bits) - 1
 
     def step(self, at: Operand, shift: Operand, bits: int) -> Value:
         """The same bits of each of four bytes."""
-        return self.load(I32, at) >> _narrow(shift) & (2**bits - 1) * _EACH_BYTE
+        return self.load(I32, at) >> _narrow(shift) & ((1 << bits) - 1) * _EACH_BYTE
 
 
 @dataclass(frozen=True)

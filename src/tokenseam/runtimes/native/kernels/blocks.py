@@ -132,7 +132,7 @@ class BlockWeights:
                 terms.append((_dot(kind, start, run.levels, steps[at : at + len(run.levels)]).to(F32), run.scale))
                 if run.offset is not None:
                     terms.append((word.bits_as(F32), run.offset))
-            product = reduce(lambda sums, term: f.fma(*term, sums), terms[1:], terms[0][0] * terms[0][1])
+            product = reduce(lambda sums, term: f.fma(term[0], term[1], sums), terms[1:], terms[0][0] * terms[0][1])
             results.append(f.fma(product, own_scale, f.load(F32 * lanes, out + 4 * lanes * index)))
         for index, result in enumerate(results):
             f.store(result, out + 4 * lanes * index)

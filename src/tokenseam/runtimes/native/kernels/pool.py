@@ -225,7 +225,8 @@ def _pause(f: Function) -> None:
 
 def _has_units(f: Function, pool: Value) -> Value:
     claims = _peek(f, pool + CLAIMS)
-    return (claims >> _FIELD_BITS & _FIELD) > (claims & _FIELD)
+    has_units: Value = (claims >> _FIELD_BITS & _FIELD) > (claims & _FIELD)
+    return has_units
 
 
 def _peek(f: Function, address: Value) -> Value:

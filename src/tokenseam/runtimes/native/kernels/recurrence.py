@@ -127,8 +127,8 @@ def recur(f: Function, is_delta: bool) -> None:
                         f.store(new, state + slots.target + at)
                         out.value = f.fma(new, q, out.value)
                         sums.value = f.fma(new, next_k, sums.value)
-                for at, out, known, sums in zip(halves, outs, recalled, upcoming, strict=True):
-                    store_first(f, out.value, a.out + place + at * 4, f.max(left - at, 0))
+                for half, out, known, sums in zip(halves, outs, recalled, upcoming, strict=True):
+                    store_first(f, out.value, a.out + place + half * 4, f.max(left - half, 0))
                     known.value = sums.value
 
 
