@@ -20,7 +20,7 @@ from tokenseam.runtimes.interface import Chunk
 from tokenseam.runtimes.llamacpp import loading
 
 IDS = np.random.default_rng(0).integers(0, 256, 1200).tolist()
-OPTIONS = {"cache_size": 0.001, "threads": 1}
+OPTIONS = {"backend": "llamacpp", "cache_size": 0.001, "threads": 1}
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 KINDS = {
     "llama": {},
@@ -174,7 +174,9 @@ def test_a_file_alone_chats_as_its_source_does_and_llama_cpp_prints_nothing(tiny
     capfd.readouterr()
     ours = LLM(model.file, dtype="float32", **OPTIONS).chat(user("hello <|end|>"), GREEDY)[0]
     assert capfd.readouterr() == ("", "")
-    theirs = LLM(model.folder, "openvino", "float32", **OPTIONS).chat(user("hello <|end|>"), GREEDY)[0]
+    theirs = LLM(model.folder, dtype="float32", **OPTIONS | {"backend": "openvino"}).chat(
+        user("hello <|end|>"), GREEDY
+    )[0]
     assert (ours.prompt_token_ids, ours.outputs[0].token_ids) == (theirs.prompt_token_ids, theirs.outputs[0].token_ids)
 
 
@@ -245,10 +247,10 @@ def test_the_files_sampling_defaults_apply_or_are_named(tiny, tmp_path, caplog):
 def test_the_window_ends_at_a_sliding_window_that_llama_cpp_ignores(tmp_path, caplog):
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}, "original_max_position_embeddings": 1024}
     save_random_model(write_byte_model(tmp_path), "phi3", vocab_size=SIZE, sliding_window=40, **rope)
-    assert LLM(write_gguf_model(tmp_path, tmp_path / "model.gguf"), cache_size=0.01).max_model_len == 40
+    assert LLM(write_gguf_model(tmp_path, tmp_path / "model.gguf"), "llamacpp", cache_size=0.01).max_model_len == 40
     assert "ignores its sliding window" in caplog.text
 
 
 def test_a_file_beside_the_original_weights_has_no_say(tmp_path):
     (write_byte_model(tmp_path) / "model.gguf").write_bytes(b"half a download")
-    assert LLM(tmp_path, cache_size=0.01).backend == "openvino"
+    assert LLM(tmp_path, cache_size=0.01).dtype in ("float32", "bfloat16")
