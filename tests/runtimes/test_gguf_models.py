@@ -52,8 +52,6 @@ CASES = {
     "baichuan": ("llama", BAICHUAN),
     "gpt2": ("gpt2", {}),
 }
-# llama.cpp ignores Phi-3's sliding window, and the band of YaRN.
-WINDOWS_IN_LLAMA_CPP = {"phi3": 47, "qwen2 with its own yarn band": 2}
 
 
 def save(folder, case, **changes):
@@ -95,11 +93,12 @@ def test_logits_equal_transformers(source, tmp_path, case):
     assert_close(native_logits(write_gguf_model(folder, tmp_path / "model.gguf")), expected)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if "band" not in case])
 def test_llama_cpp_reads_the_same_model_from_the_file(source, tmp_path, case):
+    """It ignores the band of YaRN, and Phi-3's sliding window."""
     folder, expected = source(case)
     file = write_gguf_model(folder, tmp_path / "model.gguf")
-    assert_llama_cpp_agrees(file, expected[: WINDOWS_IN_LLAMA_CPP.get(case)], case.startswith(("gemma", "gpt2")))
+    assert_llama_cpp_agrees(file, expected[:47] if case == "phi3" else expected, case.startswith(("gemma", "gpt2")))
 
 
 @pytest.mark.parametrize("pattern", [2, [True, False]])
