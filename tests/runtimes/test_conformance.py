@@ -223,9 +223,10 @@ def test_a_fork_and_its_parent_grow_apart(runtime, reference, length):
     parent = runtime.new_cache()
     extend(runtime, reference, (parent, [], IDS[:50]))
     free = runtime.free_tokens
-    child = runtime.fork(parent, length)
+    start = runtime.resumable(parent, length)
+    child = runtime.fork(parent, start)
     assert runtime.free_tokens == free
-    extend(runtime, reference, (child, IDS[:length], [1, 2, 3]), (parent, IDS[:50], [4]))
+    extend(runtime, reference, (child, IDS[:start], [*IDS[start:length], 1, 2, 3]), (parent, IDS[:50], [4]))
     runtime.release(parent)
     extend(runtime, reference, (child, [*IDS[:length], 1, 2, 3], [5]))
     runtime.release(child)
@@ -238,8 +239,8 @@ def test_truncation_forgets_the_tail_and_spares_a_fork(runtime, reference, lengt
     cache = runtime.new_cache()
     extend(runtime, reference, (cache, [], IDS[:50]))
     fork = runtime.fork(cache, 50)
-    runtime.truncate(cache, length)
-    extend(runtime, reference, (cache, IDS[:length], [1, 2]))
+    runtime.truncate(cache, start := runtime.resumable(cache, length))
+    extend(runtime, reference, (cache, IDS[:start], [*IDS[start:length], 1, 2]))
     extend(runtime, reference, (fork, IDS[:50], [3]), (cache, [*IDS[:length], 1, 2], [4]))
     runtime.check_integrity([cache, fork])
 

@@ -55,9 +55,9 @@ def expected_logits(model, ids):
         return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
 
 
-def grow(runtime, cache, ids, rows=1):
+def grow(runtime, cache, ids, rows=1, keep=()):
     assert runtime.reserve(cache, cache.length + len(ids))
-    return runtime.forward([Chunk(cache, ids, rows)])[0].logits
+    return runtime.forward([Chunk(cache, ids, rows, keep=keep)])[0].logits
 
 
 def assert_same_logits(runtime, model, ends=(20, 21, 23, 50, 59, 60)):
@@ -149,26 +149,41 @@ def test_a_single_sequence_replays_only_what_no_state_covers(tmp_path):
     runtime = load(tmp_path).runtime
     tokens = count_inputs(runtime._model.module.get_input_embeddings())
     prompt = runtime.new_cache()
-    grow(runtime, prompt, IDS[:30])
-    first, second, early = (runtime.fork(prompt, length) for length in (30, 30, 10))
+    grow(runtime, prompt, IDS[:30], keep=[30])
+    first, second, early = (runtime.fork(prompt, runtime.resumable(prompt, length)) for length in (30, 30, 10))
     grow(runtime, first, [1, 2, 3])
     grow(runtime, second, [4])
     grow(runtime, first, [5])
-    runtime.truncate(first, 32)
-    grow(runtime, first, [6])
-    grow(runtime, early, [7])
+    runtime.truncate(first, runtime.resumable(first, 32))
+    grow(runtime, first, [*IDS[:30], 1, 2, 6][first.length :])
+    grow(runtime, early, [*IDS[:10], 7][early.length :])
     assert tokens == [30, 3, 1, 1, 3, 11]
 
 
 def test_old_states_give_way(tmp_path, monkeypatch):
-    monkeypatch.setattr(single, "MAX_STATES", 2)
     model = save_random_model(tmp_path, "lfm2")
-    runtime = load(tmp_path).runtime
-    caches = [runtime.new_cache() for _ in range(3)]
-    for start, cache in enumerate(caches):
-        grow(runtime, cache, IDS[start:9])
-    assert list(runtime._states) == caches[1:]
-    assert np.abs(grow(runtime, caches[0], IDS[9:10]) - expected_logits(model, IDS[:10])[-1]).max() < 0.001
+    loaded = load(tmp_path).runtime
+    monkeypatch.setattr(single, "MAX_STATES", 2)
+    runtime = single.SingleRuntime(loaded._model, loaded.capacity, Pace.PIECES)
+    caches = []
+    for start in range(3):
+        grow(runtime, cache := runtime.new_cache(), IDS[start : start + 9])
+        caches.append(runtime.store(cache, 9))
+        runtime.release(cache)
+    assert [cache for cache in caches if runtime.resumable(cache, 9)] == caches[1:]
+    again = runtime.fork(caches[0], runtime.resumable(caches[0], 9))
+    assert np.abs(grow(runtime, again, IDS[:10]) - expected_logits(model, IDS[:10])[-1]).max() < 0.001
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "mamba"])
+def test_a_state_kept_inside_a_chunk_resumes(tmp_path, kind):
+    model = save_random_model(tmp_path, kind)
+    runtime, expected = load(tmp_path).runtime, expected_logits(model, IDS[:30])
+    grow(runtime, cache := runtime.new_cache(), IDS[:5])
+    assert np.abs(grow(runtime, cache, IDS[5:30], 25, keep=[12, 20]) - expected[5:]).max() < 0.001
+    assert [runtime.resumable(cache, length) for length in (11, 19, 29)] == [0, 12, 20]
+    for start in (12, 20, 12):
+        assert np.abs(grow(runtime, runtime.fork(cache, start), IDS[start:30]) - expected[-1]).max() < 0.001
 
 
 def test_reduction_on_the_device_equals_numpys_with_ties():

@@ -111,12 +111,17 @@ class DraftModel:
         self._engine = Engine(draft)
         self._window = window
         self._cost = draft.parameters / target.parameters
+        # A draft runs in one state and keeps two for the next, and without them it would replay its whole past.
+        self._max_load = max(2 * draft.max_sequences // 3, 1)
+        self._max_guesses = target.max_guesses
         self._shared_ids = min(draft.vocab_size, target.vocab_size)
 
     def propose(self, tracks: Iterable[Track]) -> None:
         drafts: dict[Track, Generation[Watcher]] = {}
         for track, guesses, load, room in _decoding(tracks):
-            room = min(room, max(self._window - len(track.ids), 0))
+            if load > self._max_load:
+                break
+            room = min(room, max(self._window - len(track.ids), 0), self._max_guesses // load)
             length = draft_length(guesses.acceptance(prior=0.7), load, self._cost, room, self._dtype)
             assert isinstance(track.request, Generation)
             sampling = track.request.sampling

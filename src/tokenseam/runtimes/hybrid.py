@@ -16,6 +16,9 @@ from tokenseam.runtimes.interface import Chunk
 from tokenseam.runtimes.paged import Allocator, BlockPool, PagedCache
 
 MAX_SNAPSHOTS = 1024
+# A state is far less likely to be needed once its sequence keeps another this many tokens further on.
+_SUPERSEDING_TOKENS = 16
+_SUPERSEDED_PENALTY = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -39,7 +42,9 @@ class Snapshot:
     is_brief: bool
     """Whether it serves only its own cache's rewinds."""
     last_used: int
-    caches: dict[HybridCache, None] = field(default_factory=dict)
+    caches: dict[HybridCache, None]
+    uses: int = 0
+    is_superseded: bool = False
 
 
 class StatePlan(NamedTuple):
@@ -85,7 +90,8 @@ class PinningAllocator(Allocator):
 class HybridPool(BlockPool):
     """A runtime's `forward` calls `plan_states`, runs the model, and calls `advance`.
 
-    A token in a sliding layer sees `sliding_window` tokens, itself included.
+    A token in a sliding layer sees `sliding_window` tokens, itself included. A runtime that `splits_chunks` pays
+    a pass for each state that it keeps. It keeps only the one before a chunk with guesses, and accepted ones run again.
     """
 
     def __init__(
@@ -95,15 +101,17 @@ class HybridPool(BlockPool):
         state_slots: int = 0,
         sliding_window: int = 0,
         sliding_block_count: int = 0,
+        splits_chunks: bool = False,
     ) -> None:
         self.state_slots = state_slots
+        self._splits_chunks = splits_chunks
         self.sliding_block_count = sliding_block_count
         self.sliding_window = sliding_window if sliding_block_count else 0
         self.resumes_anywhere = not state_slots and not sliding_block_count
         # A fork needs one to read and one to write, and afterwards the other half is left for snapshots.
         for count in filter(None, (state_slots, sliding_block_count)):
             self.max_sequences = min(self.max_sequences, max(count // 2, 1))
-        if state_slots:
+        if state_slots and not splits_chunks:
             self.max_guesses = max(state_slots // 3, 1)
         super().__init__(block_count, block_size)
 
@@ -117,7 +125,7 @@ class HybridPool(BlockPool):
     def guess_positions(self, chunk: Chunk) -> Sequence[int]:
         """Where the state must be kept for a chunk's guesses."""
         end = chunk.cache.length + len(chunk.ids)
-        return range(end - chunk.guesses, end)
+        return [chunk.cache.length] if chunk.guesses and self._splits_chunks else range(end - chunk.guesses, end)
 
     def wanted_positions(self, chunk: Chunk) -> list[int]:
         """Where else it is worth keeping, the most useful first."""
@@ -129,7 +137,8 @@ class HybridPool(BlockPool):
     def resumable(self, cache: HybridCache, length: int) -> int:
         if self.resumes_anywhere or self._source(cache, length):
             return length
-        return max((position for position in cache.snapshots if position < length), default=0)
+        earlier = (each for each in cache.snapshots.values() if each.length < length)
+        return max((each.length for each in earlier if self._resumes_at(each, each.length)), default=0)
 
     def kept_positions(self, cache: HybridCache) -> list[int]:
         return [position for position, snapshot in cache.snapshots.items() if not snapshot.is_brief]
@@ -193,6 +202,15 @@ class HybridPool(BlockPool):
                 self._advance(chunk, plan, end)
             chunk.cache.length = end
 
+    def slot_lengths(self) -> dict[int, int]:
+        """For each slot that holds a state, the most tokens of it that a cache or a snapshot needs."""
+        lengths: dict[int, int] = {}
+        holders: list[HybridCache | Snapshot] = [*self._running, *self._snapshots]
+        for holder in holders:
+            if holder.slot is not None:
+                lengths[holder.slot] = max(holder.length, lengths.get(holder.slot, 0))
+        return lengths
+
     def evict_snapshot(self, helps: Callable[[Snapshot], bool] = lambda _: True) -> bool:
         """Evict the least useful of those whose eviction `helps`, or answer False if there is none."""
         victim = min(filter(helps, self._snapshots), key=_usefulness, default=None)
@@ -208,7 +226,9 @@ class HybridPool(BlockPool):
         self._slots = PinningAllocator(self.state_slots, "state slots")
         self._sliding = PinningAllocator(self.sliding_block_count, "sliding blocks")
         self._snapshots: dict[Snapshot, None] = {}
-        self._clock = 0
+        self._running: set[HybridCache] = set()
+        """The caches that hold a slot."""
+        self._clock: int = 0
 
     def check_integrity(self, caches: Sequence[HybridCache]) -> None:
         super().check_integrity(caches)
@@ -248,6 +268,9 @@ class HybridPool(BlockPool):
         for position in [*self.wanted_positions(chunk), *self.guess_positions(chunk)]:
             if max(start, 1) <= position <= end and (position in slots or not self.state_slots):
                 self._keep(cache, position, slots.get(position), cache.sliding_blocks, position not in chunk.keep)
+        if kept := [position for position in chunk.keep if start < position <= end and position in cache.snapshots]:
+            for snapshot in cache.snapshots.values():
+                snapshot.is_superseded |= snapshot.length < max(kept) - _SUPERSEDING_TOKENS
         self._pin(cache, slots.get(end), self._window(cache.sliding_blocks, end))
 
     def _first_sliding_block(self, length: int) -> int:
@@ -262,8 +285,8 @@ class HybridPool(BlockPool):
         """What has the state and the sliding blocks with which the cache can go on from `length`."""
         if not cache.is_stored and self._resumes_at(cache, length):
             return cache
-        if length in cache.snapshots:
-            return cache.snapshots[length]
+        if (exact := cache.snapshots.get(length)) and self._resumes_at(exact, length):
+            return exact
         return next((snapshot for snapshot in cache.snapshots.values() if self._resumes_at(snapshot, length)), None)
 
     def _require_source(self, cache: HybridCache, length: int) -> HybridCache | Snapshot:
@@ -282,6 +305,7 @@ class HybridPool(BlockPool):
     def _resume(self, cache: HybridCache, source: HybridCache | Snapshot, length: int) -> None:
         if isinstance(source, Snapshot):
             source.last_used = self._clock
+            source.uses += 1
         self._pin(cache, source.slot, self._window(source.sliding_blocks, length))
 
     def _pin(self, cache: HybridCache, slot: int | None, sliding_blocks: list[int]) -> None:
@@ -289,6 +313,7 @@ class HybridPool(BlockPool):
         self._slots.pin(_slots(slot))
         self._slots.unpin([*_slots(cache.slot), *cache.reserved_slots])
         cache.slot, cache.reserved_slots = slot, []
+        (self._running.discard if slot is None else self._running.add)(cache)
         if sliding_blocks != cache.sliding_blocks:
             self._sliding.pin(_held(sliding_blocks))
             self._sliding.unpin(_held(cache.sliding_blocks))
@@ -364,7 +389,9 @@ def _usefulness(snapshot: Snapshot) -> int:
     """As in GreedyDual: when it was last used, plus a credit that grows with the tokens that it saves replaying."""
     positions = next(iter(snapshot.caches)).snapshots
     earlier = max((position for position in positions if position < snapshot.length), default=0)
-    return snapshot.last_used + (snapshot.length - earlier).bit_length()
+    # A chat leaves each turn's state behind, and a prefix that several have used will be used again.
+    penalty = _SUPERSEDED_PENALTY if snapshot.is_superseded and snapshot.uses < 2 else 0
+    return snapshot.last_used + max((snapshot.length - earlier).bit_length() - penalty, 0)
 
 
 def _slots(slot: int | None) -> list[int]:

@@ -1,114 +1,141 @@
-"""Runs a step in llama.cpp. A cache's blocks hold only its ids, and its keys and values are in a borrowed sequence."""
+"""Runs a step in llama.cpp. Each of its sequences is a state slot, and a cache's blocks only count its cells."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenseam.errors import TokenseamError
+from tokenseam.runtimes.hybrid import HybridCache, HybridPool, StatePlan
 from tokenseam.runtimes.interface import Chunk, ChunkResult
-from tokenseam.runtimes.llamacpp.context import Context
-from tokenseam.runtimes.llamacpp.sequences import NoRoomError, Sequences, Slot
+from tokenseam.runtimes.llamacpp.context import Context, Run
 from tokenseam.runtimes.logprobs import reduce_targets
-from tokenseam.runtimes.paged import BlockPool, PagedCache
 
 BLOCK_SIZE = 32
 
 
-class LlamaCppRuntime(BlockPool):
+class _Piece(NamedTuple):
+    chunk: Chunk
+    sequence: int
+    start: int
+    kept_in: int | None
+    """The sequence that gets a copy after it."""
+
+
+class LlamaCppRuntime(HybridPool):
     def __init__(self, context: Context, capacity: int, parameters: int) -> None:
         self._context = context
-        self.sequences = Sequences(context)
-        super().__init__(-(-capacity // BLOCK_SIZE), BLOCK_SIZE)
+        super().__init__(-(-capacity // BLOCK_SIZE), BLOCK_SIZE, context.sequences, splits_chunks=True)
         self.vocab_size = context.vocab_size
         self.parameters = parameters
-        # A recurrent sequence can go back only to a state that was kept, so half are left for those.
-        self.max_sequences = context.sequences // 2 if context.is_recurrent else context.sequences
-        self._ids = np.zeros((self.block_count, BLOCK_SIZE), np.int32)
+        if not context.is_recurrent:
+            self.max_sequences = context.sequences
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        results: dict[PagedCache, list[ChunkResult]] = {chunk.cache: [] for chunk in chunks}
-        for batch in _batches(chunks, self._context.batch_size, self.max_sequences):
-            for piece, result in zip(batch, self._run_fitting(batch), strict=True):
-                results[piece.cache].append(result)
+        plans = self.plan_states(chunks)
+        # Cells that no cache counts any more must go, or the reserved ones would not be free.
+        needed = self.slot_lengths()
+        for sequence in list(self._lengths):
+            self._cut(sequence, needed.get(sequence, 0))
+        for chunk, plan in zip(chunks, plans, strict=True):
+            if plan.start is not None and plan.start != plan.writes[-1][1]:
+                self._copy(plan.start, plan.writes[-1][1], chunk.cache.length)
+        results: dict[HybridCache, list[ChunkResult]] = {chunk.cache: [] for chunk in chunks}
+        for batch in _batches(chunks, plans, self._context.batch_size):
+            for piece, result in zip(batch, self._run(batch), strict=True):
+                results[piece.chunk.cache].append(result)
+        self.advance(chunks, plans)
         return list(map(_joined, results.values()))
 
-    def copy_block(self, source: int, target: int, tokens: int) -> None:
-        self._ids[target] = self._ids[source]
+    def slot_resumes_at(self, slot: int, slot_length: int, length: int) -> bool:
+        if self._context.is_recurrent and length != slot_length:
+            return False
+        if not self._context.sliding_window or self._context.is_recurrent:
+            return True
+        span = self._context.span(slot)
+        return span.start <= max(length + 1 - self._context.sliding_window, 0) and length <= span.stop
 
-    def release(self, cache: PagedCache) -> None:
-        self.sequences.disown(cache)
-        super().release(cache)
+    def guess_positions(self, chunk: Chunk) -> Sequence[int]:
+        return super().guess_positions(chunk) if self._context.is_recurrent else ()
+
+    def wanted_positions(self, chunk: Chunk) -> list[int]:
+        """A sequence of plain attention can be cut anywhere, so it needs no copies."""
+        return super().wanted_positions(chunk) if self._context.is_recurrent or self._context.sliding_window else []
+
+    def copy_block(self, source: int, target: int, tokens: int) -> None:
+        """Sequences share their cells token by token."""
 
     def release_all(self) -> None:
         super().release_all()
-        self.sequences.clear()
+        self._context.clear()
+        self._lengths: dict[int, int] = {}
+        """Of the sequences that are not empty."""
 
-    def check_integrity(self, caches: Sequence[PagedCache]) -> None:
+    def check_integrity(self, caches: Sequence[HybridCache]) -> None:
         super().check_integrity(caches)
-        self.sequences.check_integrity(caches)
+        if any(self._lengths.get(slot, 0) < length for slot, length in self.slot_lengths().items()):
+            raise AssertionError("a sequence is shorter than a cache that shares it")
+        for sequence in range(self._context.sequences):
+            stop = self._context.span(sequence).stop
+            # A cut can leave none of a sliding layer's cells.
+            if stop != self._lengths.get(sequence, 0) and (stop or not self._context.sliding_window):
+                raise AssertionError("llama.cpp's sequences are not the ones that were run")
 
-    def _run_fitting(self, batch: list[Chunk]) -> list[ChunkResult]:
-        """Caches that share blocks may have come by their cells apart, and then need more than was reserved."""
-        try:
-            return self._run(batch)
-        except NoRoomError as error:
-            if len(batch) == 1:
-                raise TokenseamError("llama.cpp has no room for one sequence alone: raise the cache size") from error
-        half = len(batch) // 2
-        return self._run_fitting(batch[:half]) + self._run_fitting(batch[half:])
-
-    def _run(self, batch: list[Chunk]) -> list[ChunkResult]:
-        slots = self._place(batch)
-        scored = [sorted({row for row, _ in chunk.targets}) for chunk in batch]
+    def _run(self, batch: list[_Piece]) -> list[ChunkResult]:
+        chunks = [piece.chunk for piece in batch]
+        scored = [sorted({row for row, _ in chunk.targets}) for chunk in chunks]
         rows = [
             sorted({*targets, *range(len(chunk.ids) - chunk.logit_rows, len(chunk.ids))})
-            for chunk, targets in zip(batch, scored, strict=True)
+            for chunk, targets in zip(chunks, scored, strict=True)
         ]
-        ids = [np.array(chunk.ids, np.int32) for chunk in batch]
-        logits, results = self.sequences.extend(list(zip(slots, ids, rows, strict=True))), []
-        for chunk, targets, wanted in zip(batch, scored, rows, strict=True):
+        runs = [
+            Run(piece.sequence, piece.start, np.array(piece.chunk.ids, np.int32), wanted)
+            for piece, wanted in zip(batch, rows, strict=True)
+        ]
+        if (logits := self._context.decode(runs)) is None:
+            raise TokenseamError("llama.cpp has no room for a step: raise the cache size")
+        results = []
+        for (chunk, sequence, start, kept_in), targets, wanted in zip(batch, scored, rows, strict=True):
             own, logits = logits[: len(wanted)], logits[len(wanted) :]
             targeted = own if targets == wanted[: len(targets)] else own[np.searchsorted(wanted, targets)]
             whole = own[len(own) - chunk.logit_rows :].copy()
             results.append(ChunkResult(whole, reduce_targets(targeted, chunk.targets, chunk.top)))
-            self._append(chunk.cache, chunk.ids)
+            self._lengths[sequence] = start + len(chunk.ids)
+            if kept_in is not None:
+                self._copy(sequence, kept_in, self._lengths[sequence])
         return results
 
-    def _place(self, batch: list[Chunk]) -> list[Slot]:
-        """Those that have a sequence keep it before any other looks for one."""
-        slots: dict[PagedCache, Slot] = {}
-        for chunk in batch:
-            # A draft is likely to be cut, so a recurrent state is left as it is and the draft runs in a copy.
-            is_at_risk = self._context.is_recurrent and chunk.logit_rows > 1
-            if not is_at_risk and (slot := self.sequences.own(chunk.cache)):
-                slots[chunk.cache] = slot
-        for cache in (chunk.cache for chunk in batch if chunk.cache not in slots):
-            slots[cache] = self.sequences.lend(cache, self._ids[cache.blocks].ravel()[: cache.length], slots.values())
-        return [slots[chunk.cache] for chunk in batch]
+    def _copy(self, source: int, target: int, length: int) -> None:
+        self._context.copy(source, target, length if length < self._lengths[source] else None)
+        self._lengths[target] = length
 
-    def _append(self, cache: PagedCache, ids: list[int]) -> None:
-        for position, token in enumerate(ids, cache.length):
-            self._ids[cache.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
-        cache.length += len(ids)
+    def _cut(self, sequence: int, length: int) -> None:
+        if length < self._lengths[sequence]:
+            self._context.cut(sequence, length)
+            self._lengths[sequence] = length
+            if not length:
+                del self._lengths[sequence]
 
 
-def _batches(chunks: Sequence[Chunk], most_ids: int, most_chunks: int) -> Iterator[list[Chunk]]:
-    """The chunks, cut where they must be to fit llama.cpp's batches. No batch holds two pieces of one."""
-    batch: list[Chunk] = []
-    room = most_ids
-    for chunk in chunks:
-        start = 0
-        while start < len(chunk.ids):
-            batch.append(_piece(chunk, start, end := min(start + room, len(chunk.ids))))
-            start, room = end, room - (end - start)
-            if not room or len(batch) == most_chunks:
-                yield batch
-                batch, room = [], most_ids
-    if batch:
+def _batches(chunks: Sequence[Chunk], plans: Sequence[StatePlan], most_ids: int) -> Iterator[list[_Piece]]:
+    """The chunks, cut where a state is kept and to fit llama.cpp's batches. No batch holds two pieces of one."""
+    starts = dict.fromkeys(range(len(chunks)), 0)
+    while starts:
+        batch, room = [], most_ids
+        for index, start in list(starts.items()):
+            chunk, writes = chunks[index], plans[index].writes
+            end = min(next(row + 1 for row, _ in writes if row >= start), start + room)
+            kept_in = dict(writes[:-1]).get(end - 1)
+            batch.append(_Piece(_part(chunk, start, end), writes[-1][1], chunk.cache.length + start, kept_in))
+            starts[index], room = end, room - (end - start)
+            if end == len(chunk.ids):
+                del starts[index]
+            if not room:
+                break
         yield batch
 
 
-def _piece(chunk: Chunk, start: int, end: int) -> Chunk:
+def _part(chunk: Chunk, start: int, end: int) -> Chunk:
     logit_rows = max(end - max(len(chunk.ids) - chunk.logit_rows, start), 0)
     targets = [(row - start, token) for row, token in chunk.targets if start <= row < end]
     return Chunk(chunk.cache, chunk.ids[start:end], logit_rows, targets, chunk.top)
