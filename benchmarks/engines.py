@@ -130,7 +130,7 @@ def genai_stateful(folder, settings):
     return generate
 
 
-def llamacpp_model(exports, weights):
+def llamacpp_model(file):
     import llama_cpp
 
     llama_cpp._logger.set_verbose(False)
@@ -138,7 +138,7 @@ def llamacpp_model(exports, weights):
     params = llama_cpp.llama_model_default_params()
     # Mapped pages could be reclaimed while the other engines have their turns.
     params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
-    return llama_cpp.llama_model_load_from_file(os.fsencode(exported(exports, WEIGHTS[weights][3])), params)
+    return llama_cpp.llama_model_load_from_file(os.fsencode(file), params)
 
 
 def llamacpp(model, threads, sequences, tokens_each, prefix, flash_attention, one_pool):

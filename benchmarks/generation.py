@@ -118,7 +118,8 @@ def compare(args, weights, loads, limits):
     cache_tokens = max(load.cache_tokens for load in (*loads.values(), ROWS["prefill"]))
     llm = engines.load_llm(args.model, weights, args.threads, cache_tokens, args.backend)
     print(f"tokenseam runs on {llm.backend} in {llm.dtype}", flush=True)
-    gguf = engines.llamacpp_model(args.exports, weights) if "llamacpp" in args.peers else None
+    if "llamacpp" in args.peers:
+        gguf = engines.llamacpp_model(engines.exported(args.exports, engines.WEIGHTS[weights][3]))
     for name, load in loads.items():
         # The last row's peers are freed before this row's are built.
         generators, contenders, generate = {"tokenseam": engines.ours(llm)}, None, None
