@@ -94,6 +94,9 @@ class HybridPool(BlockPool):
     a pass for each state that it keeps. It keeps only the one before a chunk with guesses, and accepted ones run again.
     """
 
+    _clock: int
+    """The usefulness of the last snapshot that was evicted."""
+
     def __init__(
         self,
         block_count: int,
@@ -228,7 +231,7 @@ class HybridPool(BlockPool):
         self._snapshots: dict[Snapshot, None] = {}
         self._running: set[HybridCache] = set()
         """The caches that hold a slot."""
-        self._clock: int = 0
+        self._clock = 0
 
     def check_integrity(self, caches: Sequence[HybridCache]) -> None:
         super().check_integrity(caches)

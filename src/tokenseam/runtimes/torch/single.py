@@ -44,6 +44,8 @@ class _State(NamedTuple):
 
 
 class SingleRuntime(HybridPool):
+    _running_blocks: int
+
     def __init__(self, model: Model, capacity: int, pace: Pace) -> None:
         blocks = -(-capacity // BLOCK_SIZE)
         slots = 0 if pace is Pace.WHOLE else min(max(blocks, MIN_STATES), MAX_STATES)
@@ -92,7 +94,7 @@ class SingleRuntime(HybridPool):
         self._states: dict[int, _State] = {}
         self._spans: dict[HybridCache, int] = {}
         """The blocks' worth of memory that the state of each running cache takes."""
-        self._running_blocks: int = 0
+        self._running_blocks = 0
 
     def _drop_unused_states(self) -> None:
         while sum(map(self.blocks_for, self.slot_lengths().values())) > self.block_count and self.evict_snapshot():
