@@ -56,11 +56,11 @@ class Tiny:
     def runtime(self, capacity=2048, window=None):
         return loading.load(find_checkpoint(self.file), "float32", window, 1, lambda *_: capacity)[0]
 
-    def step(self, runtime, *growths):
+    def step(self, runtime, *growths, **options):
         """Run each (cache, ids that it should hold, new ids) at once, and check all the logits."""
         for each, held, new in growths:
             assert runtime.reserve(each, len(held + new))
-        results = runtime.forward([Chunk(each, new, logit_rows=len(new)) for each, _, new in growths])
+        results = runtime.forward([Chunk(each, new, len(new), **options) for each, _, new in growths])
         for (_, held, new), result in zip(growths, results, strict=True):
             ours = torch.tensor(result.logits).log_softmax(1).numpy()
             assert np.abs(ours - self.logprobs(held + new)[len(held) :]).max() < self.tolerance
@@ -76,24 +76,33 @@ def test_random_forks_and_cuts_over_few_sequences_and_cells(tiny, kind, monkeypa
     monkeypatch.setattr(loading, "MAX_SEQUENCES", 6)
     monkeypatch.setattr(loading, "MIN_STATES", 6)
     model, rng = tiny(kind), random.Random(0)
-    runtime, held = model.runtime(512), {}
+    runtime, held, replayed = model.runtime(512), {}, 0
     for _ in range(25):
+        growths = []
         for parent in rng.choices([None, *held], k=3):
             ids = held[parent][: rng.choice([999, rng.randrange(150)])] if parent else []
-            held[runtime.fork(parent, len(ids)) if parent else runtime.new_cache()] = ids
-        cut = rng.choice(list(held))
-        held[cut] = held[cut][: rng.choice([-1, -3, 20])]
-        runtime.truncate(cut, len(held[cut]))
-        growths = [(each, held[each], rng.choices(range(3), k=rng.choice([1, 1, 2, 40]))) for each in held]
-        growths = [(each, ids, new) for each, ids, new in growths[-4:] if runtime.reserve(each, len(ids + new))]
-        model.step(runtime, *growths)
+            start = runtime.resumable(parent, len(ids)) if parent else 0
+            fork = runtime.fork(parent, start) if parent else runtime.new_cache()
+            new = ids[start:] + rng.choices(range(3), k=rng.choice([1, 1, 2, 40]))
+            if runtime.reserve(fork, start + len(new)):
+                growths.append((fork, ids[:start], new))
+                replayed += len(ids) - start
+            else:
+                runtime.release(fork)
+        if held:
+            cut = rng.choice(list(held))
+            held[cut] = held[cut][: rng.choice([-1, -3, 20])]
+            runtime.truncate(cut, len(held[cut]))
+        model.step(runtime, *growths, keep=rng.sample(range(60), 2))
         held = {each: held[each] for each in rng.sample(list(held), len(held))}
-        held |= {each: ids + new for each, ids, new in growths}
+        for each, ids, new in growths:
+            held[runtime.store(each, len(ids + new))] = ids + new
+            runtime.release(each)
         while len(held) > 10 or runtime.free_tokens < 64:
             runtime.release(gone := next(iter(held)))
             del held[gone]
         runtime.check_integrity(list(held))
-    assert runtime.sequences.replayed_tokens
+    assert replayed
 
 
 def test_a_chunk_longer_than_a_batch(tiny):
@@ -110,25 +119,22 @@ def test_a_chunk_longer_than_a_batch(tiny):
 
 def test_more_forks_than_llama_cpp_has_sequences_share_their_start(tiny):
     model = tiny()
-    runtime = model.runtime(16_384)
-    model.step(runtime, (parent := runtime.new_cache(), [], IDS[:40]))
-    forks = [runtime.fork(parent, 35) for _ in range(300)]
-    for length in (36, 37):
-        assert all(runtime.reserve(fork, length) for fork in forks)
-        results = runtime.forward([Chunk(fork, [number % 7], 1) for number, fork in enumerate(forks)])
-    ours = torch.tensor(np.concatenate([result.logits for result in results])).log_softmax(1).numpy()
-    expected = np.stack([model.logprobs([*IDS[:35], token, token])[-1] for token in range(7)])
-    assert np.abs(ours - expected[np.arange(300) % 7]).max() < 0.001
-    assert runtime.sequences.replayed_tokens == 0
-    runtime.check_integrity([parent, *forks])
+    llm = LLM(model.file, dtype="float32", **OPTIONS | {"cache_size": 0.02})
+    params = SamplingParams(n=100, seed=0, max_tokens=3, ignore_eos=True, logprobs=0, allowed_token_ids=[0, 1])
+    expected = cache(lambda *ids: model.logprobs([*IDS[:35], *ids])[range(34, 37), ids])
+    for output in (output for result in llm.generate([IDS[:35]] * 3, params) for output in result.outputs):
+        assert [each.logprob for each in output.logprobs] == pytest.approx(expected(*output.token_ids), abs=0.001)
+    assert llm.stats.replayed_tokens == 0
+    assert llm.generate([*IDS[:21], 1, 2], GREEDY)[0].num_cached_tokens == 21
+    llm._pipeline.engine.check_integrity()
 
 
-def test_forks_that_lost_their_shared_cells_run_in_turn(tiny):
-    """Each was last run from a copy of its own, and the two copies do not fit together."""
+def test_a_state_kept_inside_a_chunk_shares_its_cells(tiny):
+    """Two copies would not fit together."""
     model = tiny("lfm2")
     runtime = model.runtime(256)
     first = runtime.new_cache()
-    model.step(runtime, (first, [], IDS[:200]))
+    model.step(runtime, (first, [], IDS[:200]), keep=[150])
     early, late = runtime.fork(first, 150), runtime.fork(first, 200)
     runtime.release(first)
     model.step(runtime, (late, IDS[:200], [1]), (early, IDS[:150], [2]))
@@ -141,7 +147,27 @@ def test_scoring_and_sampling_replay_nothing(tiny, kind):
     starts = [[*IDS[:30], *IDS[100 * number : 100 * number + 20]] for number in range(1, 4)]
     llm.score([(start, choice) for start in starts for choice in ([1, 2], [3, 4, 5], [3, 4, 6, 7])])
     llm.generate(IDS[500:530], SamplingParams(n=3, seed=0, max_tokens=5, ignore_eos=True))
-    assert llm._pipeline.engine.runtime.sequences.replayed_tokens == 0
+    assert llm.stats.replayed_tokens == 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2", "mamba"])
+def test_bans_guesses_and_shared_prompts_in_a_full_cache(tiny, kind, monkeypatch):
+    monkeypatch.setattr(loading, "MAX_SEQUENCES", 6)
+    monkeypatch.setattr(loading, "MIN_STATES", 6)
+    model, rng = tiny(kind), random.Random(0)
+    llm = LLM(model.file, "llamacpp", "float32", max_model_len=128, prompt_lookup=True, **OPTIONS)
+    engine = llm._pipeline.engine
+    rules = {"allowed_token_ids": list(b"ab"), "bad_words": ["abba"], "bad_words_match_inside": True}
+    params = SamplingParams(n=2, seed=0, max_tokens=30, logprobs=0, **rules)
+    for _ in range(4):
+        prompts = [IDS[: rng.randrange(60)] + rng.choices(b"ab", k=rng.randint(1, 35)) for _ in range(6)]
+        for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
+            for output in result.outputs:
+                rows = model.logprobs(prompt + output.token_ids)[len(prompt) - 1 : -1]
+                expected = rows[range(len(rows)), output.token_ids]
+                assert [each.logprob for each in output.logprobs] == pytest.approx(expected, abs=model.tolerance)
+        engine.check_integrity()
+    assert llm.stats.drafted_tokens > llm.stats.accepted_tokens
 
 
 def test_no_more_tracks_run_than_a_recurrent_model_has_states_for(tiny):
@@ -149,7 +175,7 @@ def test_no_more_tracks_run_than_a_recurrent_model_has_states_for(tiny):
     engine = llm._pipeline.engine
     assert engine.runtime.max_sequences < 12
     llm.generate([IDS[start : start + 9] for start in range(12)], GREEDY)
-    assert engine.runtime.sequences.replayed_tokens == 0
+    assert llm.stats.replayed_tokens == 0
 
 
 def test_a_wrong_draft_costs_a_recurrent_model_only_the_accepted_ids(tiny):
@@ -157,9 +183,10 @@ def test_a_wrong_draft_costs_a_recurrent_model_only_the_accepted_ids(tiny):
     runtime, ids = model.runtime(8192), IDS[:50]
     model.step(runtime, (only := runtime.new_cache(), [], ids))
     for token in range(5):
-        model.step(runtime, (only, ids, [token, 8, 9]))
-        runtime.truncate(only, len(ids := [*ids, token]))
-    assert runtime.sequences.replayed_tokens == 4
+        model.step(runtime, (only, ids[: only.length], [*ids[only.length :], token, 8, 9]), guesses=2)
+        runtime.truncate(only, runtime.resumable(only, len(ids := [*ids, token])))
+        assert len(ids) - only.length == 1
+        model.step(runtime, (only, ids[:-1], [token]))
 
 
 @pytest.mark.parametrize(("window", "length"), [(256, 100), (1024, 300)])
