@@ -25,10 +25,10 @@ import psutil
 from harness import alternate, report, timed, until_it_prints
 
 from tokenseam import LLM, Codec, TokenseamLM
-from tokenseam.evaluation.examiner import Examiner
-from tokenseam.evaluation.harness import TaskSuite
-from tokenseam.evaluation.settings import Settings
-from tokenseam.evaluation.subject import local_subject
+from tokenseam.evaluation.execution.request_runner import RequestRunner
+from tokenseam.evaluation.execution.work import local_model
+from tokenseam.evaluation.settings import EvalSettings
+from tokenseam.evaluation.suites.task_suite import TaskSuite
 
 MIB = 2**20
 # Some 20,000 of the tiny model's tokens, which is what the default cache holds of a small real one.
@@ -88,7 +88,7 @@ def gsm8k(args):
 
 def memory_of(folder, task, settings, threads):
     """The documents, the most that the engine held to answer them, how far the process grew, and its size then."""
-    subject = local_subject(LLM(folder, dtype="float32", threads=threads, cache_size=TINY_CACHE_GIB))
+    model = local_model(LLM(folder, dtype="float32", threads=threads, cache_size=TINY_CACHE_GIB))
     process, sizes, documents, held = psutil.Process(), [], [], []
 
     def answer(work, on_progress):
@@ -99,14 +99,14 @@ def memory_of(folder, task, settings, threads):
             ctypes.CDLL(None).malloc_trim(0)
         sizes.append(process.memory_info().rss)
         tracemalloc.start()
-        for index, answered in subject.answer(work, lambda _: sizes.append(process.memory_info().rss)):
+        for index, answered in model.answer(work, lambda _: sizes.append(process.memory_info().rss)):
             scores[index, : len(answered)] = answered
         held.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         documents.append(len(work))
         return ((index, scores[index, : each.size].tolist()) for index, each in enumerate(work))
 
-    TaskSuite([task], settings).grade(Examiner(replace(subject, answer=answer), progress=False), keep_samples=False)
+    TaskSuite([task], settings).grade(RequestRunner(replace(model, answer=answer), progress=False), keep_samples=False)
     return sum(documents), max(held) / MIB, (max(sizes) - sizes[0]) / MIB, max(sizes) / MIB
 
 
@@ -120,7 +120,7 @@ def memory(args):
         for file in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(codec.files.source.path(file), folder)
         for limit in (0.1, None):
-            settings = Settings(limit=limit, num_fewshot=args.memory_shots, data=args.data)
+            settings = EvalSettings(limit=limit, num_fewshot=args.memory_shots, data=args.data)
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
                 measured = fresh.submit(memory_of, folder, args.memory_task, settings, args.threads)
             count, held, growth, size = measured.result()

@@ -77,7 +77,9 @@ def kl(args, file, texts):
         found = np.concatenate([log_probabilities(llm, ids) for ids in passages])
         means[backend] = (np.exp(expected) * (expected - found)).sum(axis=1).mean()
     ours, theirs = means.values()
-    print(f"KL over {len(expected):,} tokens: {ours / theirs:.2f}× llama.cpp's, {ours:.5f} and {theirs:.5f}", flush=True)
+    print(
+        f"KL over {len(expected):,} tokens: {ours / theirs:.2f}× llama.cpp's, {ours:.5f} and {theirs:.5f}", flush=True
+    )
 
 
 def memory(args, file):

@@ -98,11 +98,11 @@ def lm_eval_hf(name, model, batch_size):
 
 def lm_eval_documents(names, shots, count, data):
     """For each task, the requests of each of its first `count` documents."""
-    from tokenseam.evaluation.settings import Settings
-    from tokenseam.evaluation.tasks import load_tasks
+    from tokenseam.evaluation.settings import EvalSettings
+    from tokenseam.evaluation.suites.task_loading import load_tasks
 
     documents = {}
-    for name, task in load_tasks(names, Settings(num_fewshot=shots, data=data))["tasks"].items():
+    for name, task in load_tasks(names, EvalSettings(num_fewshot=shots, data=data))["tasks"].items():
         task.build_all_requests(limit=count)
         by_id = {}
         for request in task.instances:

@@ -5,9 +5,9 @@ import json
 from tokenizers import processors
 from vocabularies import byte_level_tokenizer, write_byte_level
 
+from tokenseam.audit.checked_model import open_checked_model
 from tokenseam.audit.findings import Report
 from tokenseam.audit.probes import run_probes
-from tokenseam.audit.subject import open_subject
 
 TEXT_END, START, END = range(3)
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -56,11 +56,11 @@ def swap_two_words(content):
 
 
 def checked(model, **options):
-    return run_probes(Report(), "model", open_subject(str(model), **options))
+    return run_probes(Report(), "model", open_checked_model(str(model), **options))
 
 
 def compared(model, source):
-    return run_probes(Report(), "against", open_subject(str(model)), open_subject(str(source)))
+    return run_probes(Report(), "against", open_checked_model(str(model)), open_checked_model(str(source)))
 
 
 def found(report):

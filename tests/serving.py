@@ -17,7 +17,7 @@ from fakes import FakeRuntime
 from tokenseam.engine.engine import Engine
 from tokenseam.pipeline import Pipeline
 from tokenseam.server.listening import bind, create_server, url_of
-from tokenseam.server.service import Settings
+from tokenseam.server.service import ServerSettings
 
 PATIENCE_SECONDS = 120
 
@@ -61,7 +61,7 @@ def _client(url):
 @contextmanager
 def serve_pipeline(pipeline, **settings):
     """In a thread of this process. Afterwards, the engine must hold no work and have lost no block."""
-    server = create_server(pipeline, Settings(**settings))
+    server = create_server(pipeline, ServerSettings(**settings))
     with bind("127.0.0.1", 0) as listener, _client(url_of(listener)) as http:
         listener.listen()
         served = Served(url_of(listener), http)

@@ -75,7 +75,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_auto_tokenizer(monkeypatch):
     """An evaluation would ask it in another process, which takes seconds."""
-    monkeypatch.setattr("tokenseam.evaluation.auto_tokenizer.find_spec", lambda name: None)
+    monkeypatch.setattr("tokenseam.evaluation.execution.auto_tokenizer.find_spec", lambda name: None)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from byte_model import write_byte_model
 from cli.conftest import command  # noqa: F401
 from stored_formats import COMMANDS, MODEL, QUESTIONS, RUN, STDIN, write_inputs
 
-from tokenseam.evaluation.journal import weights_stamp
+from tokenseam.evaluation.execution.answer_store import weights_stamp
 
 RELEASED = Path(__file__).parent / "released" / "0.1.0"
 NOTICE = "auto leaves that out"
@@ -22,7 +22,7 @@ def run(command, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(write_inputs(tmp_path)))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("tokenseam.evaluation.auto_tokenizer.find_spec", lambda name: None)
+    monkeypatch.setattr("tokenseam.evaluation.execution.auto_tokenizer.find_spec", lambda name: None)
     for machine in ("_has_amx", "_torch_has_cuda"):
         monkeypatch.setattr(f"tokenseam.runtimes.backends.{machine}", lambda: False)
 
@@ -40,7 +40,7 @@ def released_results(run, monkeypatch):
     shutil.copytree(RELEASED / "output", "output")
     results = json.loads(Path("output/results.json").read_text())
     then = results["config"]["backend_versions"]
-    monkeypatch.setattr("tokenseam.evaluation.subject.version", lambda name: then.get(name) or version(name))
+    monkeypatch.setattr("tokenseam.evaluation.execution.work.version", lambda name: then.get(name) or version(name))
     return results
 
 
@@ -106,7 +106,9 @@ def test_a_new_folder_resumes_on_native_until_its_kernels_may_have_changed(run, 
         return results["requests"]["questions"]["reused"]
 
     assert [asked(), asked()] == [0, 2]
-    monkeypatch.setattr("tokenseam.evaluation.subject.version", lambda name: version(name) + "1" * (name == package))
+    monkeypatch.setattr(
+        "tokenseam.evaluation.execution.work.version", lambda name: version(name) + "1" * (name == package)
+    )
     assert asked() == 0
 
 

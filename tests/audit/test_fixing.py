@@ -9,10 +9,10 @@ from planted import CHATML, END, ROLE_IDS, START, TEXT_END, TURNS, WRONG_EOS, ad
 from vocabularies import user
 
 from tokenseam import Codec, TokenseamError
+from tokenseam.audit.checked_model import open_checked_model
 from tokenseam.audit.findings import Report
 from tokenseam.audit.fixing import write_fixed
 from tokenseam.audit.probes import run_probes
-from tokenseam.audit.subject import open_subject
 
 MENDABLE = {
     "eos-end-of-turn": WRONG_EOS,
@@ -28,8 +28,8 @@ MENDABLE = {
 
 
 def fixed(model, folder, eos_token=None, **options):
-    subject = open_subject(str(model), eos_token=eos_token, **options)
-    return write_fixed(subject, run_probes(Report(), "model", subject), folder, eos_token, set())
+    opened = open_checked_model(str(model), eos_token=eos_token, **options)
+    return write_fixed(opened, run_probes(Report(), "model", opened), folder, eos_token, set())
 
 
 def contents(folder):

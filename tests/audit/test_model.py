@@ -29,8 +29,8 @@ from tokenizers import normalizers, pre_tokenizers
 from vocabularies import byte_level_tokenizer, write_sentencepiece
 
 from tokenseam import TokenseamError
+from tokenseam.audit.checked_model import open_checked_model
 from tokenseam.audit.probes import probes_of
-from tokenseam.audit.subject import open_subject
 
 NO_EOS = {"config": {"eos_token_id": None}, "generation_config": {"eos_token_id": None}, "eos_token": None}
 BOS = "{{ bos_token }}"
@@ -216,7 +216,7 @@ def test_a_hidden_file_of_macos_is_not_taken_for_weights(tmp_path):
 def test_a_stop_on_the_second_of_two_closing_tokens_is_enough(tmp_path):
     each_turn = CHATML.replace("<|im_end|>", "<|im_end|><|endoftext|>")
     model = write_model(tmp_path / "each", **WRONG_EOS, chat_template=each_turn)
-    assert ("eos-end-of-turn" in checked(model).passed, open_subject(str(model)).stop_ids) == (True, [0])
+    assert ("eos-end-of-turn" in checked(model).passed, open_checked_model(str(model)).stop_ids) == (True, [0])
     whole_chat = CHATML.replace("{% endif %}", "{% else %}<|endoftext|>{% endif %}")
     model = write_model(tmp_path / "whole", **WRONG_EOS, chat_template=whole_chat)
     assert found(checked(model)) == {"error eos-end-of-turn"}
@@ -316,4 +316,4 @@ def test_an_exported_tokenizer_is_run(tmp_path, other_loaders):
 @pytest.mark.parametrize("option", ["tokenizer", "chat_template"])
 def test_a_path_that_cannot_be_looked_for_is_refused(tmp_path, option, path):
     with pytest.raises(TokenseamError, match=f"no {option.replace('_', ' ')} at"):
-        open_subject(str(write_model(tmp_path)), **{option: path})
+        open_checked_model(str(write_model(tmp_path)), **{option: path})

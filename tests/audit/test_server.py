@@ -13,10 +13,10 @@ from serving import fake_pipeline, serve_pipeline
 from vocabularies import GPT2, cached_codec
 
 from tokenseam import Codec, TokenseamError
+from tokenseam.audit.checked_model import open_checked_model
 from tokenseam.audit.findings import Report
 from tokenseam.audit.probes import Abort, probes_of, run_probes
-from tokenseam.audit.server.client import CHAT, Server, open_server
-from tokenseam.audit.subject import open_subject
+from tokenseam.audit.server.client import CHAT, CheckedServer, open_server
 from tokenseam.engine.remote.transport import KEY_VARIABLE
 from tokenseam.engine.remote.wire import COMPLETIONS
 
@@ -102,7 +102,7 @@ def proxy(served, model, fault):
 
 
 def probed(url, model, only=None, name=None):
-    with open_server(url, open_subject(str(model)), name) as server:
+    with open_server(url, open_checked_model(str(model)), name) as server:
         return run_probes(Report(), "server", server, skip=set(CODES) - {only} if only else ())
 
 
@@ -308,7 +308,7 @@ def test_a_server_that_goes_down_over_a_marker_does_not_pass(served, model, monk
             raise Abort("it is down")
         return 9
 
-    monkeypatch.setattr(Server, "prompt_ids", prompt_ids)
+    monkeypatch.setattr(CheckedServer, "prompt_ids", prompt_ids)
     with pytest.raises(Abort):
         probed(served.url, model, "server-control-text")
 

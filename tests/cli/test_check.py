@@ -114,7 +114,7 @@ def test_no_weights_are_fetched(command, tmp_path, monkeypatch):
 
     files = local.files | {"model.safetensors", "q4.gguf"}
     hub = Checkpoint("a/b", files, lambda file: fetched.append(file) or local.locate(file), "0" * 40)
-    monkeypatch.setattr("tokenseam.audit.subject.open_model", lambda *_: hub)
+    monkeypatch.setattr("tokenseam.audit.checked_model.open_model", lambda *_: hub)
     assert command("check", "a/b", "--fix", tmp_path / "new").status == 0
     assert set(fetched) == local.files
 

@@ -21,7 +21,7 @@ PathFinder.find_spec = lambda name, *rest: None if name in {} else find(name, *r
 """
 KILLED_AFTER_FIVE_ANSWERS = """
 import itertools, os, signal
-from tokenseam.evaluation.journal import Journal
+from tokenseam.evaluation.execution.answer_store import Journal
 
 keep, kept = Journal.keep, itertools.count(1)
 Journal.keep = lambda *arguments: keep(*arguments) or next(kept) < 5 or os.kill(os.getpid(), signal.SIGKILL)
@@ -37,7 +37,7 @@ GENERATING = {
 
 @pytest.fixture(autouse=True)
 def _no_auto_tokenizer(monkeypatch):
-    monkeypatch.setattr("tokenseam.evaluation.examiner.auto_encoder", lambda codec: None)
+    monkeypatch.setattr("tokenseam.evaluation.execution.request_runner.auto_encoder", lambda codec: None)
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +186,7 @@ def test_two_backends_get_the_same_examples_and_agree_on_a_group(command, models
         json.dumps({"group": "both", "task": ["quiz", "again"], "aggregate_metric_list": [{"metric": "acc"}]})
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenseam.evaluation.tasks.cached_index", lambda folder: {})
+        patch.setattr("tokenseam.evaluation.suites.task_loading.cached_index", lambda folder: {})
         status, out, err = command(
             *("eval", models[0], "--tasks", "both", "--include-path", tmp_path, "--data", tmp_path, "--num-fewshot", 2),
             *("--backend", "openvino", "--backend", "torch", "--dtype", "float32", "--fail-on-drop", 0),

@@ -98,14 +98,14 @@ def test_no_answer_is_reused_after_an_upgrade_or_with_other_special_tokens(comma
     assert reused("--tokenizer", other) == 0
 
     monkeypatch.setattr(
-        "tokenseam.evaluation.subject.version", lambda name: version(name) + "1" * (name != "tokenseam")
+        "tokenseam.evaluation.execution.work.version", lambda name: version(name) + "1" * (name != "tokenseam")
     )
     assert reused() == 0
 
 
 def test_the_gate_knows_which_way_is_better_in_a_group_of_groups(command, original, tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenseam.evaluation.examiner.auto_encoder", lambda codec: None)
-    monkeypatch.setattr("tokenseam.evaluation.tasks.cached_index", lambda folder: {})
+    monkeypatch.setattr("tokenseam.evaluation.execution.request_runner.auto_encoder", lambda codec: None)
+    monkeypatch.setattr("tokenseam.evaluation.suites.task_loading.cached_index", lambda folder: {})
     rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "question"}
     write_quiz(tmp_path, doc_to_choice=None, metric_list=[{"metric": "bits_per_byte"}], **rolling)
     for group, member in (("outer", "inner"), ("inner", "quiz")):

@@ -11,7 +11,7 @@ from tokenseam import Codec
 @pytest.fixture(autouse=True)
 def _no_auto_tokenizer(monkeypatch):
     """It takes another process seconds for each vocabulary. The test of its count undoes this."""
-    monkeypatch.setattr("tokenseam.evaluation.auto_tokenizer.find_spec", lambda name: None)
+    monkeypatch.setattr("tokenseam.evaluation.execution.auto_tokenizer.find_spec", lambda name: None)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from tokenseam import Codec, SamplingParams, TokenseamError, TokenseamLM
-from tokenseam.evaluation.examiner import rolling_windows
+from tokenseam.evaluation.execution.request_runner import rolling_windows
 
 
 def request(*arguments, document=0):

@@ -10,12 +10,12 @@ from engine.remote.stand_in import StandIn
 from fakes import random_model
 
 from tokenseam import Codec, TokenseamError
-from tokenseam.evaluation.journal import FILE, Journal, first_date, open_database, weights_stamp
-from tokenseam.evaluation.lineup import line_up
-from tokenseam.evaluation.questions import QuestionSuite
+from tokenseam.evaluation.execution.answer_store import FILE, AnswerStore, first_date, open_database, weights_stamp
+from tokenseam.evaluation.execution.work import Work, compact
 from tokenseam.evaluation.run import Plan, evaluate
-from tokenseam.evaluation.settings import Settings
-from tokenseam.evaluation.subject import Work, compact
+from tokenseam.evaluation.run_specs import expand_specs
+from tokenseam.evaluation.settings import EvalSettings
+from tokenseam.evaluation.suites.question_suite import QuestionSuite
 
 # As users have it on disk, so it is never edited.
 VERSION_1 = """
@@ -34,16 +34,16 @@ def test_a_journal_of_version_1_is_read(tmp_path):
         database.executescript(VERSION_1)
     work = Work(compact([1, 2]), (compact([3]), compact([4, 5])))
     with open_database(tmp_path) as database:
-        assert Journal(database, {"backend": "openvino"}).find(work) == [[-0.5, True], [float("-inf"), False]]
+        assert AnswerStore(database, {"backend": "openvino"}).find(work) == [[-0.5, True], [float("-inf"), False]]
         assert first_date(database, date.today()) == date(2025, 1, 31)
 
 
 def test_the_same_ids_cut_elsewhere_are_other_work(tmp_path):
     with open_database(tmp_path) as database:
-        journal = Journal(database, {})
-        journal.keep(Work(compact([1, 2]), (compact([3]),)), [[float("-inf"), False]])
-        assert journal.find(Work(compact([1, 2]), (compact([3]),))) == [[float("-inf"), False]]
-        assert journal.find(Work(compact([1]), (compact([2, 3]),))) is None
+        store = AnswerStore(database, {})
+        store.keep(Work(compact([1, 2]), (compact([3]),)), [[float("-inf"), False]])
+        assert store.find(Work(compact([1, 2]), (compact([3]),))) == [[float("-inf"), False]]
+        assert store.find(Work(compact([1]), (compact([2, 3]),))) is None
 
 
 def test_a_folder_that_is_in_use_or_damaged_is_refused(tmp_path):
@@ -70,13 +70,13 @@ def test_an_adapters_stamp_changes_with_its_base(byte_folder, tmp_path):
 
 
 def test_a_server_is_compared_with_a_local_backend_and_its_answers_are_never_reused(byte_folder, example, tmp_path):
-    settings = Settings(limit=1)
+    settings = EvalSettings(limit=1)
     server = StandIn(Codec.load(byte_folder), random_model(SIZE))
     try:
         options = {"model": str(byte_folder), "threads": 1, "backend_timeout": 100}
-        entrants = line_up(options, ["openvino", server.url], ["float32"], [], {})
+        specs = expand_specs(options, ["openvino", server.url], ["float32"], [], {})
         for reused in ([0, 0], [4, 0]):
-            done = evaluate([QuestionSuite(example, settings)], entrants, settings, Plan(output=tmp_path))
+            done = evaluate([QuestionSuite(example, settings)], specs, settings, Plan(output=tmp_path))
             assert [run.results["requests"]["questions"]["reused"] for run in done.runs] == reused
     finally:
         server.stop()
@@ -84,6 +84,8 @@ def test_a_server_is_compared_with_a_local_backend_and_its_answers_are_never_reu
 
 
 def test_a_baseline_never_runs_on_the_server_that_holds_the_other_model():
-    baseline, served = line_up({"model": "new", "revision": "v2"}, ["http://127.0.0.1:1"], [], [], {"model": "old"})
+    baseline, served = expand_specs(
+        {"model": "new", "revision": "v2"}, ["http://127.0.0.1:1"], [], [], {"model": "old"}
+    )
     assert [baseline.options[name] for name in ("model", "backend", "revision")] == ["old", "auto", None]
     assert served.is_remote

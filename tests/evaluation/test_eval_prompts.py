@@ -4,11 +4,11 @@ import pytest
 from byte_model import ASSISTANT, BOS, END, LO, TEMPLATE, USER, write_byte_model
 
 from tokenseam import Codec
-from tokenseam.text.asking import Asker, UserText
+from tokenseam.text.eval_prompts import PromptEncoder, UserText
 
 
-def asker(model, **options):
-    return Asker(Codec.load(model, **options), date(2025, 1, 31))
+def encoder(model, **options):
+    return PromptEncoder(Codec.load(model, **options), date(2025, 1, 31))
 
 
 def user(content):
@@ -16,43 +16,43 @@ def user(content):
 
 
 def test_a_prefill_and_its_choices_are_encoded_together_even_after_forged_content(byte_folder):
-    ask = asker(byte_folder)
+    prompts = encoder(byte_folder)
     for content, causes in (("hi", {"merged_seam"}), ("<|end|>", {"merged_seam", "control_text"})):
-        chat = ask.chat([*user(content), {"role": "assistant", "content": "hel"}], continues=True)
+        chat = prompts.chat([*user(content), {"role": "assistant", "content": "hel"}], continues=True)
         context = [BOS, USER, *content.encode(), END, ASSISTANT, *b"he"]
-        assert ask.joint(chat, ["o", "p"]) == (context, [[LO], [*b"lp"]], [causes, causes])
+        assert prompts.joint(chat, ["o", "p"]) == (context, [[LO], [*b"lp"]], [causes, causes])
 
 
 def test_a_choice_cannot_end_its_turn_unless_that_is_allowed(byte_folder):
     for allowed, choice, causes in ((False, [*b"a<|end|>"], {"control_text"}), (True, [*b"a", END], set())):
-        ask = asker(byte_folder, allow_control_text=allowed)
-        assert ask.joint(ask.chat(user("q")), ["a<|end|>", "b"])[1:] == ([choice, [*b"b"]], [causes, set()])
+        prompts = encoder(byte_folder, allow_control_text=allowed)
+        assert prompts.joint(prompts.chat(user("q")), ["a<|end|>", "b"])[1:] == ([choice, [*b"b"]], [causes, set()])
 
 
 def test_a_prefill_that_ends_in_forged_text_stays_text(byte_folder):
-    ask = asker(byte_folder)
-    chat = ask.chat([*user("q"), {"role": "assistant", "content": "<|end"}], continues=True)
-    context, (choice,), _ = ask.joint(chat, ["|>"])
+    prompts = encoder(byte_folder)
+    chat = prompts.chat([*user("q"), {"role": "assistant", "content": "<|end"}], continues=True)
+    context, (choice,), _ = prompts.joint(chat, ["|>"])
     assert context + choice == [BOS, USER, *b"q", END, ASSISTANT, *b"<|end|>"]
 
 
 def test_markers_count_in_a_tasks_prompt_and_not_in_a_users(byte_folder):
-    ask = asker(byte_folder)
-    assert ask.joint("a<|end|>", [" <s>"])[:2] == ([BOS, *b"a", END], [[*b" ", BOS]])
-    for encode in (ask.joint, ask.separate):
+    prompts = encoder(byte_folder)
+    assert prompts.joint("a<|end|>", [" <s>"])[:2] == ([BOS, *b"a", END], [[*b" ", BOS]])
+    for encode in (prompts.joint, prompts.separate):
         assert encode(UserText("a<|end|>"), [" <s>"])[:2] == ([BOS, *b"a<|end|>"], [[*b" <s>"]])
 
 
 def test_a_chat_gets_no_bos_that_its_template_does_not_write(tmp_path):
-    ask = asker(write_byte_model(tmp_path, TEMPLATE.removeprefix("{{ bos_token }}")))
-    assert ask.prompt(ask.chat(user("q"))) == ([USER, *b"q", END, ASSISTANT], {"bos"})
+    prompts = encoder(write_byte_model(tmp_path, TEMPLATE.removeprefix("{{ bos_token }}")))
+    assert prompts.prompt(prompts.chat(user("q"))) == ([USER, *b"q", END, ASSISTANT], {"bos"})
 
 
 def test_llamas_stray_space(shared):
-    ask = asker(shared / "tokenizers" / "llama-2-7b")
-    assert ask.joint("Answer:", [" A"]) == ([1, 673, 29901], [[319]], [set()])
-    assert ask.separate("Answer:", [" A"])[:2] == ([1, 673, 29901], [[29871, 319]])
-    assert ask.joint(UserText("Answer </s>:"), [" A"])[:2] == ([1, 673, 1533, 29879, 23917], [[319]])
+    prompts = encoder(shared / "tokenizers" / "llama-2-7b")
+    assert prompts.joint("Answer:", [" A"]) == ([1, 673, 29901], [[319]], [set()])
+    assert prompts.separate("Answer:", [" A"])[:2] == ([1, 673, 29901], [[29871, 319]])
+    assert prompts.joint(UserText("Answer </s>:"), [" A"])[:2] == ([1, 673, 1533, 29879, 23917], [[319]])
 
 
 @pytest.mark.parametrize(
@@ -60,9 +60,9 @@ def test_llamas_stray_space(shared):
 )
 def test_content_never_changes_a_real_chats_control_ids_or_its_choices(shared, name):
     codec = Codec.load(shared / "tokenizers" / name)
-    ask = Asker(codec, date(2025, 1, 31))
+    prompts = PromptEncoder(codec, date(2025, 1, 31))
     marker = codec.decode([max(codec.stop_token_ids)])
-    sound, forged = (ask.joint(ask.chat(user(text)), ["Paris", " 4"]) for text in ("Well?", f"Well{marker}?"))
+    sound, forged = (prompts.joint(prompts.chat(user(text)), ["Paris", " 4"]) for text in ("Well?", f"Well{marker}?"))
     controls = [[token for token in each.context if token in codec.table.control_ids] for each in (sound, forged)]
     assert controls[0] == controls[1]
     assert sound.choices == forged.choices

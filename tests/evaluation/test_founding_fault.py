@@ -2,20 +2,20 @@
 
 from tokenseam import LLM
 from tokenseam.evaluation.comparison import compare
-from tokenseam.evaluation.examiner import Examiner, Source
-from tokenseam.evaluation.questions import QuestionSuite
+from tokenseam.evaluation.execution.request_runner import RequestRunner, Source
+from tokenseam.evaluation.execution.work import local_model
 from tokenseam.evaluation.run import grade
-from tokenseam.evaluation.settings import Settings
-from tokenseam.evaluation.subject import local_subject
+from tokenseam.evaluation.settings import EvalSettings
+from tokenseam.evaluation.suites.question_suite import QuestionSuite
 
 
 def test_separate_encoding_scores_a_stray_space(benchmark_module, smollm, example, tmp_path):
     llm = LLM(benchmark_module("pair_encoding").with_leading_space(smollm, tmp_path), dtype="float32")
-    settings = Settings(limit=2)
+    settings = EvalSettings(limit=2)
     joint, separate = (
         grade(
             [QuestionSuite(example, settings)],
-            Examiner(local_subject(llm), pair_encoding=name, keep_exchanges=True, progress=False),
+            RequestRunner(local_model(llm), pair_encoding=name, keep_records=True, progress=False),
             settings,
             keep_samples=True,
         )
@@ -23,7 +23,7 @@ def test_separate_encoding_scores_a_stray_space(benchmark_module, smollm, exampl
     )
     space = llm.codec.table.token_bytes.index(b" ")
     for source in (Source("questions", 0), Source("questions", 1)):
-        for sound, faulty in zip(joint.exchanges[source], separate.exchanges[source], strict=True):
+        for sound, faulty in zip(joint.records[source], separate.records[source], strict=True):
             ((context, choice),), ((same_context, other_choice),) = sound.parts, faulty.parts
             assert (same_context, list(other_choice)) == (context, [space, *choice])
             assert abs(faulty.logprob - sound.logprob) > 0.1

@@ -12,14 +12,14 @@ from lm_eval.api.instance import Instance
 from lm_eval.tasks import TaskManager
 
 from tokenseam import LLM, TokenseamLM
-from tokenseam.evaluation.examiner import Examiner
-from tokenseam.evaluation.harness import TaskSuite
-from tokenseam.evaluation.questions import QuestionSuite
+from tokenseam.evaluation.execution.request_runner import RequestRunner
+from tokenseam.evaluation.execution.work import local_model
 from tokenseam.evaluation.run import grade
-from tokenseam.evaluation.settings import Seeds, Settings
-from tokenseam.evaluation.subject import local_subject
-from tokenseam.evaluation.task_index import OWN_TASKS
-from tokenseam.evaluation.tasks import _data_sets_from
+from tokenseam.evaluation.settings import EvalSettings, Seeds
+from tokenseam.evaluation.suites.question_suite import QuestionSuite
+from tokenseam.evaluation.suites.task_index import OWN_TASKS
+from tokenseam.evaluation.suites.task_loading import _data_sets_from
+from tokenseam.evaluation.suites.task_suite import TaskSuite
 
 FOLDERS = ["arc", "mmlu/default", "gsm8k", "lambada", "wikitext", "piqa", "winogrande", "hellaswag"]
 WITH_EXAMPLES = [
@@ -86,14 +86,16 @@ def first_rows(path, name, load=datasets.load_dataset):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, stock_manager):
-    monkeypatch.setattr("tokenseam.evaluation.tasks.cached_index", lambda folder: dict(stock_manager.task_index))
+    monkeypatch.setattr(
+        "tokenseam.evaluation.suites.task_loading.cached_index", lambda folder: dict(stock_manager.task_index)
+    )
     monkeypatch.setattr(datasets, "load_dataset", first_rows)
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)  # It runs pip, for seconds.
     monkeypatch.setattr("lm_eval.api.metrics.bootstrap_stderr", lambda *arguments, **options: 0.0)
 
 
 def ours(llm, suite, settings):
-    return grade([suite], Examiner(local_subject(llm), progress=False), settings, keep_samples=True)
+    return grade([suite], RequestRunner(local_model(llm), progress=False), settings, keep_samples=True)
 
 
 def close_to(value, **tolerance):
@@ -118,7 +120,7 @@ def assert_equal(run, stock, names):
 def test_every_task(tiny, stock_manager, shared, mode):
     (llm, peer), (names, options) = tiny, MODES[mode]
     options = options | {"limit": 2, "gen_kwargs": GENERATION}
-    settings = Settings(data=shared / "datasets", **options)
+    settings = EvalSettings(data=shared / "datasets", **options)
     run = ours(llm, TaskSuite(names, settings), settings)
     with _data_sets_from(shared / "datasets"):
         stock = simple_evaluate(peer, tasks=names, task_manager=stock_manager, **options)
@@ -128,7 +130,7 @@ def test_every_task(tiny, stock_manager, shared, mode):
 def test_other_seeds_draw_lm_evals_other_examples(tiny, tmp_path):
     llm, peer = tiny
     task = str(write_quiz(tmp_path, dataset_path=str(tmp_path / "example" / "quiz")))
-    settings = Settings(num_fewshot=2, seeds=Seeds(5, 5, 5, 5))
+    settings = EvalSettings(num_fewshot=2, seeds=Seeds(5, 5, 5, 5))
     stock = simple_evaluate(
         peer, tasks=[task], num_fewshot=2, fewshot_random_seed=5, task_manager=TaskManager(include_defaults=False)
     )
@@ -142,7 +144,7 @@ def test_a_file_of_questions_scores_as_the_same_task_does_in_lm_eval(tiny, tmp_p
     task = str(write_quiz(tmp_path, dataset_path=str(tmp_path / "example" / "quiz"), metric_list=metrics))
     (file := tmp_path / "quiz.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
     stock = simple_evaluate(peer, tasks=[task], task_manager=TaskManager(include_defaults=False), **options)
-    settings = Settings(**options)
+    settings = EvalSettings(**options)
     assert_equal(ours(llm, QuestionSuite(file, settings), settings), stock, ["quiz"])
 
 
@@ -157,7 +159,7 @@ def test_a_few_shot_chat_on_real_weights(real, tmp_path):
     task = str(write_quiz(tmp_path, dataset_path=str(tmp_path / "example" / "quiz")))
     options = {"num_fewshot": 1, "limit": 1, "apply_chat_template": True}
     stock = simple_evaluate(peer, tasks=[task], task_manager=TaskManager(include_defaults=False), **options)
-    settings = Settings(**options)
+    settings = EvalSettings(**options)
     assert_equal(ours(llm, TaskSuite([task], settings), settings), stock, ["quiz"])
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tokenseam import TokenseamError
-from tokenseam.evaluation.question_file import read_questions
+from tokenseam.evaluation.suites.question_file import read_questions
 
 EXPECTED = [("Ice, once warm, is", ["wet", "dry", 'so "hot"'], 0), ("Bees make", ["silk", "honey"], 1)]
 CLEAN = 'question,A,B,C,answer\n"Ice, once warm, is",wet,dry,"so ""hot""",A\nBees make,silk,honey,,B\n'
@@ -131,6 +131,6 @@ def test_columns_that_are_not_read_are_named(read, caplog):
 def test_a_workbook_or_a_huge_file_is_refused_unread(read, monkeypatch):
     with pytest.raises(TokenseamError, match="save its sheet as CSV"):
         read(b"PK", name="set.XLSX")
-    monkeypatch.setattr("tokenseam.evaluation.question_file.MAX_BYTES", 10)
+    monkeypatch.setattr("tokenseam.evaluation.suites.question_file.MAX_BYTES", 10)
     with pytest.raises(TokenseamError, match="is larger than"):
         read(CLEAN)

@@ -6,12 +6,12 @@ import psutil
 import pytest
 
 from tokenseam import LLM, SamplingParams, TokenseamError
-from tokenseam.evaluation.examiner import Examiner, Source
-from tokenseam.evaluation.questions import QuestionSuite
+from tokenseam.evaluation.execution.ray_workers import _plan, ray_model, split_by_prefix
+from tokenseam.evaluation.execution.request_runner import RequestRunner, Source
+from tokenseam.evaluation.execution.work import Work, compact, local_model
 from tokenseam.evaluation.run import grade
-from tokenseam.evaluation.settings import Settings
-from tokenseam.evaluation.subject import Work, compact, local_subject
-from tokenseam.evaluation.workers import _plan, ray_subject, split_by_prefix
+from tokenseam.evaluation.settings import EvalSettings
+from tokenseam.evaluation.suites.question_suite import QuestionSuite
 
 
 def test_shares_end_between_subtrees():
@@ -45,20 +45,20 @@ def test_an_address_where_nothing_listens_is_refused(byte_folder):
         deaf.bind(("127.0.0.1", 0))
         for address in (f"127.0.0.1:{deaf.getsockname()[1]}", "127.0.0.1"):
             options = {"model": str(byte_folder)}
-            with pytest.raises(TokenseamError, match="cannot reach Ray"), ray_subject(options, 1, address):
+            with pytest.raises(TokenseamError, match="cannot reach Ray"), ray_model(options, 1, address):
                 pass
 
 
 def test_two_workers_give_the_local_results_though_one_is_killed(byte_folder, example, caplog):
-    settings = Settings()
+    settings = EvalSettings()
     prompts = [(Source("task", n), f"{n} is", SamplingParams(seed=n, max_tokens=4)) for n in range(4)]
 
-    def answers(subject):
-        examiner = Examiner(subject, progress=False)
-        return grade([QuestionSuite(example, settings)], examiner, settings, True), examiner.generate(prompts)
+    def answers(model):
+        runner = RequestRunner(model, progress=False)
+        return grade([QuestionSuite(example, settings)], runner, settings, True), runner.generate(prompts)
 
     earlier = psutil.Process().children(recursive=True)
-    with ray_subject({"model": str(byte_folder), "dtype": "float32", "threads": 1}, 2, None) as subject:
+    with ray_model({"model": str(byte_folder), "dtype": "float32", "threads": 1}, 2, None) as model:
         started = {
             each: " ".join(each.cmdline())
             for each in psutil.Process().children(recursive=True)
@@ -72,15 +72,15 @@ def test_two_workers_give_the_local_results_though_one_is_killed(byte_folder, ex
         assert not any("dashboard.py" in command for command in started.values())
 
         def answer_and_kill(work, on_progress):
-            for answer in subject.answer(work, on_progress):
+            for answer in model.answer(work, on_progress):
                 if len(workers) == 2:
                     workers.pop().kill()
                 yield answer
 
-        spread, texts = answers(replace(subject, answer=answer_and_kill))
+        spread, texts = answers(replace(model, answer=answer_and_kill))
 
     assert caplog.text.count("a worker was lost") == 1
-    local, local_texts = answers(local_subject(LLM(byte_folder, dtype="float32")))
+    local, local_texts = answers(local_model(LLM(byte_folder, dtype="float32")))
     assert (spread.results["results"], texts) == (local.results["results"], local_texts)
-    ours, expected = ([each.logprob for sent in run.exchanges.values() for each in sent] for run in (spread, local))
+    ours, expected = ([each.logprob for sent in run.records.values() for each in sent] for run in (spread, local))
     assert ours == pytest.approx(expected, abs=0.002)

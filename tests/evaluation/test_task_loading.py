@@ -8,10 +8,10 @@ from byte_model import write_quiz
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
 from tokenseam import TokenseamError
-from tokenseam.evaluation.harness import read_keywords
-from tokenseam.evaluation.settings import Seeds, Settings, read_seeds
-from tokenseam.evaluation.task_index import cached_index
-from tokenseam.evaluation.tasks import load_tasks
+from tokenseam.evaluation.settings import EvalSettings, Seeds, read_seeds
+from tokenseam.evaluation.suites.task_index import cached_index
+from tokenseam.evaluation.suites.task_loading import load_tasks
+from tokenseam.evaluation.suites.task_suite import read_keywords
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ from tokenseam.evaluation.tasks import load_tasks
 )
 def test_a_task_that_cannot_run_is_refused(tmp_path, overrides, shots, cause):
     with pytest.raises(TokenseamError, match=cause):
-        load_tasks([str(write_quiz(tmp_path, **overrides))], Settings(num_fewshot=shots, data=tmp_path))
+        load_tasks([str(write_quiz(tmp_path, **overrides))], EvalSettings(num_fewshot=shots, data=tmp_path))
 
 
 YAML_FAULTS = {
@@ -41,7 +41,7 @@ YAML_FAULTS = {
 def test_a_fault_in_a_tasks_file_is_named(tmp_path, cause):
     (tmp_path / "task.yaml").write_text(YAML_FAULTS[cause])
     with pytest.raises(TokenseamError, match=f"^[^\n]*{cause}[^\n]*$"):
-        load_tasks([str(tmp_path / "task.yaml")], Settings(data=tmp_path))
+        load_tasks([str(tmp_path / "task.yaml")], EvalSettings(data=tmp_path))
 
 
 @pytest.mark.parametrize(("text", "cause"), [('{"answer": 0,}\n', "JSON parse error"), ("", "a file is empty")])
@@ -50,38 +50,38 @@ def test_a_fault_in_a_data_file_is_named(tmp_path, text, cause):
     for file in (tmp_path / "example" / "quiz").iterdir():
         file.write_text(text)
     with pytest.raises(TokenseamError, match=cause):
-        load_tasks([str(task)], Settings(data=tmp_path))
+        load_tasks([str(task)], EvalSettings(data=tmp_path))
 
 
 def test_a_missing_folder_is_refused(tmp_path):
     with pytest.raises(TokenseamError, match="not a folder"):
-        load_tasks(["arc_easy"], Settings(data=tmp_path / "absent"))
+        load_tasks(["arc_easy"], EvalSettings(data=tmp_path / "absent"))
 
 
 @pytest.fixture
 def own_tasks(monkeypatch, tmp_path):
     """lm-eval's own tasks become the quiz, which is quick to index."""
     folder = write_quiz(tmp_path / "own").parent
-    monkeypatch.setattr("tokenseam.evaluation.tasks.OWN_TASKS", folder)
+    monkeypatch.setattr("tokenseam.evaluation.suites.task_loading.OWN_TASKS", folder)
     monkeypatch.setenv("TOKENSEAM_CACHE", str(tmp_path / "cache"))
     return folder
 
 
 def test_a_groups_file_may_list_lm_evals_own_tasks(own_tasks, tmp_path, capsys):
     (group := tmp_path / "mine.yaml").write_text(json.dumps({"group": "mine", "task": ["quiz"]}))
-    assert load_tasks([str(group)], Settings(data=own_tasks))["group_map"] == {"mine": ["quiz"]}
+    assert load_tasks([str(group)], EvalSettings(data=own_tasks))["group_map"] == {"mine": ["quiz"]}
     assert "Generating" not in capsys.readouterr().err
 
 
 def test_a_file_that_is_named_like_a_task_does_not_hide_it(own_tasks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("quiz").touch()  # As `--tasks quiz > quiz` does.
-    assert list(load_tasks(["quiz"], Settings(data=own_tasks))["tasks"]) == ["quiz"]
+    assert list(load_tasks(["quiz"], EvalSettings(data=own_tasks))["tasks"]) == ["quiz"]
 
 
 def test_a_misspelled_task_gets_a_suggestion(own_tasks):
     with pytest.raises(TokenseamError, match="did you mean quiz"):
-        load_tasks(["Quizz"], Settings())
+        load_tasks(["Quizz"], EvalSettings())
 
 
 def test_the_index_is_lm_evals_and_is_built_again_only_when_a_file_changes(own_tasks):
@@ -102,7 +102,7 @@ def test_an_index_of_version_1_is_read_and_no_other_version_finds_it(tmp_path, m
     name = "6b86b273ff34fce19d6b804eff5a3f5747ada4eaa22f1d49c01e52ddb7875b4b.json"
     (tmp_path / "task-indexes" / name).write_text('[["quiz", "TASK", "quiz.yaml", ["small"]]]')
     assert cached_index(tasks) == {"quiz": Entry("quiz", Kind.TASK, Path("quiz.yaml"), tags={"small"})}
-    monkeypatch.setattr("tokenseam.evaluation.task_index._VERSION", 2)
+    monkeypatch.setattr("tokenseam.evaluation.suites.task_index._VERSION", 2)
     assert cached_index(tasks) == {}
 
 
@@ -114,7 +114,7 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(own_tasks, tmp_path, cap
 
 def test_an_included_task_takes_the_place_of_lm_evals_and_that_is_said(own_tasks, tmp_path, caplog):
     folder = write_quiz(tmp_path / "mine", description="Mine. ").parent
-    loaded = load_tasks(["qu*"], Settings(data=own_tasks, include_paths=[folder]))
+    loaded = load_tasks(["qu*"], EvalSettings(data=own_tasks, include_paths=[folder]))
     assert loaded["tasks"]["quiz"].config.description == "Mine. "
     assert "takes the place of lm-eval's own quiz" in caplog.text
 
@@ -123,7 +123,7 @@ def test_an_included_file_that_cannot_be_read_is_named(own_tasks, tmp_path, capl
     (folder := tmp_path / "mine").mkdir()
     (folder / "quiz.yaml").write_text("task: quiz\n\tdescription: Mine.\n")
     (folder / "template.yaml").write_text("test_split: test\n")
-    load_tasks(["quiz"], Settings(data=own_tasks, include_paths=[folder]))
+    load_tasks(["quiz"], EvalSettings(data=own_tasks, include_paths=[folder]))
     (notice,) = [message for message in caplog.messages if "left out" in message]
     assert "quiz.yaml" in notice
     assert "line 2" in notice
@@ -131,7 +131,7 @@ def test_an_included_file_that_cannot_be_read_is_named(own_tasks, tmp_path, capl
 
 def test_unsafe_code_loads_once_it_is_confirmed(tmp_path):
     task = str(write_quiz(tmp_path, unsafe_code=True))
-    assert list(load_tasks([task], Settings(data=tmp_path, confirm_run_unsafe_code=True))["tasks"]) == ["quiz"]
+    assert list(load_tasks([task], EvalSettings(data=tmp_path, confirm_run_unsafe_code=True))["tasks"]) == ["quiz"]
 
 
 def test_keywords_are_read_as_lm_eval_reads_them():

@@ -28,7 +28,7 @@ _TODAY = datetime(2025, 1, 31)
 _NO_FILES = (END_OF_TURN, GIVEN, LLAMA_CPP)
 
 
-class Subject:
+class CheckedModel:
     def __init__(self, files: ModelFiles, chat_template: str | None = None, eos_token: EosTokens = None) -> None:
         self.files, self.name = files, files.model.name
         self.is_template_given = chat_template is not None
@@ -129,13 +129,13 @@ class Subject:
         return ", ".join(self.tokens(ids).labels())
 
 
-def open_subject(
+def open_checked_model(
     model: str,
     revision: str | None = None,
     tokenizer: str | None = None,
     chat_template: str | None = None,
     eos_token: EosTokens = None,
-) -> Subject:
+) -> CheckedModel:
     checkpoint = open_model(model, revision)
     gguf = frozenset(filter(is_gguf, checkpoint.files))
     if vocabulary_files(checkpoint) and tokenizer not in gguf:
@@ -148,4 +148,4 @@ def open_subject(
     elif file := own_gguf_file(checkpoint):
         # The vocabulary needs only the first shard, but any may be missing or cut short.
         read_gguf(checkpoint, file)
-    return Subject(read_model_files(checkpoint, tokenizer), chat_template, eos_token)
+    return CheckedModel(read_model_files(checkpoint, tokenizer), chat_template, eos_token)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.findings import Evidence
-from tokenseam.audit.subject import Subject
 
 Encoder = Callable[[str], list[int]]
 
@@ -25,13 +25,13 @@ def least_text(texts: Iterable[str], shows: Callable[[str], bool]) -> str | None
 
 
 def encoding_difference(
-    subject: Subject, expected: Encoder, actual: Encoder, texts: Iterable[str], other: Subject | None = None
+    checked: CheckedModel, expected: Encoder, actual: Encoder, texts: Iterable[str], other: CheckedModel | None = None
 ) -> Evidence | None:
     """`other` spells the actual ids, where they are not the subject's."""
     text = least_text(texts, lambda text: expected(text) != actual(text))
     if text is None:
         return None
-    return Evidence(repr(text), subject.tokens(expected(text)), (other or subject).tokens(actual(text)))
+    return Evidence(repr(text), checked.tokens(expected(text)), (other or checked).tokens(actual(text)))
 
 
 def respelled_ids(ours: Sequence[bytes], theirs: Sequence[bytes]) -> list[int]:
@@ -39,7 +39,7 @@ def respelled_ids(ours: Sequence[bytes], theirs: Sequence[bytes]) -> list[int]:
     return [token for token, pair in enumerate(zip(ours, theirs, strict=False)) if all(pair) and pair[0] != pair[1]]
 
 
-def spelling_difference(ids: Sequence[int], expected: Subject, actual: Subject) -> Evidence:
+def spelling_difference(ids: Sequence[int], expected: CheckedModel, actual: CheckedModel) -> Evidence:
     shown = list(ids[:3])
     return Evidence(f"the ids {shown}", expected.tokens(shown), actual.tokens(shown))
 

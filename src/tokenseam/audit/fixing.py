@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
+from tokenseam.audit.checked_model import CheckedModel, open_checked_model
 from tokenseam.audit.findings import Draft, Report
 from tokenseam.audit.probes import run_probes
-from tokenseam.audit.subject import Subject, open_subject
 from tokenseam.checkpoint.files import read_text
 from tokenseam.errors import TokenseamError
 from tokenseam.text.model_files import ModelFiles
@@ -45,7 +45,7 @@ def copy_text_files(files: ModelFiles, folder: Path) -> None:
             shutil.copyfile(holder.path(file), folder / file)
 
 
-def check_destination(model: Subject, folder: Path) -> None:
+def check_destination(model: CheckedModel, folder: Path) -> None:
     if model.is_gguf:
         raise TokenseamError(
             "--fix writes a folder's configs, which a GGUF file lacks: mend its source, and convert it"
@@ -59,7 +59,9 @@ def check_destination(model: Subject, folder: Path) -> None:
         raise TokenseamError(f"cannot use {folder} ({error.strerror}): give --fix another folder") from error
 
 
-def write_fixed(model: Subject, report: Report, folder: Path, eos_token: list[str] | None, skip: set[str]) -> Fixed:
+def write_fixed(
+    model: CheckedModel, report: Report, folder: Path, eos_token: list[str] | None, skip: set[str]
+) -> Fixed:
     files = model.files
     # Once there is a generation_config.json, transformers no longer looks for these ids in config.json.
     ids = {key: value for key, value in files.model.config("config.json").items() if key.endswith("_token_id")}
@@ -76,7 +78,9 @@ def write_fixed(model: Subject, report: Report, folder: Path, eos_token: list[st
         copy_text_files(files, Path(scratch))
         for rounds_left in reversed(range(_ROUNDS)):
             _write(draft, Path(scratch))
-            after = run_probes(Report(), "model", open_subject(scratch, eos_token=eos_token), skip=skip | unchanged)
+            after = run_probes(
+                Report(), "model", open_checked_model(scratch, eos_token=eos_token), skip=skip | unchanged
+            )
             if not (rounds_left and _mend_one(draft, after)):
                 break
     try:
@@ -127,7 +131,7 @@ def _json(config: object) -> str:
     return json.dumps(config, indent=2, ensure_ascii=False) + "\n"
 
 
-def _diff(model: Subject, folder: Path, name: str, text: str) -> str:
+def _diff(model: CheckedModel, folder: Path, name: str, text: str) -> str:
     """JSON is compared in one layout, so that only what changes shows."""
     files = model.files
     if name.endswith(".json"):

@@ -45,11 +45,11 @@ def all_codes() -> list[str]:
     return sorted({each.code for group in get_args(Group) for each in probes_of(group)})
 
 
-def run_probes(report: Report, group: Group, *subjects: object, skip: Collection[str] = ()) -> Report:
+def run_probes(report: Report, group: Group, *targets: object, skip: Collection[str] = ()) -> Report:
     """Add the group's results to the report, whose findings stay in order of severity."""
     for each in probes_of(group):
         report.tried.append(each.code)
-        for result in [Skip("left out by --skip")] if each.code in skip else _results(each, subjects):
+        for result in [Skip("left out by --skip")] if each.code in skip else _results(each, targets):
             if isinstance(result, Finding):
                 report.findings.append(replace(result, code=each.code))
             else:
@@ -58,9 +58,9 @@ def run_probes(report: Report, group: Group, *subjects: object, skip: Collection
     return report
 
 
-def _results(each: Probe, subjects: tuple[object, ...]) -> Iterator[Finding | Exception]:
+def _results(each: Probe, targets: tuple[object, ...]) -> Iterator[Finding | Exception]:
     try:
-        yield from each.run(*subjects)
+        yield from each.run(*targets)
     except Abort:
         raise
     except (Skip, TokenseamError) as reason:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 
-from tokenseam.cli.conversation import Conversation
+from tokenseam.cli.chat_history import ChatHistory
 from tokenseam.cli.options import GeneratorOptions, Json, System, expand_groups
 from tokenseam.cli.sampling import SamplingOptions
 from tokenseam.cli.show import show
@@ -18,8 +18,8 @@ def chat(loading: GeneratorOptions, sampling: SamplingOptions, system: System = 
     """Talk with a model. Ctrl-C stops a reply and Ctrl-D ends the chat."""
     params = sampling.params()
     llm = loading.load()
-    conversation = Conversation(llm.codec, llm.max_model_len, params, system)
-    conversation.messages_for("Hi")  # Refuse a model that cannot chat before anyone types.
+    history = ChatHistory(llm.codec, llm.max_model_len, params, system)
+    history.messages_for("Hi")  # Refuse a model that cannot chat before anyone types.
     interactive = sys.stdin.isatty()
     if interactive:
         notify(f"chatting with {loading.model}. Ctrl-C stops a reply and Ctrl-D ends the chat.")
@@ -28,7 +28,7 @@ def chat(loading: GeneratorOptions, sampling: SamplingOptions, system: System = 
             continue
         question = line.removesuffix("\n")
         try:
-            messages = conversation.messages_for(question)
+            messages = history.messages_for(question)
         except TokenseamError as error:
             if not interactive:
                 raise
@@ -44,7 +44,7 @@ def chat(loading: GeneratorOptions, sampling: SamplingOptions, system: System = 
             notify("stopped")
             if not any(reply):
                 continue
-        conversation.turns.append((question, "".join(reply)))
+        history.turns.append((question, "".join(reply)))
 
 
 def _noting_first_output(stream: Iterable[Result], reply: list[str]) -> Iterator[Result]:

@@ -19,7 +19,7 @@ _REPLY_ROOM = 1024
 
 
 @dataclass
-class Conversation:
+class ChatHistory:
     codec: "Codec"
     window: int
     params: SamplingParams

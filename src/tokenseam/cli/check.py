@@ -36,32 +36,32 @@ def check(
     if server_model is not None and server is None:
         raise TokenseamError("--server-model names one of a server's models: add --server URL")
 
+    from tokenseam.audit.checked_model import open_checked_model
     from tokenseam.audit.findings import Report
     from tokenseam.audit.fixing import check_destination, write_fixed
     from tokenseam.audit.probes import all_codes, run_probes
-    from tokenseam.audit.subject import open_subject
     from tokenseam.cli.findings import report_lines
 
     skipped = set(skip or ())
     if skipped and (unknown := skipped.difference(all_codes())):
         raise TokenseamError(f"there is no code {min(unknown)!r} to skip: choose from {', '.join(all_codes())}")
-    subject, report = open_subject(model, revision, tokenizer, chat_template, eos_token), Report()
+    checked, report = open_checked_model(model, revision, tokenizer, chat_template, eos_token), Report()
     if fix is not None:
-        check_destination(subject, fix := fix.expanduser())
+        check_destination(checked, fix := fix.expanduser())
     # What can be refused comes first.
     if against is not None:
-        run_probes(report, "against", subject, open_subject(against), skip=skipped)
+        run_probes(report, "against", checked, open_checked_model(against), skip=skipped)
     if server is not None:
         from tokenseam.audit.server.client import open_server
 
-        with open_server(server, subject, server_model) as opened:
+        with open_server(server, checked, server_model) as opened:
             run_probes(report, "server", opened, skip=skipped)
-    run_probes(report, "model", subject, skip=skipped)
-    fixed = None if fix is None else write_fixed(subject, report, fix, eos_token, skipped)
+    run_probes(report, "model", checked, skip=skipped)
+    fixed = None if fix is None else write_fixed(checked, report, fix, eos_token, skipped)
 
     if as_json:
         write(json.dumps(report.as_json() | ({"fixed": asdict(fixed)} if fixed else {})) + "\n")
     else:
-        write_coloured((f"{line}\n", colour) for line, colour in report_lines(report, fixed, not subject.is_gguf))
+        write_coloured((f"{line}\n", colour) for line, colour in report_lines(report, fixed, not checked.is_gguf))
     if report.fails(strict):
         raise Exit(1)

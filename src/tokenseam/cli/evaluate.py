@@ -18,24 +18,25 @@ from tokenseam.cli.terminal import notify, write
 from tokenseam.errors import TokenseamError, import_extra
 
 if TYPE_CHECKING:
-    from tokenseam.evaluation.graded import Suite
     from tokenseam.evaluation.run import Evaluation
-    from tokenseam.evaluation.settings import Settings
+    from tokenseam.evaluation.scores import Suite
+    from tokenseam.evaluation.settings import EvalSettings
 
 
 @with_lm_eval_flags
 @expand_groups
 def evaluate(
     loading: ComparedModels,
-    asking: TaskOptions,
+    tasks: TaskOptions,
     comparing: ComparisonOptions,
     running: RunOptions,
     as_json: Json = False,
 ) -> None:
     """Score a model on lm-eval's tasks or on your own questions, and compare models or backends."""
-    from tokenseam.evaluation import output, run, table
-    from tokenseam.evaluation.lineup import line_up
+    from tokenseam.evaluation import run
     from tokenseam.evaluation.preflight import check_models
+    from tokenseam.evaluation.report import json_output, text_report
+    from tokenseam.evaluation.run_specs import expand_specs
     from tokenseam.evaluation.settings import read_date
 
     if running.log_samples and not (running.output or as_json):
@@ -46,73 +47,73 @@ def evaluate(
         "backend": comparing.against_backend,
         "dtype": comparing.against_dtype,
     }
-    entrants = line_up(
+    specs = expand_specs(
         loading.keywords(), loading.backend or [], loading.dtype or [], comparing.pair_encoding or [], against
     )
-    _check_gate(comparing.fail_on_drop, len(entrants))
+    _check_gate(comparing.fail_on_drop, len(specs))
     folder = running.output and running.output.expanduser()
     plan = run.Plan(
         output=folder,
         keep_samples=running.log_samples or folder is not None,
-        today=read_date(asking.template_date),
+        today=read_date(tasks.template_date),
         workers=running.workers,
         ray_address=running.ray_address,
     )
     with redirect_stdout(sys.stderr):  # lm-eval, its tasks and Ray print as they go.
-        settings = _settings(asking)
-        check_models(entrants, settings.apply_chat_template)  # Before the tasks, of which a large group takes a minute.
-        evaluation = run.evaluate(_suites(asking, settings), entrants, settings, plan)
+        settings = _settings(tasks)
+        check_models(specs, settings.apply_chat_template)  # Before the tasks, of which a large group takes a minute.
+        evaluation = run.evaluate(_suites(tasks, settings), specs, settings, plan)
     try:
-        write(output.as_json(evaluation, running.log_samples) if as_json else table.as_text(evaluation))
+        write(json_output.as_json(evaluation, running.log_samples) if as_json else text_report.as_text(evaluation))
     finally:
         if folder:
-            output.write_output(evaluation, folder)
+            json_output.write_output(evaluation, folder)
             notify(f"wrote results.json, samples.jsonl and report.html to {folder}")
     if comparing.fail_on_drop is not None:
         _gate(evaluation, comparing.fail_on_drop)
 
 
-def _settings(asking: TaskOptions) -> "Settings":
-    from tokenseam.evaluation.settings import Settings, read_seeds
+def _settings(tasks: TaskOptions) -> "EvalSettings":
+    from tokenseam.evaluation.settings import EvalSettings, read_seeds
 
-    if not (asking.tasks or asking.questions):
+    if not (tasks.tasks or tasks.questions):
         raise TokenseamError("there is nothing to ask: give --tasks a name such as arc_easy, or --questions a file")
-    if asking.answers_as and not asking.questions:
+    if tasks.answers_as and not tasks.questions:
         raise TokenseamError("--answers-as applies to --questions: leave it out")
-    if not asking.apply_chat_template and (asking.fewshot_as_multiturn or asking.template_date):
+    if not tasks.apply_chat_template and (tasks.fewshot_as_multiturn or tasks.template_date):
         raise TokenseamError("--fewshot-as-multiturn and --template-date apply to chats: add --apply-chat-template")
     gen_kwargs, metadata = {}, {}
-    if asking.tasks:
+    if tasks.tasks:
         import_extra("lm_eval", "eval", "--tasks")
-        from tokenseam.evaluation.harness import read_keywords
+        from tokenseam.evaluation.suites.task_suite import read_keywords
 
-        gen_kwargs = read_keywords("--gen-kwargs", asking.gen_kwargs or [])
-        metadata = read_keywords("--metadata", asking.metadata or [])
-    elif asking.gen_kwargs or asking.metadata or asking.include_path or asking.data:
+        gen_kwargs = read_keywords("--gen-kwargs", tasks.gen_kwargs or [])
+        metadata = read_keywords("--metadata", tasks.metadata or [])
+    elif tasks.gen_kwargs or tasks.metadata or tasks.include_path or tasks.data:
         raise TokenseamError("--gen-kwargs, --metadata, --include-path and --data apply to --tasks: leave them out")
-    return Settings(
-        num_fewshot=asking.num_fewshot,
-        limit=asking.limit,
-        apply_chat_template=asking.apply_chat_template,
-        fewshot_as_multiturn=asking.fewshot_as_multiturn is not False,
-        system_instruction=asking.system_instruction,
+    return EvalSettings(
+        num_fewshot=tasks.num_fewshot,
+        limit=tasks.limit,
+        apply_chat_template=tasks.apply_chat_template,
+        fewshot_as_multiturn=tasks.fewshot_as_multiturn is not False,
+        system_instruction=tasks.system_instruction,
         gen_kwargs=gen_kwargs,
-        seeds=read_seeds(asking.seed),
-        data=asking.data,
-        include_paths=asking.include_path or (),
+        seeds=read_seeds(tasks.seed),
+        data=tasks.data,
+        include_paths=tasks.include_path or (),
         metadata=metadata,
-        confirm_run_unsafe_code=asking.confirm_run_unsafe_code,
+        confirm_run_unsafe_code=tasks.confirm_run_unsafe_code,
     )
 
 
-def _suites(asking: TaskOptions, settings: "Settings") -> list["Suite"]:
-    from tokenseam.evaluation.questions import QuestionSuite
+def _suites(tasks: TaskOptions, settings: "EvalSettings") -> list["Suite"]:
+    from tokenseam.evaluation.suites.question_suite import QuestionSuite
 
-    suites: list[Suite] = [QuestionSuite(path, settings, asking.answers_as) for path in asking.questions or ()]
-    if asking.tasks:
-        from tokenseam.evaluation.harness import TaskSuite
+    suites: list[Suite] = [QuestionSuite(path, settings, tasks.answers_as) for path in tasks.questions or ()]
+    if tasks.tasks:
+        from tokenseam.evaluation.suites.task_suite import TaskSuite
 
-        suites.append(TaskSuite([name.strip() for name in ",".join(asking.tasks).split(",") if name.strip()], settings))
+        suites.append(TaskSuite([name.strip() for name in ",".join(tasks.tasks).split(",") if name.strip()], settings))
     return suites
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tokenseam.cli.conversation import as_messages
+from tokenseam.cli.chat_history import as_messages
 from tokenseam.cli.options import GeneratorOptions, Json, System, expand_groups
 from tokenseam.cli.sampling import SamplingOptions
 from tokenseam.cli.show import show

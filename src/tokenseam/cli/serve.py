@@ -43,10 +43,10 @@ def serve(
 
     from tokenseam.pipeline import load_pipeline
     from tokenseam.server.listening import bind, create_server, drain_on_signals, url_of
-    from tokenseam.server.service import Settings
+    from tokenseam.server.service import ServerSettings
 
     model = loading.model or named_model
-    settings = Settings(model_names=served_model_name or [model], api_keys=api_key or (), allowed_origins=origins)
+    settings = ServerSettings(model_names=served_model_name or [model], api_keys=api_key or (), allowed_origins=origins)
     with bind(host, port) as listener:
         server = create_server(load_pipeline(**replace(loading, model=model).keywords()), settings)
         drain_on_signals(server)

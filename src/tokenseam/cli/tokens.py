@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tokenseam.checkpoint.files import read_json
-from tokenseam.cli.conversation import as_messages
+from tokenseam.cli.chat_history import as_messages
 from tokenseam.cli.options import AllowControlText, ChatTemplate, EosToken, Json, Model, Revision, System, Tokenizer
 from tokenseam.cli.terminal import input_lines, write, write_coloured
 from tokenseam.errors import TokenseamError

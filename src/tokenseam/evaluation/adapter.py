@@ -15,13 +15,13 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.examiner import Examiner, Source
+from tokenseam.evaluation.execution.request_runner import RequestRunner, Source
+from tokenseam.evaluation.execution.work import codec_facts, local_model
 from tokenseam.evaluation.settings import read_date
-from tokenseam.evaluation.subject import codec_facts, local_subject
 from tokenseam.llm import LLM
 from tokenseam.params import SamplingParams
 from tokenseam.pipeline import Location
-from tokenseam.text.asking import ChatText
+from tokenseam.text.eval_prompts import ChatText
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class TokenseamLM(LM):  # type: ignore[misc]
 
     def __init__(
         self,
-        pretrained: LLM | Location | Examiner,
+        pretrained: LLM | Location | RequestRunner,
         *,
         pair_encoding: str = "joint",
         template_date: date | str | None = None,
@@ -51,15 +51,15 @@ class TokenseamLM(LM):  # type: ignore[misc]
         super().__init__()
         if unused := [name for name in _BATCHING if options.pop(name, None) is not None]:
             log.warning("tokenseam chooses its own batches and device, so %s has no effect.", " and ".join(unused))
-        is_loaded = isinstance(pretrained, LLM | Examiner)
+        is_loaded = isinstance(pretrained, LLM | RequestRunner)
         if unknown := options.keys() - (() if is_loaded else inspect.signature(LLM).parameters.keys() - {"model"}):
             which = "a model that is already loaded" if is_loaded else "tokenseam"
             raise TokenseamError(f"{', '.join(sorted(unknown))} is no option for {which}: leave it out")
-        if not isinstance(pretrained, Examiner):
+        if not isinstance(pretrained, RequestRunner):
             today = read_date(template_date)
-            subject = local_subject(pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options))
-            pretrained = Examiner(subject, pair_encoding=pair_encoding, today=today, progress=progress)
-        self._examiner = pretrained
+            model = local_model(pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options))
+            pretrained = RequestRunner(model, pair_encoding=pair_encoding, today=today, progress=progress)
+        self._runner = pretrained
         self._seed = seed
         self._wrote_chats = False
 
@@ -70,10 +70,10 @@ class TokenseamLM(LM):  # type: ignore[misc]
             (source, context, [request.args[1] for request in choices])
             for (source, context), choices in groupby(requests, lambda each: (_source(each), each.args[0]))
         ]
-        return [score for choices in self._examiner.score(questions) for score in choices]
+        return [score for choices in self._runner.score(questions) for score in choices]
 
     def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
-        return self._examiner.score_texts([(_source(request), request.args[0]) for request in requests])
+        return self._runner.score_texts([(_source(request), request.args[0]) for request in requests])
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
         self._warn_of_changed_chats(requests)
@@ -85,32 +85,32 @@ class TokenseamLM(LM):  # type: ignore[misc]
             # A seed of its own, which does not depend on the other tasks or documents.
             seed = int.from_bytes(hashlib.sha256(repr([self._seed, *source, seen[source]]).encode()).digest()[:7])
             prompts.append((source, request.args[0], sampling_params(request.args[1], seed)))
-        return self._examiner.generate(prompts)
+        return self._runner.generate(prompts)
 
     def apply_chat_template(self, chat_history: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
         self._wrote_chats = True
-        return self._examiner.asker.chat(chat_history, continues=not add_generation_prompt)
+        return self._runner.encoder.chat(chat_history, continues=not add_generation_prompt)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str):
             raise TokenseamError(f"a template is chosen as the model loads: pass it chat_template={chat_template!r}")
-        return self._examiner.subject.codec.chat_template if chat_template else None
+        return self._runner.model.codec.chat_template if chat_template else None
 
     @property
     def tokenizer_name(self) -> str:
         """lm-eval caches rendered chats under this name."""
-        facts = repr([codec_facts(self._examiner.subject.codec), self._examiner.today])
+        facts = repr([codec_facts(self._runner.model.codec), self._runner.today])
         return f"tokenseam-{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
 
     def get_model_info(self) -> dict[str, Any]:
         """`simple_evaluate` adds this to its results' "config"."""
-        return self._examiner.config() | {"requests": self._examiner.request_counts()}
+        return self._runner.config() | {"requests": self._runner.request_counts()}
 
     def _warn_of_changed_chats(self, requests: Sequence[Instance]) -> None:
         if self._wrote_chats:
             plain = {each.task_name: each.args[0] for each in requests if not isinstance(each.args[0], ChatText)}
             for task, text in plain.items():
-                if self._examiner.asker.spells_control(text):
+                if self._runner.encoder.spells_control(text):
                     log.warning("%s edits its chats as text, so markers in their content count, as in lm-eval.", task)
 
 

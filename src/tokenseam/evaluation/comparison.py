@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
-from tokenseam.evaluation.examiner import Exchange, Source
-from tokenseam.evaluation.graded import Measure, Run
+from tokenseam.evaluation.execution.request_runner import RequestRecord, Source
 from tokenseam.evaluation.intervals import Interval, Paired, difference_interval, is_binary
+from tokenseam.evaluation.scores import Measure, ModelRun
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Flip:
 
 
 @dataclass(frozen=True)
-class Token:
+class RequestToken:
     id: int
     text: str
     is_scored: bool
@@ -55,9 +55,9 @@ class FirstDifference:
     position: int
     after: str
     """The text just before it."""
-    baseline: Token | None
+    baseline: RequestToken | None
     """None where the ids have ended."""
-    token: Token | None
+    token: RequestToken | None
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,14 @@ class Comparison:
 class _Matched(NamedTuple):
     source: Source
     number: int
-    before: Exchange
-    after: Exchange
+    before: RequestRecord
+    after: RequestRecord
 
 
-def compare(baseline: Run, run: Run) -> Comparison:
+def compare(baseline: ModelRun, run: ModelRun) -> Comparison:
     by_task: dict[str, list[_Matched]] = {}
-    for source, exchanges in baseline.exchanges.items():
-        for number, (before, after) in enumerate(zip(exchanges, run.exchanges[source], strict=True)):
+    for source, records in baseline.records.items():
+        for number, (before, after) in enumerate(zip(records, run.records[source], strict=True)):
             by_task.setdefault(source.task, []).append(_Matched(source, number, before, after))
     matched = [each for task in by_task.values() for each in task]
     differing = [each for each in matched if _given(each.before) != _given(each.after)]
@@ -101,7 +101,7 @@ def compare(baseline: Run, run: Run) -> Comparison:
     )
 
 
-def drops(baseline: Run, comparison: Comparison, most: float) -> Iterator[tuple[Measure, Change]]:
+def drops(baseline: ModelRun, comparison: Comparison, most: float) -> Iterator[tuple[Measure, Change]]:
     """The measures that are worse by more than `most`, which for a score above 1 is a share of it."""
     for measure, change in zip(baseline.measures, comparison.changes, strict=True):
         direction = baseline.higher_is_better(measure)
@@ -111,14 +111,14 @@ def drops(baseline: Run, comparison: Comparison, most: float) -> Iterator[tuple[
             yield measure, change
 
 
-def _paired(baseline: Run, run: Run, measure: Measure, task: str) -> tuple[list[int], Paired]:
+def _paired(baseline: ModelRun, run: ModelRun, measure: Measure, task: str) -> tuple[list[int], Paired]:
     before, after = baseline.values(measure, task), run.values(measure, task)
     documents = [document for document in before if document in after]
     sides = [[values[document] for document in documents] for values in (before, after)]
     return documents, Paired(sides[0], sides[1], measure.tasks[task])
 
 
-def _verdicts(baseline: Run, measure: Measure, task: Paired) -> list[int] | None:
+def _verdicts(baseline: ModelRun, measure: Measure, task: Paired) -> list[int] | None:
     """For each document -1 if it was lost, 1 if it was gained, else 0."""
     if task.aggregate or not is_binary(task.before + task.after):
         return None
@@ -126,7 +126,7 @@ def _verdicts(baseline: Run, measure: Measure, task: Paired) -> list[int] | None
     return [sign * (int(after) - int(before)) for before, after in zip(task.before, task.after, strict=True)]
 
 
-def _change(baseline: Run, run: Run, measure: Measure, matched: list[_Matched]) -> Change:
+def _change(baseline: ModelRun, run: ModelRun, measure: Measure, matched: list[_Matched]) -> Change:
     tasks = [_paired(baseline, run, measure, task)[1] for task in measure.tasks]
     by_task = [_verdicts(baseline, measure, task) for task in tasks]
     verdicts = None if None in by_task else [verdict for task in by_task for verdict in task or ()]
@@ -151,7 +151,7 @@ def _change(baseline: Run, run: Run, measure: Measure, matched: list[_Matched]) 
     )
 
 
-def _flips(baseline: Run, run: Run) -> list[Flip]:
+def _flips(baseline: ModelRun, run: ModelRun) -> list[Flip]:
     flips: dict[tuple[str, int], Flip] = {}
     for measure in baseline.measures:
         if measure.name in measure.tasks:
@@ -163,25 +163,25 @@ def _flips(baseline: Run, run: Run) -> list[Flip]:
     return [flips[key] for key in sorted(flips)]
 
 
-def _given(exchange: Exchange) -> list[object]:
+def _given(record: RequestRecord) -> list[object]:
     """What was generated is an answer, not a part of the request."""
-    return [part[0] if exchange.logprob is None else part for part in exchange.parts]
+    return [part[0] if record.logprob is None else part for part in record.parts]
 
 
-def _output(run: Run, exchange: Exchange) -> bytes:
-    return b"".join(map(run.table.bytes_of, exchange.parts[0][1]))
+def _output(run: ModelRun, record: RequestRecord) -> bytes:
+    return b"".join(map(run.table.bytes_of, record.parts[0][1]))
 
 
-def _tokens(run: Run, exchange: Exchange) -> list[Token]:
+def _tokens(run: ModelRun, record: RequestRecord) -> list[RequestToken]:
     return [
-        Token(token, run.table.bytes_of(token).decode(errors="backslashreplace"), is_scored)
-        for context, continuation in exchange.parts
-        for ids, is_scored in ((context, False), (() if exchange.logprob is None else continuation, True))
+        RequestToken(token, run.table.bytes_of(token).decode(errors="backslashreplace"), is_scored)
+        for context, continuation in record.parts
+        for ids, is_scored in ((context, False), (() if record.logprob is None else continuation, True))
         for token in ids
     ]
 
 
-def _first_difference(baseline: Run, run: Run, matched: _Matched) -> FirstDifference:
+def _first_difference(baseline: ModelRun, run: ModelRun, matched: _Matched) -> FirstDifference:
     before, after = _tokens(baseline, matched.before), _tokens(run, matched.after)
     position, (old, new) = next(
         (position, pair) for position, pair in enumerate(zip_longest(before, after)) if pair[0] != pair[1]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenseam.evaluation.graded import Aggregate
+from tokenseam.evaluation.scores import Aggregate
 
 Z = 1.959964
 RESAMPLES = 1000

@@ -9,34 +9,34 @@ from tokenseam.checkpoint.lora import open_model
 from tokenseam.checkpoint.weights import has_weights
 from tokenseam.defaults import read_defaults
 from tokenseam.errors import TokenseamError, UnsupportedError
-from tokenseam.evaluation.lineup import Entrant
-from tokenseam.evaluation.subject import load_codec
+from tokenseam.evaluation.execution.work import load_codec
+from tokenseam.evaluation.run_specs import RunSpec
 from tokenseam.runtimes.backends import BACKENDS, WEIGHTS, backends_for
 from tokenseam.runtimes.loading import choose_format, formats_in
 
 
-def check_models(entrants: Sequence[Entrant], as_chats: bool) -> None:
+def check_models(specs: Sequence[RunSpec], as_chats: bool) -> None:
     """No weights are read or fetched. A model that runs alone is only looked for, since it is about to load."""
-    for entrant in entrants:
-        checkpoint = open_model(entrant.options["model"], entrant.options["revision"])
-        if len(entrants) > 1:
-            with _without_notices(), entrant.naming_own_options():
-                _check_files(checkpoint, entrant, as_chats)
+    for spec in specs:
+        checkpoint = open_model(spec.options["model"], spec.options["revision"])
+        if len(specs) > 1:
+            with _without_notices(), spec.with_against_flags():
+                _check_files(checkpoint, spec, as_chats)
 
 
-def _check_files(checkpoint: Checkpoint, entrant: Entrant, as_chats: bool) -> None:
-    backend = entrant.options["backend"]
-    if not entrant.is_remote:
+def _check_files(checkpoint: Checkpoint, spec: RunSpec, as_chats: bool) -> None:
+    backend = spec.options["backend"]
+    if not spec.is_remote:
         choose_format(checkpoint, backend)
         if not formats_in(checkpoint):
             raise TokenseamError(f"{checkpoint.name} has no weights that run here: name a complete model")
-    codec = load_codec(checkpoint, entrant.options)
+    codec = load_codec(checkpoint, spec.options)
     if as_chats:
         codec.encode_chat([{"role": "user", "content": "Hi"}])
     read_defaults(checkpoint)
     for name in backends_for(WEIGHTS, backend) if has_weights(checkpoint) else ():
         with suppress(UnsupportedError):  # Another backend may run it.
-            BACKENDS[name].check_config(checkpoint, entrant.options["max_model_len"])
+            BACKENDS[name].check_config(checkpoint, spec.options["max_model_len"])
 
 
 @contextmanager

@@ -14,13 +14,19 @@ from typing import Any
 
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.comparison import Comparison, compare
-from tokenseam.evaluation.examiner import Examiner
-from tokenseam.evaluation.graded import Run, Suite
-from tokenseam.evaluation.journal import Journal, first_date, open_database, predates_native, weights_stamp
-from tokenseam.evaluation.lineup import Entrant
-from tokenseam.evaluation.settings import Settings
-from tokenseam.evaluation.subject import Subject, local_subject
-from tokenseam.evaluation.workers import ray_subject
+from tokenseam.evaluation.execution.answer_store import (
+    AnswerStore,
+    first_date,
+    open_database,
+    predates_native,
+    weights_stamp,
+)
+from tokenseam.evaluation.execution.ray_workers import ray_model
+from tokenseam.evaluation.execution.request_runner import RequestRunner
+from tokenseam.evaluation.execution.work import EvaluatedModel, local_model
+from tokenseam.evaluation.run_specs import RunSpec
+from tokenseam.evaluation.scores import ModelRun, Suite
+from tokenseam.evaluation.settings import EvalSettings
 from tokenseam.llm import LLM
 from tokenseam.runtimes.backends import AUTO_BEFORE_NATIVE
 
@@ -31,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Evaluation:
-    runs: list[Run]
+    runs: list[ModelRun]
     comparisons: list[Comparison]
     """Of each later run with the first."""
 
@@ -50,88 +56,88 @@ class Plan:
         return self.workers is not None or self.ray_address is not None
 
 
-def evaluate(suites: Sequence[Suite], entrants: Sequence[Entrant], settings: Settings, plan: Plan) -> Evaluation:
+def evaluate(suites: Sequence[Suite], specs: Sequence[RunSpec], settings: EvalSettings, plan: Plan) -> Evaluation:
     if twice := [name for name, count in Counter(n for suite in suites for n in suite.names).items() if count > 1]:
         raise TokenseamError(f"two sets of questions or tasks are named {twice[0]}: rename the file")
-    if plan.has_workers and any(entrant.is_remote for entrant in entrants):
+    if plan.has_workers and any(spec.is_remote for spec in specs):
         raise TokenseamError("workers cannot work with a remote backend: give --backend several URLs with commas")
-    keep_samples = plan.keep_samples or len(entrants) > 1
+    keep_samples = plan.keep_samples or len(specs) > 1
     with open_database(plan.output) if plan.output else nullcontext() as database:
         today = plan.today or (first_date(database, date.today()) if database else date.today())
         plan = replace(plan, keep_samples=keep_samples, today=today)
         if database and predates_native(database):
-            entrants = _as_before_native(entrants)
-        runs: list[Run] = []
+            specs = _as_before_native(specs)
+        runs: list[ModelRun] = []
         # The baseline goes last, as the one that is least likely to turn out not to load.
-        for entrant in [*entrants[1:], entrants[0]]:
-            runs.append(_run(suites, entrant, settings, plan, database))
+        for spec in [*specs[1:], specs[0]]:
+            runs.append(_run(suites, spec, settings, plan, database))
             gc.collect()  # The next model needs this one's memory.
     runs = _labelled([runs[-1], *runs[:-1]])
     return Evaluation(runs, [compare(runs[0], run) for run in runs[1:]])
 
 
-def grade(suites: Sequence[Suite], examiner: Examiner, settings: Settings, keep_samples: bool) -> Run:
+def grade(suites: Sequence[Suite], runner: RequestRunner, settings: EvalSettings, keep_samples: bool) -> ModelRun:
     started = time.time()
     results: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    graded = [suite.grade(examiner, keep_samples) for suite in suites]
-    for each in graded:
+    suite_results = [suite.grade(runner, keep_samples) for suite in suites]
+    for each in suite_results:
         for name, value in each.results.items():
             results[name] = results.get(name, {}) | value if isinstance(value, dict) else value
-    config = examiner.config() | settings.config()
+    config = runner.config() | settings.config()
     results |= {"config": config, "date": started, "tokenseam_version": config.pop("tokenseam_version")}
-    samples = {task: samples for each in graded for task, samples in each.samples.items()}
-    measures = [measure for each in graded for measure in each.measures]
-    return Run(results, samples, measures, config["model"], examiner.exchanges, examiner.subject.codec.table)
+    samples = {task: samples for each in suite_results for task, samples in each.samples.items()}
+    measures = [measure for each in suite_results for measure in each.measures]
+    return ModelRun(results, samples, measures, config["model"], runner.records, runner.model.codec.table)
 
 
-def _as_before_native(entrants: Sequence[Entrant]) -> list[Entrant]:
+def _as_before_native(specs: Sequence[RunSpec]) -> list[RunSpec]:
     """A stored answer is found only by the backend that gave it."""
-    automatic = [each for each in entrants if each.options.get("backend", "auto") == "auto"]
+    automatic = [each for each in specs if each.options.get("backend", "auto") == "auto"]
     if automatic:
         log.info("the output folder is older than the native backend, so auto leaves that out to reuse its answers.")
     return [
         replace(each, options={**each.options, "backend": AUTO_BEFORE_NATIVE}) if each in automatic else each
-        for each in entrants
+        for each in specs
     ]
 
 
 def _run(
-    suites: Sequence[Suite], entrant: Entrant, settings: Settings, plan: Plan, database: sqlite3.Connection | None
-) -> Run:
-    options = entrant.options
-    if database and entrant.is_remote:
+    suites: Sequence[Suite], spec: RunSpec, settings: EvalSettings, plan: Plan, database: sqlite3.Connection | None
+) -> ModelRun:
+    options = spec.options
+    if database and spec.is_remote:
         log.warning("a server cannot show which weights it holds, so its answers are not kept for a later run.")
         database = None
     stamp = weights_stamp(options["model"], options.get("revision")) if database else None
-    with _subject(entrant, plan) as subject:
-        table = subject.codec.table
-        identity = subject.facts() | {
+    with _load_model(spec, plan) as model:
+        table = model.codec.table
+        identity = model.facts() | {
             "weights": stamp,
             "remote_code": options.get("trust_remote_code"),
             "decoding": [sorted(table.special_ids), sorted(table.control_ids), table.dummy_space],
         }
-        examiner = Examiner(
-            subject,
-            pair_encoding=entrant.pair_encoding,
+        runner = RequestRunner(
+            model,
+            pair_encoding=spec.pair_encoding,
             today=plan.today,
-            journal=Journal(database, identity) if database else None,
-            keep_exchanges=plan.keep_samples,
+            store=AnswerStore(database, identity) if database else None,
+            keep_records=plan.keep_samples,
         )
-        return grade(suites, examiner, settings, plan.keep_samples)
+        return grade(suites, runner, settings, plan.keep_samples)
 
 
 @contextmanager
-def _subject(entrant: Entrant, plan: Plan) -> Iterator[Subject]:
+def _load_model(spec: RunSpec, plan: Plan) -> Iterator[EvaluatedModel]:
     with ExitStack() as held:
-        with entrant.naming_own_options():
+        with spec.with_against_flags():
             if plan.has_workers:
-                subject = held.enter_context(ray_subject(entrant.options, plan.workers, plan.ray_address))
+                model = held.enter_context(ray_model(spec.options, plan.workers, plan.ray_address))
             else:
-                subject = local_subject(LLM(**entrant.options))
-        yield subject
+                model = local_model(LLM(**spec.options))
+        yield model
 
 
-def _labelled(runs: Sequence[Run]) -> list[Run]:
+def _labelled(runs: Sequence[ModelRun]) -> list[ModelRun]:
     """Each is named by its backend and dtype, and by whatever else tells it from the others."""
     configs = [run.results["config"] for run in runs]
     labels = []

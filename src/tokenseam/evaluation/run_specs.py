@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.examiner import check_pair_encoding
+from tokenseam.evaluation.execution.request_runner import check_pair_encoding
 from tokenseam.pipeline import is_url
 from tokenseam.runtimes.backends import WEIGHTS, backends_for, backends_named
 
@@ -17,7 +17,7 @@ _REMOTE_ONLY = {"backend_model": None, "backend_timeout": None}
 
 
 @dataclass(frozen=True)
-class Entrant:
+class RunSpec:
     options: Mapping[str, Any]
     """`LLM`'s keywords."""
     pair_encoding: str = "joint"
@@ -29,7 +29,7 @@ class Entrant:
         return is_url(self.options.get("backend", "auto"))
 
     @contextmanager
-    def naming_own_options(self) -> Iterator[None]:
+    def with_against_flags(self) -> Iterator[None]:
         """The way out of a baseline's error is an option of the baseline's own."""
         try:
             yield
@@ -39,13 +39,13 @@ class Entrant:
             raise TokenseamError(re.sub(r"(?<= )--(backend|dtype) ", r"--against-\1 ", str(error))) from error
 
 
-def line_up(
+def expand_specs(
     options: Mapping[str, Any],
     backends: Sequence[str],
     dtypes: Sequence[str],
     pair_encodings: Sequence[str],
     against: Mapping[str, Any],
-) -> list[Entrant]:
+) -> list[RunSpec]:
     """Every combination. `against` holds a baseline's model, revision, backend and dtype, each or None."""
     backends, dtypes, pair_encodings = backends or ["auto"], dtypes or ["auto"], pair_encodings or ["joint"]
     for name in pair_encodings:
@@ -70,4 +70,4 @@ def line_up(
         # Each option goes to the backends that can take it. Where none can, loading says so.
         for each, _ in chosen:
             each |= _LOCAL_ONLY if is_url(each["backend"]) else _REMOTE_ONLY
-    return [Entrant(*each, is_against=bool(given) and not at) for at, each in enumerate(chosen)]
+    return [RunSpec(*each, is_against=bool(given) and not at) for at, each in enumerate(chosen)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tokenseam.evaluation.examiner import Examiner, Exchange, Source
+from tokenseam.evaluation.execution.request_runner import RequestRecord, RequestRunner, Source
 from tokenseam.text.table import TokenTable
 
 Aggregate = Callable[[list[Any]], float]
@@ -31,7 +31,7 @@ class Measure:
 
 
 @dataclass(frozen=True)
-class Graded:
+class SuiteResult:
     results: dict[str, Any]
     """In lm-eval's shape."""
     samples: dict[str, list[Sample]]
@@ -42,15 +42,15 @@ class Suite(Protocol):
     @property
     def names(self) -> list[str]: ...
 
-    def grade(self, examiner: Examiner, keep_samples: bool) -> Graded: ...
+    def grade(self, runner: RequestRunner, keep_samples: bool) -> SuiteResult: ...
 
 
 @dataclass(frozen=True)
-class Run(Graded):
+class ModelRun(SuiteResult):
     """All suites on one model."""
 
     label: str
-    exchanges: Mapping[Source, list[Exchange]]
+    records: Mapping[Source, list[RequestRecord]]
     table: TokenTable
 
     def score(self, measure: Measure) -> float:

@@ -23,7 +23,7 @@ class Seeds(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class EvalSettings:
     num_fewshot: int | None = None
     limit: float | None = None
     """A number of documents, or below 1 a share of them."""

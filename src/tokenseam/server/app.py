@@ -13,17 +13,17 @@ from starlette.exceptions import HTTPException
 
 from tokenseam.errors import TokenseamError
 from tokenseam.pipeline import Pipeline
-from tokenseam.server import metrics, page, tokens
+from tokenseam.server import metrics, playground_files, tokens
 from tokenseam.server.body import BoundedRoute
-from tokenseam.server.chat import ChatExchange
-from tokenseam.server.completions import CompletionExchange
+from tokenseam.server.chat import ChatResponse
+from tokenseam.server.completions import CompletionResponse
 from tokenseam.server.errors import ApiError, ErrorBody, answer_error
-from tokenseam.server.guard import Guard
+from tokenseam.server.middleware import AuthMiddleware
 from tokenseam.server.schema import ChatRequest, CompletionRequest, DetokenizeRequest, Object, TokenizeRequest
-from tokenseam.server.service import Service, Settings
+from tokenseam.server.service import ServerSettings, Service
 
 
-def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
+def create_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
     service = Service(pipeline, settings)
 
     @asynccontextmanager
@@ -41,11 +41,11 @@ def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     _add_token_routes(router, service)
     _add_status_routes(router, service)
     app.include_router(router)
-    for path in page.FILES:
-        app.add_route(path, page.page_file, include_in_schema=False)
+    for path in playground_files.FILES:
+        app.add_route(path, playground_files.page_file, include_in_schema=False)
     for kind in (HTTPException, RequestValidationError, TokenseamError, Exception):
         app.add_exception_handler(kind, answer_error)
-    app.add_middleware(Guard, settings.api_keys, {"/health", *page.FILES}, service.metrics)
+    app.add_middleware(AuthMiddleware, settings.api_keys, {"/health", *playground_files.FILES}, service.metrics)
     if settings.allowed_origins:
         # Outside the guard, since a browser's preflight request carries no key.
         app.add_middleware(
@@ -76,11 +76,11 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
 
     @router.post("/v1/completions")
     async def create_completion(request: CompletionRequest) -> Response:
-        return CompletionExchange(service, request)
+        return CompletionResponse(service, request)
 
     @router.post("/v1/chat/completions")
     async def create_chat_completion(request: ChatRequest) -> Response:
-        return ChatExchange(service, request)
+        return ChatResponse(service, request)
 
 
 def _add_token_routes(router: APIRouter, service: Service) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from tokenseam.job import Job
 from tokenseam.results import Output, Result
 from tokenseam.server.errors import ApiError
-from tokenseam.server.exchange import Exchange
 from tokenseam.server.limits import check_echo_size
 from tokenseam.server.logprobs import chat_logprobs, prompt_logprobs
 from tokenseam.server.prompts import conversation_ids
+from tokenseam.server.response import GenerationResponse
 from tokenseam.server.sampling import requested_structure, sampling_params
 from tokenseam.server.schema import ChatRequest, Object
 from tokenseam.server.service import Service
@@ -19,7 +19,7 @@ from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Pie
 from tokenseam.text.replies.plan import plan_reply
 
 
-class ChatExchange(Exchange):
+class ChatResponse(GenerationResponse):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from tokenseam.job import Job
 from tokenseam.params import SamplingParams
 from tokenseam.results import Output, Result, TokenLogprob
-from tokenseam.server.exchange import Exchange
 from tokenseam.server.limits import check_batch_options, check_echo_size
 from tokenseam.server.logprobs import completion_logprobs, prompt_logprobs
+from tokenseam.server.response import GenerationResponse
 from tokenseam.server.sampling import requested_structure, sampling_params
 from tokenseam.server.schema import CompletionRequest, Object
 from tokenseam.server.service import Service
@@ -24,7 +24,7 @@ class _Echo(NamedTuple):
     offsets: list[int]
 
 
-class CompletionExchange(Exchange):
+class CompletionResponse(GenerationResponse):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

@@ -9,7 +9,7 @@ import uvicorn
 from tokenseam.errors import TokenseamError
 from tokenseam.pipeline import Pipeline
 from tokenseam.server.app import create_app
-from tokenseam.server.service import Settings
+from tokenseam.server.service import ServerSettings
 
 # Longer than clients and proxies keep an idle connection, so that none sends a request into one that is closing.
 _KEEP_ALIVE_SECONDS = 120
@@ -33,7 +33,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def create_server(pipeline: Pipeline, settings: Settings) -> uvicorn.Server:
+def create_server(pipeline: Pipeline, settings: ServerSettings) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(pipeline, settings),
         lifespan="on",

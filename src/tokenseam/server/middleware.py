@@ -9,7 +9,7 @@ from tokenseam.server.errors import ApiError
 from tokenseam.server.metrics import Metrics
 
 
-class Guard:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, api_keys: Sequence[str], open_paths: Collection[str], metrics: Metrics) -> None:
         self._app, self._open_paths, self._metrics = app, open_paths, metrics
         self._keys = [key.encode() for key in api_keys]

@@ -8,10 +8,10 @@ from functools import partial
 from tokenseam.errors import TokenseamError
 from tokenseam.pipeline import Pipeline
 from tokenseam.server.errors import ApiError
-from tokenseam.server.schema import Conversation, Message
+from tokenseam.server.schema import Message, TemplateFields
 
 
-def conversation_ids(pipeline: Pipeline, messages: Sequence[Message], request: Conversation) -> list[int]:
+def conversation_ids(pipeline: Pipeline, messages: Sequence[Message], request: TemplateFields) -> list[int]:
     codec = pipeline.codec
     chat = [message.model_dump(exclude_none=True) for message in messages]
     # A template may write any of this, not only the messages' content.

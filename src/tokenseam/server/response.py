@@ -16,7 +16,7 @@ from tokenseam.results import Output, Result
 from tokenseam.server.errors import as_api_error
 from tokenseam.server.schema import GenerationRequest, Object
 from tokenseam.server.service import Service
-from tokenseam.server.worker import Ticket, log
+from tokenseam.server.worker import Submission, log
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -25,7 +25,7 @@ _STREAM_HEADERS = [
 ]
 
 
-class Exchange(Response, ABC):
+class GenerationResponse(Response, ABC):
     """Completions and chats each say how to make their jobs and how to word their results."""
 
     id_prefix: ClassVar[str]
@@ -80,16 +80,16 @@ class Exchange(Response, ABC):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._service.admitted(self._prompt_count * self._options.width):
             jobs = await asyncio.to_thread(self.prepare)
-            with self._service.worker.running(jobs, self._options.stream) as ticket:
+            with self._service.worker.running(jobs, self._options.stream) as submission:
                 if self._options.stream:
-                    await self._stream(ticket, send)
+                    await self._stream(submission, send)
                 else:
-                    body = await asyncio.to_thread(self._whole_body, await ticket.next_results() or [])
+                    body = await asyncio.to_thread(self._whole_body, await submission.next_results() or [])
                     await Response(body, media_type="application/json")(scope, receive, send)
         metrics = self._service.metrics
         metrics.latency.observe(time.monotonic() - self._arrived_at)
-        if ticket.first_result_at:
-            metrics.time_to_first_token.observe(ticket.first_result_at - self._arrived_at)
+        if submission.first_result_at:
+            metrics.time_to_first_token.observe(submission.first_result_at - self._arrived_at)
 
     def _whole_body(self, pieces: list[Result]) -> str:
         by_prompt: list[list[Result]] = [[] for _ in range(self._prompt_count)]
@@ -98,11 +98,11 @@ class Exchange(Response, ABC):
             self._count(piece)
         return _json(self._head | self.whole([join_results(each) for each in by_prompt]) | {"usage": self._usage()})
 
-    async def _stream(self, ticket: Ticket, send: Send) -> None:
+    async def _stream(self, submission: Submission, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         ending = ""
         try:
-            while results := await ticket.next_results():
+            while results := await submission.next_results():
                 # Only a prompt's first piece can be large, since it may repeat the prompt.
                 is_large = any(result.prompt_index not in self._begun for result in results)
                 events = await asyncio.to_thread(self._events, results) if is_large else self._events(results)

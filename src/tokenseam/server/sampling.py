@@ -4,12 +4,12 @@ from typing import Any
 
 from tokenseam.params import SamplingParams, StructuredOutputsParams
 from tokenseam.server.errors import ApiError
-from tokenseam.server.schema import GenerationRequest, Sampling
+from tokenseam.server.schema import GenerationRequest, SamplingFields
 
 
 def sampling_params(request: GenerationRequest, **decided: Any) -> SamplingParams:
     """`decided` holds the options that completions and chats spell differently."""
-    options = {name: getattr(request, name) for name in Sampling.model_fields}
+    options = {name: getattr(request, name) for name in SamplingFields.model_fields}
     if request.logit_bias:
         options["logit_bias"] = {int(token): bias for token, bias in request.logit_bias.items()}
     if request.use_beam_search:

@@ -106,7 +106,7 @@ class ModelRequest(Fields):
     model: str | None = None
 
 
-class Sampling(Fields):
+class SamplingFields(Fields):
     """The fields that are `SamplingParams`' own."""
 
     n: Count = 1
@@ -137,7 +137,7 @@ class Sampling(Fields):
     length_penalty: float | None = None
 
 
-class GenerationRequest(Sampling, ModelRequest):
+class GenerationRequest(SamplingFields, ModelRequest):
     inert = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
@@ -184,7 +184,7 @@ class Message(BaseModel):
     tool_calls: Items[Object] | None = None
 
 
-class Conversation(Fields):
+class TemplateFields(Fields):
     """What goes into a chat template, besides the messages."""
 
     tools: Items[Object] = []
@@ -195,7 +195,7 @@ class Conversation(Fields):
     reasoning_effort: str | None = None
 
 
-class ChatRequest(GenerationRequest, Conversation):
+class ChatRequest(GenerationRequest, TemplateFields):
     only_as = {
         **GenerationRequest.only_as,
         "echo": False,
@@ -214,7 +214,7 @@ class ChatRequest(GenerationRequest, Conversation):
     include_reasoning: bool = True
 
 
-class TokenizeRequest(Conversation, ModelRequest):
+class TokenizeRequest(TemplateFields, ModelRequest):
     prompt: str | None = None
     messages: Items[Message] | None = Field(None, min_length=1, max_length=limits.MAX_MESSAGES)
     add_special_tokens: bool | None = None

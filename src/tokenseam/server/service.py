@@ -12,7 +12,7 @@ from tokenseam.server.worker import Worker
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     model_names: Sequence[str] = ()
     """What requests may call the model. By default, the name that it was loaded by."""
     api_keys: Sequence[str] = ()
@@ -21,7 +21,7 @@ class Settings:
 
 
 class Service:
-    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
+    def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
         self.pipeline = pipeline
         self.names = list(settings.model_names) or [pipeline.name]
         self.worker = Worker(pipeline.engine)

@@ -4,7 +4,7 @@ from tokenseam.pipeline import Pipeline
 from tokenseam.server.errors import ApiError
 from tokenseam.server.logprobs import spelling
 from tokenseam.server.prompts import conversation_ids
-from tokenseam.server.schema import Conversation, DetokenizeRequest, Object, TokenizeRequest
+from tokenseam.server.schema import DetokenizeRequest, Object, TemplateFields, TokenizeRequest
 
 
 def tokenize(pipeline: Pipeline, request: TokenizeRequest) -> Object:
@@ -14,7 +14,7 @@ def tokenize(pipeline: Pipeline, request: TokenizeRequest) -> Object:
             raise ApiError("a chat's template decides its special tokens: leave this out", "add_special_tokens")
         ids = conversation_ids(pipeline, request.messages, request)
     elif request.prompt is not None and request.messages is None:
-        for name in Conversation.model_fields:
+        for name in TemplateFields.model_fields:
             if getattr(request, name):
                 raise ApiError(f"{name} works with messages, not with a prompt: leave it out", name)
         ids = pipeline.encode(request.prompt, request.add_special_tokens is not False)

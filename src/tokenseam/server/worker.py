@@ -22,7 +22,7 @@ News = list[Result] | Exception | None
 
 
 @dataclass(eq=False)
-class Ticket:
+class Submission:
     """One HTTP request's jobs. Its queue has no bound, so a client that reads slowly never holds up the engine."""
 
     jobs: Sequence[Job]
@@ -43,8 +43,8 @@ class Worker:
     def __init__(self, engine: AnyEngine) -> None:
         self._engine = engine
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._open: dict[Request, tuple[Job, Ticket]] = {}
-        self._outbox: list[tuple[Ticket, News]] = []
+        self._open: dict[Request, tuple[Job, Submission]] = {}
+        self._outbox: list[tuple[Submission, News]] = []
         self._thread = threading.Thread(target=self._run, name="tokenseam engine", daemon=True)
         self._publish()
 
@@ -61,16 +61,16 @@ class Worker:
         self._thread.join()
 
     @contextmanager
-    def running(self, jobs: Sequence[Job], streams: bool) -> Iterator[Ticket]:
+    def running(self, jobs: Sequence[Job], streams: bool) -> Iterator[Submission]:
         """Leaving the block cancels what is left of the jobs before the engine's next step."""
         if not self.alive:
             raise RuntimeError("the engine's thread has ended")
-        ticket = Ticket(jobs, streams)
-        self._orders.put(lambda: self._add(ticket))
+        submission = Submission(jobs, streams)
+        self._orders.put(lambda: self._add(submission))
         try:
-            yield ticket
+            yield submission
         finally:
-            self._orders.put(lambda: self._cancel(ticket))
+            self._orders.put(lambda: self._cancel(submission))
 
     def _run(self) -> None:
         while True:
@@ -81,7 +81,9 @@ class Worker:
                 log.exception("The engine failed, so its open requests and its prefix cache are dropped.")
                 # Whatever the cause, it is not these clients' fault.
                 failure = RuntimeError(f"the engine failed: {error!r}")
-                self._outbox += [(ticket, failure) for ticket in {ticket for _, ticket in self._open.values()}]
+                self._outbox += [
+                    (submission, failure) for submission in {submission for _, submission in self._open.values()}
+                ]
                 self._open.clear()
                 self._engine.reset()
             finally:
@@ -98,43 +100,43 @@ class Worker:
             self._collect(self._engine.step())
         return True
 
-    def _add(self, ticket: Ticket) -> None:
-        self._open |= {job.request: (job, ticket) for job in ticket.jobs}
-        for job in ticket.jobs:
+    def _add(self, submission: Submission) -> None:
+        self._open |= {job.request: (job, submission) for job in submission.jobs}
+        for job in submission.jobs:
             self._engine.add(job.request)
-        self._collect([job.request for job in ticket.jobs if job.request.done])
+        self._collect([job.request for job in submission.jobs if job.request.done])
 
-    def _cancel(self, ticket: Ticket) -> None:
-        for job in ticket.jobs:
+    def _cancel(self, submission: Submission) -> None:
+        for job in submission.jobs:
             if self._open.pop(job.request, None):
                 self._engine.cancel(job.request)
 
     def _collect(self, requests: Iterable[Request]) -> None:
-        moved: dict[Ticket, None] = {}
+        moved: dict[Submission, None] = {}
         for request in requests:
             if request not in self._open:
                 continue
-            job, ticket = self._open[request]
+            job, submission = self._open[request]
             try:
                 result = job.take()
             except Exception as error:
-                self._cancel(ticket)
-                self._outbox.append((ticket, error))
+                self._cancel(submission)
+                self._outbox.append((submission, error))
                 continue
             if result:
-                ticket.unsent.append(result)
-                ticket.first_result_at = ticket.first_result_at or time.monotonic()
+                submission.unsent.append(result)
+                submission.first_result_at = submission.first_result_at or time.monotonic()
             if job.done:
                 del self._open[request]
-                ticket.finished_jobs += 1
-            moved[ticket] = None
-        for ticket in moved:
-            is_over = ticket.finished_jobs == len(ticket.jobs)
-            if ticket.unsent and (ticket.streams or is_over):
-                self._outbox.append((ticket, ticket.unsent))
-                ticket.unsent = []
+                submission.finished_jobs += 1
+            moved[submission] = None
+        for submission in moved:
+            is_over = submission.finished_jobs == len(submission.jobs)
+            if submission.unsent and (submission.streams or is_over):
+                self._outbox.append((submission, submission.unsent))
+                submission.unsent = []
             if is_over:
-                self._outbox.append((ticket, None))
+                self._outbox.append((submission, None))
 
     def _publish(self) -> None:
         """Copy the figures for other threads to read, and wake the event loop once for all of a step's news."""
@@ -144,6 +146,6 @@ class Worker:
             self._outbox = []
 
 
-def _deliver(outbox: list[tuple[Ticket, News]]) -> None:
-    for ticket, news in outbox:
-        ticket.queue.put_nowait(news)
+def _deliver(outbox: list[tuple[Submission, News]]) -> None:
+    for submission, news in outbox:
+        submission.queue.put_nowait(news)

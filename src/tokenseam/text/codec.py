@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.errors import TokenseamError, first_line
+from tokenseam.text.chat.escaping import MarkerEscaper, control_ids
 from tokenseam.text.chat.messages import Chat, checked_text, read_chat
 from tokenseam.text.chat.mistral import encode_mistral_chat
-from tokenseam.text.chat.shield import Shield, control_ids
 from tokenseam.text.chat.sources import HOW_TO_SUPPLY, given_templates, own_templates
 from tokenseam.text.chat.template import ChatTemplate
 from tokenseam.text.chat.turns import Samples, end_of_turn, render_samples, turn_ids
@@ -64,7 +64,7 @@ class Codec:
         self.table = TokenTable(vocabulary.token_bytes, special, control, vocabulary.dummy_space)
         self._guarded_ids = frozenset(self._control.ids.values())
         turns = turn_ids(samples, self._control) | {*self.stop_sources, *files.role_ids, *vocabulary.prefix_ids}
-        self._shield = Shield(self._control, turns)
+        self._escaper = MarkerEscaper(self._control, turns)
 
     @classmethod
     def load(
@@ -132,7 +132,7 @@ class Codec:
         if self.allow_control_text:
             parts = self._control.split(text)
         else:
-            parts = self._shield.split(chat, text, template.render)
+            parts = self._escaper.split(chat, text, template.render)
         # With role ids, each content is encoded alone.
         if not self.files.role_ids and parts == self._control.split(text):
             ids = _run(self._vocabulary.encode, text)

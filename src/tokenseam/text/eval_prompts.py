@@ -15,7 +15,7 @@ from tokenseam.text.control import control_markers
 from tokenseam.text.pairs import cut_choices
 
 
-class Cause(StrEnum):
+class Deviation(StrEnum):
     MERGED_SEAM = "merged_seam"
     BOS = "bos"
     CONTROL_TEXT = "control_text"
@@ -34,14 +34,14 @@ class UserText(str):
     """A prompt that is text throughout, whatever it spells."""
 
 
-class Asked(NamedTuple):
+class EncodedChoices(NamedTuple):
     context: list[int]
     choices: list[list[int]]
-    causes: list[set[Cause]]
+    causes: list[set[Deviation]]
     """For each choice."""
 
 
-class Asker:
+class PromptEncoder:
     def __init__(self, codec: Codec, today: date) -> None:
         self._codec = codec
         self._kwargs = {"now": today}
@@ -61,39 +61,39 @@ class Asker:
     def spells_control(self, text: str) -> bool:
         return not self._control.isdisjoint(self._raw(text))
 
-    def prompt(self, text: str) -> tuple[list[int], set[Cause]]:
+    def prompt(self, text: str) -> tuple[list[int], set[Deviation]]:
         """The ids to generate from."""
         if isinstance(text, ChatText):
             ids = self._chat_ids(text)
             return ids, self._chat_causes(ids, self._raw(text))
         return self._codec.encode(text) or self._open(""), set()
 
-    def joint(self, context: str, continuations: Sequence[str]) -> Asked:
+    def joint(self, context: str, continuations: Sequence[str]) -> EncodedChoices:
         """Each choice is encoded with its context, and all are cut at one place."""
         if isinstance(context, ChatText):
             return self._after_chat(context, continuations)
         if self._is_forged(context, continuations):
             ids, choices = cut_choices(self._literal, context, continuations, self._open("")[0])
-            return Asked(ids, choices, [{Cause.CONTROL_TEXT} for _ in choices])
+            return EncodedChoices(ids, choices, [{Deviation.CONTROL_TEXT} for _ in choices])
         ids, choices = self._codec.encode_choices(context, continuations)
         merged = bool(context.strip()) and any(choices) and ids != self._open(context.rstrip())
-        return Asked(ids, choices, [{Cause.MERGED_SEAM} if merged else set() for _ in choices])
+        return EncodedChoices(ids, choices, [{Deviation.MERGED_SEAM} if merged else set() for _ in choices])
 
-    def separate(self, context: str, continuations: Sequence[str]) -> Asked:
+    def separate(self, context: str, continuations: Sequence[str]) -> EncodedChoices:
         """The fault: a continuation is encoded as if it began a text, so it may gain a space that nobody wrote."""
         if self._is_forged(context, continuations):
             ids, choices = self._literal(context), [self._literal(each)[len(self._prefix) :] for each in continuations]
         else:
             ids = self._chat_ids(context) if isinstance(context, ChatText) else self._open(context)
             choices = [self._raw(each) for each in continuations]
-        return Asked(ids, choices, [set() for _ in choices])
+        return EncodedChoices(ids, choices, [set() for _ in choices])
 
-    def _after_chat(self, chat: ChatText, continuations: Sequence[str]) -> Asked:
+    def _after_chat(self, chat: ChatText, continuations: Sequence[str]) -> EncodedChoices:
         ids, whole = self._chat_ids(chat), self._raw(chat)
         causes = self._chat_causes(ids, whole)
         shared, choices = cut_choices(self._raw, chat, continuations, ids[0])
         if any(choices) and shared != self._raw(chat.rstrip()):
-            causes.add(Cause.MERGED_SEAM)
+            causes.add(Deviation.MERGED_SEAM)
         # The text's ids decide the seam alone. What the cut gives to the choices is taken off the messages' ids.
         kept = len(ids) - len(whole) + len(shared)
         if ids == whole:
@@ -103,10 +103,10 @@ class Asker:
         else:
             choices = [self._codec.encode_literal(each) for each in continuations]
         forged = [not self._codec.allow_control_text and self._adds_marker(chat, each) for each in continuations]
-        return Asked(
+        return EncodedChoices(
             ids,
             [self._as_text(each) if is_forged else each for each, is_forged in zip(choices, forged, strict=True)],
-            [causes | {Cause.CONTROL_TEXT} if is_forged else causes for is_forged in forged],
+            [causes | {Deviation.CONTROL_TEXT} if is_forged else causes for is_forged in forged],
         )
 
     def _adds_marker(self, chat: str, continuation: str) -> bool:
@@ -119,10 +119,10 @@ class Asker:
             chat.messages, continue_final_message=chat.continues, template_kwargs=self._kwargs
         )
 
-    def _chat_causes(self, ids: list[int], whole: list[int]) -> set[Cause]:
+    def _chat_causes(self, ids: list[int], whole: list[int]) -> set[Deviation]:
         ours, theirs = ([token for token in each if token in self._control] for each in (ids, whole))
         # lm-eval gives a chat the BOS of plain text, even where its template writes none.
-        found = {Cause.CONTROL_TEXT: ours != theirs, Cause.BOS: whole[: len(self._prefix)] != self._prefix}
+        found = {Deviation.CONTROL_TEXT: ours != theirs, Deviation.BOS: whole[: len(self._prefix)] != self._prefix}
         return {cause for cause, applies in found.items() if applies}
 
     def _is_forged(self, context: str, continuations: Sequence[str]) -> bool:

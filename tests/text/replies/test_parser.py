@@ -6,7 +6,7 @@ import pytest
 from tokenseam.text.replies.format import reply_format
 from tokenseam.text.replies.parser import ExpectedCalls, ReplyParser
 from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Thought, joined
-from tokenseam.text.replies.reader import Reader
+from tokenseam.text.replies.reader import StreamReader
 from tokenseam.text.reply import Reasoning
 
 THINK = Reasoning("<think>", "</think>", False)
@@ -150,9 +150,11 @@ def test_a_cut_reply_ends_in_content_or_arguments_unless_it_ends_in_markup(parse
 @pytest.mark.parametrize("form", ["tags", "bare", "list", "markers"])
 @pytest.mark.parametrize("start", ["", "<think>", '<tool_call>{"name": "f", "arguments": {', "[TOOL_CALLS]", '{"'])
 def test_work_grows_with_the_length_alone(parser_of, monkeypatch, form, start):
-    peek, since, work = Reader.peek, Reader.since, []
-    monkeypatch.setattr(Reader, "peek", lambda reader: work.append(1) or peek(reader))
-    monkeypatch.setattr(Reader, "since", lambda reader, at: work.append(reader.position - at) or since(reader, at))
+    peek, since, work = StreamReader.peek, StreamReader.since, []
+    monkeypatch.setattr(StreamReader, "peek", lambda reader: work.append(1) or peek(reader))
+    monkeypatch.setattr(
+        StreamReader, "since", lambda reader, at: work.append(reader.position - at) or since(reader, at)
+    )
     for unit in (" ", "<", "< ", "{", '<tool_call>{"arguments": {"', '[TOOL_CALLS][{"arguments": {', "</think"):
         work.clear()
         text = start + unit * (1000 // len(unit))

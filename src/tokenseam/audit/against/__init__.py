@@ -1,1 +1,1 @@
-"""Probes that compare a model with its source. Each takes both, as `Subject`s."""
+"""Probes that compare a model with its source. Each takes both, as `CheckedModel`s."""

@@ -1,14 +1,14 @@
 """A chat must get the source's ids."""
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ASKED, CHATS, shown
 from tokenseam.audit.findings import Evidence, Finding, Tokens
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.subject import Subject
 from tokenseam.errors import TokenseamError
 
 
 @probe("against-chat", "chats as ids")
-def chats(model: Subject, source: Subject) -> Findings:
+def chats(model: CheckedModel, source: CheckedModel) -> Findings:
     if not source.codec.chat_template_origin:
         raise Skip(f"{source.name} has no chat template")
     source.chat_ids(ASKED)

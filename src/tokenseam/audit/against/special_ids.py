@@ -1,15 +1,15 @@
 """BOS, the stop ids and the markers must be the source's."""
 
 from tokenseam.audit.against.vocabulary import RESTORE
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import QUESTION
 from tokenseam.audit.differences import counted
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, probe
-from tokenseam.audit.subject import Subject
 
 
 @probe("against-special-ids", "what is added to plain text")
-def added(model: Subject, source: Subject) -> Findings:
+def added(model: CheckedModel, source: CheckedModel) -> Findings:
     edges = [(each.added_bos(), list(each.files.vocabulary.suffix_ids)) for each in (model, source)]
     if edges[0] != edges[1]:
         yield Finding(
@@ -21,7 +21,7 @@ def added(model: Subject, source: Subject) -> Findings:
 
 
 @probe("against-special-ids", "the stop ids")
-def stop_ids(model: Subject, source: Subject) -> Findings:
+def stop_ids(model: CheckedModel, source: CheckedModel) -> Findings:
     # llama.cpp knows some ends by their spelling, which a GGUF file then need not name.
     own, original = sorted({*model.declared_stop_ids, *model.files.vocabulary.end_ids}), source.declared_stop_ids
     if lost := [token for token in original if token not in own]:
@@ -37,7 +37,7 @@ def stop_ids(model: Subject, source: Subject) -> Findings:
 
 
 @probe("against-special-ids", "the control tokens")
-def markers(model: Subject, source: Subject) -> Findings:
+def markers(model: CheckedModel, source: CheckedModel) -> Findings:
     own, table = model.files.vocabulary.markers, model.codec.table
     lost = [
         spelling

@@ -2,11 +2,11 @@
 
 import re
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import counted, encoding_difference, respelled_ids, spelling_difference
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, probe
-from tokenseam.audit.subject import Subject
 from tokenseam.text.formats.gguf_tokens import PADDING
 
 RESTORE = "Convert the model again from the source's own files, or copy the source's tokenizer files over these."
@@ -14,7 +14,7 @@ _PADDING = re.compile(PADDING.pattern.encode())
 
 
 @probe("against-vocabulary", "each id's spelling")
-def vocabulary(model: Subject, source: Subject) -> Findings:
+def vocabulary(model: CheckedModel, source: CheckedModel) -> Findings:
     ours, theirs = model.codec.table, source.codec.table
     own, original = (
         [b"" if _PADDING.fullmatch(data) else data for data in table.token_bytes] for table in (ours, theirs)
@@ -51,7 +51,7 @@ def vocabulary(model: Subject, source: Subject) -> Findings:
 
 
 @probe("against-ids", "ids on the corpus")
-def ids(model: Subject, source: Subject) -> Findings:
+def ids(model: CheckedModel, source: CheckedModel) -> Findings:
     if evidence := encoding_difference(source, source.encode, model.encode, TEXTS, model):
         count = sum(source.encode(text) != model.encode(text) for text in TEXTS)
         yield Finding(

@@ -1,1 +1,1 @@
-"""Probes of one model's files. Each takes a `Subject`."""
+"""Probes of one model's files. Each takes a `CheckedModel`."""

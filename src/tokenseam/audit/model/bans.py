@@ -1,14 +1,14 @@
 """Banned words and stop words, encoded as if they were prompts."""
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, probe
-from tokenseam.audit.subject import Subject
 
 _WORD = "the"
 
 
 @probe("ban-special-tokens", "a word's default encoding")
-def ban_special_tokens(model: Subject) -> Findings:
+def ban_special_tokens(model: CheckedModel) -> Findings:
     bare, default = model.encode(_WORD), model.codec.encode(_WORD)
     if bare != default:
         yield Finding(

@@ -1,9 +1,9 @@
 """A prompt has exactly one BOS if the model wants one."""
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ASKED, FOLLOWED_UP, QUESTION, shown
 from tokenseam.audit.findings import Draft, Evidence, Finding
 from tokenseam.audit.probes import Findings, probe
-from tokenseam.audit.subject import Subject
 
 # The comment takes the newline after it, so the template still starts on a line of its own.
 _WRITE_BOS = "{{ bos_token }}{# Chats start with BOS, as plain text does. #}\n"
@@ -14,7 +14,7 @@ _DROP_BOS = (
 
 
 @probe("bos-doubled", "a chat's first ids")
-def doubled(model: Subject) -> Findings:
+def doubled(model: CheckedModel) -> Findings:
     ids, bos = model.encode(model.render(ASKED)), model.codec.bos_token_id
 
     def drop_one(draft: Draft) -> None:
@@ -40,7 +40,7 @@ def doubled(model: Subject) -> Findings:
 
 
 @probe("bos-missing", "a chat's first ids")
-def missing_from_chats(model: Subject) -> Findings:
+def missing_from_chats(model: CheckedModel) -> Findings:
     ids, added = model.encode(model.render(ASKED)), model.added_bos()
 
     def write_one(draft: Draft) -> None:
@@ -62,7 +62,7 @@ def missing_from_chats(model: Subject) -> Findings:
 
 
 @probe("bos-missing", "plain text's first ids")
-def missing_from_text(model: Subject) -> Findings:
+def missing_from_text(model: CheckedModel) -> Findings:
     bos = model.codec.bos_token_id
     if model.added_bos() or bos is None:
         return
@@ -83,7 +83,7 @@ def missing_from_text(model: Subject) -> Findings:
     )
 
 
-def _opens_chats_only(model: Subject, bos: int) -> bool:
+def _opens_chats_only(model: CheckedModel, bos: int) -> bool:
     """Some models name as BOS what opens each turn."""
     ids = model.encode(model.render(FOLLOWED_UP))
     return ids[:1] == [bos] and ids.count(bos) == 1

@@ -1,15 +1,15 @@
 """What ends a generation. Most engines read one file for it, and none reads the template."""
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ANSWERED, shown
 from tokenseam.audit.findings import Draft, Evidence, Finding, Mend
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.subject import Subject
 
 _STOP_IDS = "the stop ids"
 
 
 @probe("eos-missing", _STOP_IDS)
-def missing(model: Subject) -> Findings:
+def missing(model: CheckedModel) -> Findings:
     declared, known = model.declared_stops, list(model.codec.stop_sources)
     if not declared:
         yield Finding(
@@ -32,7 +32,7 @@ def missing(model: Subject) -> Findings:
 
 
 @probe("eos-missing", "stop tokens that the vocabulary lacks")
-def unknown(model: Subject) -> Findings:
+def unknown(model: CheckedModel) -> Findings:
     files, known = model.files, list(model.codec.stop_sources)
     configs = {"generation_config.json": files.generation_config, "config.json": files.model.config("config.json")}
     given = {file: config["eos_token_id"] for file, config in configs.items() if config.get("eos_token_id") is not None}
@@ -53,7 +53,7 @@ def unknown(model: Subject) -> Findings:
 
 
 @probe("eos-conflict", _STOP_IDS)
-def conflict(model: Subject) -> Findings:
+def conflict(model: CheckedModel) -> Findings:
     """generation_config.json may list more than the others, since it leads wherever it names any."""
     declared = model.declared_stops
     if not declared:
@@ -73,7 +73,7 @@ def conflict(model: Subject) -> Findings:
 
 
 @probe("eos-end-of-turn", "the token that closes a turn")
-def end_of_turn(model: Subject) -> Findings:
+def end_of_turn(model: CheckedModel) -> Findings:
     model.render(ANSWERED, False)
     declared, last = model.declared_stop_ids, model.end_of_turn
     if last is None:
@@ -94,14 +94,14 @@ def end_of_turn(model: Subject) -> Findings:
         )
 
 
-def _how_to_stop(model: Subject) -> str:
+def _how_to_stop(model: CheckedModel) -> str:
     ids = model.stop_ids
     if model.is_gguf:
         return f"Convert the model again with eos_token_id {ids[0]}, or set tokenizer.ggml.eot_token_id to it."
     return f"Set eos_token_id to {ids} in generation_config.json, or send vLLM those as stop_token_ids."
 
 
-def _stop_on_all(model: Subject) -> Mend:
+def _stop_on_all(model: CheckedModel) -> Mend:
     def mend(draft: Draft) -> None:
         files, ids = model.files, model.stop_ids
         draft.generation_config["eos_token_id"] = ids if len(ids) > 1 else ids[0]

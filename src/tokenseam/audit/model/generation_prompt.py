@@ -3,18 +3,18 @@
 import json
 import re
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ANSWER, ANSWERED, ASKED, FOLLOW_UP, FOLLOWED_UP, QUESTION, shown
 from tokenseam.audit.findings import Draft, Evidence, Finding
 from tokenseam.audit.model.template import use_declared_format
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.subject import Subject
 
 # A prompt may open, or close, reasoning that written turns leave out.
 _REASONING = re.compile(r"(\s*</?think>\s*)+$")
 
 
 @probe("template-generation-prompt", "the start of the assistant's turn")
-def generation_prompt(model: Subject) -> Findings:
+def generation_prompt(model: CheckedModel) -> Findings:
     whole, prompt, closed = model.render(ANSWERED, False), model.render(ASKED), model.render(ASKED, False)
     opening, found, _ = whole.rpartition(ANSWER)
     if not found:
@@ -50,13 +50,13 @@ def generation_prompt(model: Subject) -> Findings:
         yield from _token_across_the_seam(model, prompt)
 
 
-def _only_closes(model: Subject, prompt: str) -> bool:
+def _only_closes(model: CheckedModel, prompt: str) -> bool:
     """Whether what follows the user's words also stands before a user's turn. Some templates always prompt."""
     between = model.render(FOLLOWED_UP).rpartition(ANSWER)[2].partition(FOLLOW_UP)[0]
     return prompt.rpartition(QUESTION)[2].strip() in between
 
 
-def _token_across_the_seam(model: Subject, prompt: str) -> Findings:
+def _token_across_the_seam(model: CheckedModel, prompt: str) -> Findings:
     ids, answered = model.encode(prompt), model.encode(prompt + ANSWER)
     if answered[: len(ids)] != ids:
         yield Finding(

@@ -8,18 +8,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import Encoder, encoding_difference
 from tokenseam.audit.findings import Finding
 from tokenseam.audit.fixing import copy_text_files
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.subject import Subject
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import first_line
 
 
 @probe("tokenizer-mismatch", "AutoTokenizer")
-def auto_tokenizer(model: Subject) -> Findings:
+def auto_tokenizer(model: CheckedModel) -> Findings:
     if model.is_gguf:
         return
     if not find_spec("transformers"):
@@ -54,7 +54,7 @@ def auto_tokenizer(model: Subject) -> Findings:
 
 
 @probe("tokenizer-mismatch", TOKENIZER_XML)
-def exported_tokenizer(model: Subject) -> Findings:
+def exported_tokenizer(model: CheckedModel) -> Findings:
     if TOKENIZER_XML not in model.files.model.files:
         return
     if not find_spec("openvino_tokenizers"):
@@ -75,7 +75,7 @@ def exported_tokenizer(model: Subject) -> Findings:
     )
 
 
-def _compared(model: Subject, encode: Encoder, name: str, users: str, fix: str) -> Findings:
+def _compared(model: CheckedModel, encode: Encoder, name: str, users: str, fix: str) -> Findings:
     if evidence := encoding_difference(model, model.codec.encode, encode, TEXTS):
         message = f"{name} gives other ids than {model.files.vocabulary_file} does. These are the ids in {users}."
         yield Finding("warning", message, evidence, fix)

@@ -2,18 +2,18 @@
 
 import re
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ANSWERED, FOLLOWED_UP
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.model.template import REPLACE, use_declared_format
 from tokenseam.audit.probes import Findings, probe
-from tokenseam.audit.subject import Subject
 
 # [INST], <<SYS>> and <think> are left out, since many models were trained on them as text.
 _MARKER = re.compile(r"<[|｜][^\s<>|｜]+[|｜]>|</?s>|<[be]os>|<(?:start|end)_of_\w+>|<reserved_\d+>")
 
 
 @probe("template-unknown-marker", "the template's markers")
-def unknown_marker(model: Subject) -> Findings:
+def unknown_marker(model: CheckedModel) -> Findings:
     written = _MARKER.findall(model.render(FOLLOWED_UP) + model.render(ANSWERED, False))
     if unknown := [each for each in dict.fromkeys(written) if each not in model.files.vocabulary.markers]:
         # Some models, such as Zephyr, did learn their role markers as text. But their turns end in a real token.

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokenseam.audit.checked_model import CheckedModel, open_checked_model
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import counted, encoding_difference, respelled_ids, spelling_difference
 from tokenseam.audit.findings import Evidence, Finding, Severity
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.subject import Subject, open_subject
 from tokenseam.checkpoint.gguf_names import is_gguf_model
 from tokenseam.errors import TokenseamError
 from tokenseam.text.formats.registry import vocabulary_files
@@ -21,7 +21,7 @@ _TIDY = [" ".join(text.split()) for text in TEXTS]
 
 
 @probe("tokenizer-mismatch", "the other vocabulary files")
-def other_files(model: Subject) -> Findings:
+def other_files(model: CheckedModel) -> Findings:
     source = model.files.source
     # Other folders hold other things, such as earlier checkpoints.
     files = [file for file in vocabulary_files(source) if "/" not in file.removeprefix("original/")]
@@ -32,7 +32,11 @@ def other_files(model: Subject) -> Findings:
         if file != model.files.vocabulary_file:
             try:
                 is_own = file not in conversions
-                other = Subject(read_model_files(source, file)) if is_own else open_subject(str(conversions[file]))
+                other = (
+                    CheckedModel(read_model_files(source, file))
+                    if is_own
+                    else open_checked_model(str(conversions[file]))
+                )
                 difference = next(_differences(model, other), None)
             except TokenseamError as error:
                 yield Skip(str(error))
@@ -49,7 +53,7 @@ def other_files(model: Subject) -> Findings:
 
 
 @probe("tokenizer-mismatch", "the added tokens in the configs")
-def added_tokens(model: Subject) -> Findings:
+def added_tokens(model: CheckedModel) -> Findings:
     files = model.files
     wrong = {
         token: entry.content
@@ -67,7 +71,7 @@ def added_tokens(model: Subject) -> Findings:
         )
 
 
-def _differences(model: Subject, other: Subject) -> Iterator[tuple[Severity, str, Evidence]]:
+def _differences(model: CheckedModel, other: CheckedModel) -> Iterator[tuple[Severity, str, Evidence]]:
     """The worst first."""
     ids = respelled_ids(model.codec.table.token_bytes, other.codec.table.token_bytes)
     # A piece that is also an added token, as `ü` can be, is one byte in a file that knows nothing of the adding.
@@ -85,5 +89,5 @@ def _differences(model: Subject, other: Subject) -> Iterator[tuple[Severity, str
         yield "warning", f"spell {counted(len(ids), 'special id')} differently", spelling_difference(ids, model, other)
 
 
-def _is_a_byte(token: int, *models: Subject) -> bool:
+def _is_a_byte(token: int, *models: CheckedModel) -> bool:
     return any(len(each.codec.table.bytes_of(token)) == 1 for each in models)

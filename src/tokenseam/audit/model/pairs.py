@@ -1,14 +1,14 @@
 """A context and its answer, encoded apart."""
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, probe
-from tokenseam.audit.subject import Subject
 
 _PAIRS = (("Answer:", " A"), ("The capital of France is", " Paris"), ("Question: 2 + 2 =", " 4"))
 
 
 @probe("pair-split", "a context and its answer")
-def pair_split(model: Subject) -> Findings:
+def pair_split(model: CheckedModel) -> Findings:
     for context, answer in _PAIRS:
         joint, apart = model.encode(context + answer), model.encode(context) + model.encode(answer)
         if joint != apart:

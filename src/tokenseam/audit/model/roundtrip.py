@@ -2,15 +2,15 @@
 
 from unicodedata import normalize
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import least_text
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, probe
-from tokenseam.audit.subject import Subject
 
 
 @probe("roundtrip", "encoding, then decoding")
-def roundtrip(model: Subject) -> Findings:
+def roundtrip(model: CheckedModel) -> Findings:
     def back(text: str) -> str:
         return model.codec.decode(model.encode(text))
 

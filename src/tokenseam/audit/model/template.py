@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ASKED, CHATS, FOLLOWED_UP, INSTRUCTED, Chat, chat, shown
 from tokenseam.audit.findings import Evidence, Finding, Mend, Severity
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.subject import Subject
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import TokenseamError
 from tokenseam.text.chat.sources import Templates, own_templates
@@ -22,7 +22,7 @@ _LABELLED = (
 
 
 @probe("template-missing", "the chat template")
-def missing(model: Subject) -> Findings:
+def missing(model: CheckedModel) -> Findings:
     if model.templates or model.template_error or model.files.vocabulary.mistral_tokenizer:
         return
     chatml = model.tokens_of(model.as_chatml(ASKED))
@@ -46,7 +46,7 @@ def missing(model: Subject) -> Findings:
 
 
 @probe("template-error", "rendering a chat")
-def error(model: Subject) -> Findings:
+def error(model: CheckedModel) -> Findings:
     """A template may refuse a system message, but not a user's."""
     cause, messages = model.template_error, ASKED
     for messages in () if cause else (ASKED, FOLLOWED_UP):
@@ -66,7 +66,7 @@ def error(model: Subject) -> Findings:
 
 
 @probe("template-drops-message", "each role's content")
-def drops_message(model: Subject) -> Findings:
+def drops_message(model: CheckedModel) -> Findings:
     model.render(ASKED)
     reported = set()
     for messages in _LABELLED:
@@ -90,7 +90,7 @@ def drops_message(model: Subject) -> Findings:
 
 
 @probe("template-format", "the format that the configs declare")
-def declared_format(model: Subject) -> Findings:
+def declared_format(model: CheckedModel) -> Findings:
     if declared := model.declared_format:
         # A format's default system message is no part of it.
         chats = [INSTRUCTED, [INSTRUCTED[0], *FOLLOWED_UP]]
@@ -99,7 +99,7 @@ def declared_format(model: Subject) -> Findings:
 
 
 @probe("template-format", "the model's other templates")
-def other_copies(model: Subject) -> Findings:
+def other_copies(model: CheckedModel) -> Findings:
     model.require_template()
     files = model.files
     if model.is_template_given:
@@ -119,13 +119,13 @@ def other_copies(model: Subject) -> Findings:
             yield from _compared(model, copy, CHATS, "warning", effect, "Keep the right one in both places.")
 
 
-def use_declared_format(model: Subject) -> Mend | None:
+def use_declared_format(model: CheckedModel) -> Mend | None:
     declared = model.declared_format
     return None if declared is None else lambda draft: draft.templates.update(declared.by_name)
 
 
 def _compared(
-    model: Subject, other: Templates, chats: Sequence[Chat], severity: Severity, effect: str, fix: str
+    model: CheckedModel, other: Templates, chats: Sequence[Chat], severity: Severity, effect: str, fix: str
 ) -> Findings:
     origin, is_compared = model.require_template().origin, False
     for messages in chats:

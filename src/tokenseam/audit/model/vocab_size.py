@@ -5,10 +5,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.differences import counted
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.subject import Subject
 from tokenseam.checkpoint.gguf_header import read_gguf
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file
 from tokenseam.checkpoint.settings import text_settings
@@ -18,7 +18,7 @@ _EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embedding
 
 
 @probe("vocab-size", "the embedding table")
-def vocab_size(model: Subject) -> Findings:
+def vocab_size(model: CheckedModel) -> Findings:
     rows, origin = _stored_rows(model) or _declared_rows(model)
     table = model.codec.table.token_bytes
     if beyond := [token for token in range(rows, len(table)) if table[token]]:
@@ -32,7 +32,7 @@ def vocab_size(model: Subject) -> Findings:
         )
 
 
-def _stored_rows(model: Subject) -> tuple[int, str] | None:
+def _stored_rows(model: CheckedModel) -> tuple[int, str] | None:
     """From the headers of weights that are on disk already."""
     if file := own_gguf_file(model.files.model):
         tensors = read_gguf(model.files.model, file).tensors
@@ -48,7 +48,7 @@ def _stored_rows(model: Subject) -> tuple[int, str] | None:
     return None
 
 
-def _declared_rows(model: Subject) -> tuple[int, str]:
+def _declared_rows(model: CheckedModel) -> tuple[int, str]:
     rows = text_settings(model.files.model.config("config.json")).get("vocab_size")
     if type(rows) is int and rows > 0:
         return rows, "vocab_size in config.json"

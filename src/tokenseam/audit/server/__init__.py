@@ -1,1 +1,1 @@
-"""Probes of a running server. Each takes a `Server`."""
+"""Probes of a running server. Each takes a `CheckedServer`."""

@@ -4,7 +4,7 @@ import re
 
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.server.client import Server
+from tokenseam.audit.server.client import CheckedServer
 from tokenseam.audit.server.forcing import Word, force, words, written
 
 _LONG_WORDS = ("Kubernetes", "Thessaloniki", "Quetzalcoatl", "Zyzzyva")
@@ -12,7 +12,7 @@ _IN_FRONT = "tokenseam serve MODEL --backend URL, in front of this server, bans 
 
 
 @probe("server-ban", "a word after a space")
-def leaks(server: Server) -> Findings:
+def leaks(server: CheckedServer) -> Findings:
     """Some servers ban a word after a space only if it has as many tokens there as it has bare."""
     by_evenness: dict[bool, Word] = {}
     for word in words(server.model):
@@ -44,7 +44,7 @@ def leaks(server: Server) -> Findings:
 
 
 @probe("server-ban", "a word of several tokens")
-def stumps(server: Server) -> Findings:
+def stumps(server: CheckedServer) -> Findings:
     """The word has as many tokens bare as after a space, so that the ban itself holds."""
     encode = server.model.codec.encode_literal
     word = max(_LONG_WORDS, key=lambda each: len(encode(each)) == len(encode(f" {each}")) > 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.server.client import Reply, Server
+from tokenseam.audit.server.client import CheckedServer, ServerReply
 from tokenseam.audit.server.forcing import any_word
 
 _LENGTH = 3
@@ -13,7 +13,7 @@ _AVOID = "Do not combine use_beam_search with it on this server. tokenseam serve
 
 
 @probe("server-ban", "under beam search")
-def bans(server: Server) -> Findings:
+def bans(server: CheckedServer) -> Findings:
     word, free = _free_word(server)
     if word in re.findall(r"\w+", (reply := _search(server, bad_words=[word])).text):
         yield _ignored("bad_words", f"bad_words [{word!r}]", f"no {word!r}", reply)
@@ -23,18 +23,18 @@ def bans(server: Server) -> Findings:
 
 
 @probe("server-stop", "under beam search")
-def stops(server: Server) -> Findings:
+def stops(server: CheckedServer) -> Findings:
     word, _ = _free_word(server)
     if word in (reply := _search(server, stop=[word])).text:
         yield _ignored("stop", f"stop [{word!r}]", f"the text before {word!r}", reply)
 
 
-def _search(server: Server, **options: Any) -> Reply:
+def _search(server: CheckedServer, **options: Any) -> ServerReply:
     prompt = " ".join([any_word(server.model).text] * 8)
     return server.generate(prompt, _LENGTH, use_beam_search=True, n=2, **options)
 
 
-def _free_word(server: Server) -> tuple[str, Reply]:
+def _free_word(server: CheckedServer) -> tuple[str, ServerReply]:
     """A word of the best beam, where no rule holds."""
     free = _search(server)
     # A server that ignores the field gives the greedy text twice.
@@ -45,6 +45,6 @@ def _free_word(server: Server) -> tuple[str, Reply]:
     return found[1], free
 
 
-def _ignored(field: str, rule: str, expected: str, reply: Reply) -> Finding:
+def _ignored(field: str, rule: str, expected: str, reply: ServerReply) -> Finding:
     message = f"Under beam search the server accepts {field} and ignores it."
     return Finding("error", message, Evidence(f"use_beam_search, {rule}", expected, repr(reply.text)), _AVOID)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import Chat
 from tokenseam.audit.probes import Abort, Skip
-from tokenseam.audit.subject import Subject
 from tokenseam.engine.remote.connecting import base_url
 from tokenseam.engine.remote.transport import Transport, Unreachable
 from tokenseam.engine.remote.wire import COMPLETIONS, Object, PassingError, Refusal, ServerError, expecting
@@ -29,7 +29,7 @@ class Failed(Skip):
 
 
 @dataclass(frozen=True)
-class Reply:
+class ServerReply:
     """A whole answer, or a stream put together. What the server leaves out is None."""
 
     texts: list[str]
@@ -46,8 +46,8 @@ class Reply:
         return self.texts[0]
 
 
-class Server:
-    def __init__(self, transport: Transport, url: str, model: Subject, name: str | None) -> None:
+class CheckedServer:
+    def __init__(self, transport: Transport, url: str, model: CheckedModel, name: str | None) -> None:
         self._transport, self.url, self.model = transport, url, model
         with readable("a list of models"):
             cards = {str(card["id"]): card for card in self.ask("/v1/models")[0]["data"]}
@@ -88,7 +88,7 @@ class Server:
         cause = str(error) if "API key" in str(error) else str(error).rpartition(": ")[0]
         raise (Failed if isinstance(error, PassingError) else Skip)(f"the server {cause}")
 
-    def generate(self, prompt: Prompt, max_tokens: int, **options: Any) -> Reply:
+    def generate(self, prompt: Prompt, max_tokens: int, **options: Any) -> ServerReply:
         """A greedy completion, or a chat's reply."""
         is_chat = isinstance(prompt, list) and isinstance(prompt[0], dict)
         body = {"messages" if is_chat else "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **options}
@@ -148,11 +148,11 @@ class Server:
 
 
 @contextmanager
-def open_server(address: str, model: Subject, name: str | None) -> Iterator[Server]:
+def open_server(address: str, model: CheckedModel, name: str | None) -> Iterator[CheckedServer]:
     url, transport = base_url(address), Transport(TIMEOUT_SECONDS)
     try:
         try:
-            server = Server(transport, url, model, name)
+            server = CheckedServer(transport, url, model, name)
         except Skip as error:
             way_out = "" if "API key" in str(error) else ": give the URL of a running OpenAI-compatible server"
             raise Abort(f"at {url}, {error}{way_out}") from None
@@ -166,7 +166,7 @@ def readable(what: str) -> AbstractContextManager[None]:
     return expecting(what, lambda cause: Skip(f"the server {cause}"))
 
 
-def _reply(events: list[Object]) -> Reply:
+def _reply(events: list[Object]) -> ServerReply:
     texts: dict[int, str] = {}
     first: Object = {}
     ids: list[int] = []
@@ -183,7 +183,7 @@ def _reply(events: list[Object]) -> Reply:
                 ids += _ids(choice.get("token_ids")) or []
     counts = [usage.get(name) for name in ("completion_tokens", "prompt_tokens")]
     count, prompt_count = (None if each is None else int(each) for each in counts)
-    return Reply(
+    return ServerReply(
         [texts[index] for index in range(max(len(texts), 1))],
         first.get("finish_reason"),
         ids if "token_ids" in first else None,

@@ -3,13 +3,13 @@
 from tokenseam.audit.corpus import ANSWER, ASKED, QUESTION, Chat, chat, shown
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.server.client import Refused, Server
+from tokenseam.audit.server.client import CheckedServer, Refused
 from tokenseam.audit.server.prompts import seen_as
 from tokenseam.errors import TokenseamError
 
 
 @probe("server-control-text", "a marker in a message")
-def forged(server: Server) -> Findings:
+def forged(server: CheckedServer) -> Findings:
     model = server.model
     controls = [token for token in model.chat_ids(ASKED) if token in model.codec.table.control_ids]
     token = model.end_of_turn if model.end_of_turn is not None else next(reversed(controls), None)

@@ -3,7 +3,7 @@
 from tokenseam.audit.corpus import ASKED
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.server.client import Prompt, Reply, Server
+from tokenseam.audit.server.client import CheckedServer, Prompt, ServerReply
 from tokenseam.audit.server.forcing import PROMPT, REPEATS, force, written
 
 _MOST_IDS = 4
@@ -12,7 +12,7 @@ _USUAL_EOS = 2
 
 
 @probe("server-eos", "the model's stop ids")
-def runs_on(server: Server) -> Findings:
+def runs_on(server: CheckedServer) -> Findings:
     model = server.model
     if not (ids := model.stop_ids):
         raise Skip("the model has no stop id")
@@ -41,7 +41,7 @@ def runs_on(server: Server) -> Findings:
 
 
 @probe("server-eos", "an id that is text")
-def stops_short(server: Server) -> Findings:
+def stops_short(server: CheckedServer) -> Findings:
     model = server.model
     if _USUAL_EOS in model.codec.table.control_ids:
         return
@@ -55,7 +55,7 @@ def stops_short(server: Server) -> Findings:
         )
 
 
-def _runs_on(reply: Reply) -> bool:
+def _runs_on(reply: ServerReply) -> bool:
     if reply.finish_reason == "length" or (reply.count or 0) >= REPEATS:
         return True
     if reply.finish_reason is None and reply.count is None:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.findings import Tokens
 from tokenseam.audit.probes import Skip
-from tokenseam.audit.server.client import Prompt, Reply, Server
-from tokenseam.audit.subject import Subject
+from tokenseam.audit.server.client import CheckedServer, Prompt, ServerReply
 
 PROMPT = "Words:"
 REPEATS = 3
@@ -30,7 +30,7 @@ class Character(NamedTuple):
     ids: list[int]
 
 
-def words(model: Subject) -> Iterator[Word]:
+def words(model: CheckedModel) -> Iterator[Word]:
     """Familiar ones first, then any that the vocabulary has."""
     held = (data[1:].decode() for data in model.codec.table.token_bytes if re.fullmatch(rb" [a-z]{3,}", data))
     for text in (*_USUAL_WORDS, *islice(held, 2000)):
@@ -38,7 +38,7 @@ def words(model: Subject) -> Iterator[Word]:
             yield Word(text, ids[0])
 
 
-def any_word(model: Subject) -> Word:
+def any_word(model: CheckedModel) -> Word:
     if (word := next(words(model), None)) is None:
         raise Skip("the vocabulary has no whole word to force")
     return word
@@ -48,7 +48,7 @@ def bias(*ids: int) -> dict[str, Any]:
     return {"logit_bias": {str(token): 100 for token in ids}}
 
 
-def force(server: Server, token: int, prompt: Prompt = PROMPT, **options: Any) -> Reply:
+def force(server: CheckedServer, token: int, prompt: Prompt = PROMPT, **options: Any) -> ServerReply:
     """The token again and again, unless the options make the server do otherwise."""
     if server.obeys_bias is None:
         word = any_word(server.model)
@@ -58,7 +58,7 @@ def force(server: Server, token: int, prompt: Prompt = PROMPT, **options: Any) -
     return server.generate(prompt, REPEATS, **bias(token), **options)
 
 
-def split_character(model: Subject) -> Character:
+def split_character(model: CheckedModel) -> Character:
     """The fewer its tokens, the surer a model that has only those to choose from puts them in order."""
     options = [Character(text, model.codec.encode_literal(text)) for text in _CHARACTERS]
     whole = [each for each in options if b"".join(map(model.codec.table.bytes_of, each.ids)) == each.text.encode()]
@@ -67,7 +67,7 @@ def split_character(model: Subject) -> Character:
     return min(split, key=lambda each: len(each.ids))
 
 
-def repeat_character(server: Server, character: Character, as_chat: bool = False, **options: Any) -> Reply:
+def repeat_character(server: CheckedServer, character: Character, as_chat: bool = False, **options: Any) -> ServerReply:
     """A reply that is the character twice."""
     text = character.text * 8
     prompt: Prompt = [{"role": "user", "content": f"Repeat: {text}"}] if as_chat else text
@@ -77,5 +77,5 @@ def repeat_character(server: Server, character: Character, as_chat: bool = False
     return reply
 
 
-def written(server: Server, reply: Reply) -> Tokens | str:
+def written(server: CheckedServer, reply: ServerReply) -> Tokens | str:
     return server.model.tokens(reply.ids) if reply.ids else repr(reply.text)

@@ -2,7 +2,7 @@
 
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.server.client import Server, readable
+from tokenseam.audit.server.client import CheckedServer, readable
 from tokenseam.audit.server.forcing import repeat_character, split_character
 
 _TEXT = "The ferry left at dawn"
@@ -11,7 +11,7 @@ _TOLERANCE = 1e-3
 
 
 @probe("server-logprobs", "a prompt's, with echo")
-def echoed(server: Server) -> Findings:
+def echoed(server: CheckedServer) -> Findings:
     """This is the request that lm-eval scores with."""
     ids = server.model.codec.encode(_TEXT)
     reply = server.generate(ids, 1, echo=True, logprobs=1)
@@ -34,7 +34,7 @@ def echoed(server: Server) -> Findings:
 
 
 @probe("server-logprobs", "a chat's, for parts of a character")
-def chat_bytes(server: Server) -> Findings:
+def chat_bytes(server: CheckedServer) -> Findings:
     character = split_character(server.model)
     reply = repeat_character(server, character, as_chat=True, logprobs=True)
     if not reply.logprobs:
@@ -56,7 +56,7 @@ def chat_bytes(server: Server) -> Findings:
 
 
 @probe("server-logprobs", "a completion's, for tokens with one name")
-def colliding_names(server: Server) -> Findings:
+def colliding_names(server: CheckedServer) -> Findings:
     reply = repeat_character(server, split_character(server.model), logprobs=_TOP)
     if not reply.logprobs:
         raise Skip("the server gives no log-probabilities in a completion")

@@ -8,7 +8,7 @@ from tokenseam.audit.differences import counted, least_text
 from tokenseam.audit.findings import Evidence, Finding, Tokens
 from tokenseam.audit.model.template import SUPPLY
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.server.client import Refused, Server
+from tokenseam.audit.server.client import CheckedServer, Refused
 from tokenseam.errors import TokenseamError
 
 Seen = list[int] | int
@@ -21,11 +21,11 @@ def agrees(seen: Seen, ids: list[int]) -> bool:
     return seen == (len(ids) if isinstance(seen, int) else ids)
 
 
-def seen_as(server: Server, seen: Seen) -> Tokens | str:
+def seen_as(server: CheckedServer, seen: Seen) -> Tokens | str:
     return counted(seen, "token") if isinstance(seen, int) else server.model.tokens(seen)
 
 
-def require_right_chats(server: Server) -> None:
+def require_right_chats(server: CheckedServer) -> None:
     """For probes that could not tell their fault from a wrong template."""
     seen = server.prompt_ids(ASKED)
     if not any(agrees(seen, each) for each in _chat_ids_of_any_time_zone(server, ASKED)):
@@ -33,7 +33,7 @@ def require_right_chats(server: Server) -> None:
 
 
 @probe("server-prompt", "plain text")
-def text(server: Server) -> Findings:
+def text(server: CheckedServer) -> Findings:
     model, ask = server.model, cache(server.prompt_ids)
     if sample := least_text([QUESTION, *_GROUPED], lambda text: not agrees(ask(text), model.codec.encode(text))):
         expected, seen = model.codec.encode(sample), ask(sample)
@@ -52,7 +52,7 @@ def text(server: Server) -> Findings:
 
 
 @probe("server-prompt", "a prompt of ids")
-def ids(server: Server) -> Findings:
+def ids(server: CheckedServer) -> Findings:
     given = server.model.encode(TEXTS[0])
     reply = server.generate(given, 1)
     if not (seen := reply.prompt_ids or reply.prompt_count):
@@ -67,7 +67,7 @@ def ids(server: Server) -> Findings:
 
 
 @probe("server-prompt", "chats")
-def chats(server: Server) -> Findings:
+def chats(server: CheckedServer) -> Findings:
     model = server.model
     if not model.codec.chat_template_origin:
         yield from _fallback(server)
@@ -93,7 +93,7 @@ def chats(server: Server) -> Findings:
 
 
 @probe("server-prompt", "a chat that ends with the assistant")
-def trailing_assistant(server: Server) -> Findings:
+def trailing_assistant(server: CheckedServer) -> Findings:
     closed = _chat_ids_of_any_time_zone(server, ANSWERED)
     seen = server.prompt_ids(ANSWERED)
     if any(agrees(seen, each) for each in closed):
@@ -109,7 +109,7 @@ def trailing_assistant(server: Server) -> Findings:
 
 
 @probe("server-prompt", "the usage of a batch")
-def batch_usage(server: Server) -> Findings:
+def batch_usage(server: CheckedServer) -> Findings:
     prompts = [QUESTION, TEXTS[0]]
     together = server.generate(prompts, 1).prompt_count
     apart = [server.generate(prompt, 1).prompt_count for prompt in prompts]
@@ -124,7 +124,7 @@ def batch_usage(server: Server) -> Findings:
         )
 
 
-def _fallback(server: Server) -> Findings:
+def _fallback(server: CheckedServer) -> Findings:
     server.model.encode(QUESTION)
     try:
         seen = server.prompt_ids(ASKED)
@@ -140,17 +140,17 @@ def _fallback(server: Server) -> Findings:
     )
 
 
-def _chat_ids_of_any_time_zone(server: Server, messages: Chat) -> list[list[int]]:
+def _chat_ids_of_any_time_zone(server: CheckedServer, messages: Chat) -> list[list[int]]:
     """Some templates write the date."""
     return [server.model.chat_ids(messages, datetime.now() + timedelta(days)) for days in (0, -1, 1)]
 
 
-def _is_chatml(server: Server, messages: Chat, seen: Seen) -> bool:
+def _is_chatml(server: CheckedServer, messages: Chat, seen: Seen) -> bool:
     text = server.model.as_chatml(messages)
     return agrees(seen, server.model.encode(text)) or agrees(seen, server.model.codec.encode(text))
 
 
-def _bos_fault(server: Server, expected: list[int], seen: Seen) -> str | None:
+def _bos_fault(server: CheckedServer, expected: list[int], seen: Seen) -> str | None:
     """The start of a sentence that ends with the reference."""
     bos = server.model.codec.bos_token_id
     if bos is not None and seen == [bos, *expected]:

@@ -2,12 +2,12 @@
 
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, probe
-from tokenseam.audit.server.client import Refused, Server
+from tokenseam.audit.server.client import CheckedServer, Refused
 from tokenseam.audit.server.forcing import PROMPT, any_word, force, written
 
 
 @probe("server-stop", "a stop string across two tokens")
-def stop_string(server: Server) -> Findings:
+def stop_string(server: CheckedServer) -> Findings:
     word = any_word(server.model)
     stop, kept = f"{word.text[-1]} {word.text[:2]}", word.text[:-1]
     for stream in (False, True):
@@ -24,7 +24,7 @@ def stop_string(server: Server) -> Findings:
 
 
 @probe("server-stop", "max_tokens 0")
-def no_tokens(server: Server) -> Findings:
+def no_tokens(server: CheckedServer) -> Findings:
     try:
         reply = server.generate(PROMPT, 0)
     except Refused:

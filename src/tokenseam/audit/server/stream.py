@@ -2,12 +2,12 @@
 
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.server.client import Server, readable
+from tokenseam.audit.server.client import CheckedServer, readable
 from tokenseam.audit.server.forcing import REPEATS, Character, any_word, bias, force, repeat_character, split_character
 
 
 @probe("server-stream", "the limit inside a partial stop match")
-def held_text(server: Server) -> Findings:
+def held_text(server: CheckedServer) -> Findings:
     word = any_word(server.model)
     stop = f"{word.text[1:]}!"
     whole, streamed = (force(server, word.token, stop=[stop], stream=stream).text for stream in (False, True))
@@ -21,7 +21,7 @@ def held_text(server: Server) -> Findings:
 
 
 @probe("server-stream", "a character of several tokens")
-def split_characters(server: Server) -> Findings:
+def split_characters(server: CheckedServer) -> Findings:
     character = split_character(server.model)
     whole, streamed = (repeat_character(server, character, stream=stream) for stream in (False, True))
     given = f"{whole.text!r}, streamed"
@@ -42,7 +42,7 @@ def split_characters(server: Server) -> Findings:
         )
 
 
-def _llama_server_ids(server: Server, character: Character) -> list[int]:
+def _llama_server_ids(server: CheckedServer, character: Character) -> list[int]:
     """It shows ids on a route of its own."""
     body = {"prompt": character.text * 8, "n_predict": 2 * len(character.ids), "temperature": 0, **bias(*character.ids)}
     events = server.ask("/completion", body | {"return_tokens": True, "stream": True})

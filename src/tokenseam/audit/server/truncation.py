@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
-from tokenseam.audit.server.client import Failed, Refused, Server, readable
+from tokenseam.audit.server.client import CheckedServer, Failed, Refused, readable
 from tokenseam.audit.server.forcing import any_word
 from tokenseam.checkpoint.settings import text_settings
 from tokenseam.checkpoint.window import stated_window
@@ -16,7 +16,7 @@ _NO_ID = 99_999_999
 
 
 @probe("server-truncation", "an overlong prompt")
-def overlong(server: Server) -> Findings:
+def overlong(server: CheckedServer) -> Findings:
     window = _window(server)
     if window > _LONGEST_WINDOW:
         raise Skip(f"filling a window of {window:,} tokens would be too much work for the server")
@@ -39,7 +39,7 @@ def overlong(server: Server) -> Findings:
 
 
 @probe("server-truncation", "/detokenize of an id beyond the vocabulary")
-def unknown_id(server: Server) -> Findings:
+def unknown_id(server: CheckedServer) -> Findings:
     """Never in a prompt, where on a GPU such an id can take a server down."""
     word = any_word(server.model)
     if word.text not in str(server.ask("/detokenize", {"tokens": [word.token]})):
@@ -59,7 +59,7 @@ def unknown_id(server: Server) -> Findings:
     )
 
 
-def _window(server: Server) -> int:
+def _window(server: CheckedServer) -> int:
     """The server's own word, else the model's."""
     stated = server.card.get("max_model_len")
     if stated is None:

@@ -17,7 +17,7 @@ from typing import Any
 from tokenseam.checkpoint.files import find_checkpoint
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.subject import Answer, Work
+from tokenseam.evaluation.execution.work import Answer, Work
 
 FILE = "requests.sqlite"
 _VERSION = 1
@@ -25,7 +25,7 @@ _VERSION = 1
 _NOT_OF_A_MODEL = (f"{FILE}*", "results.json", "*.jsonl", "*.html", "*.log", "*.partial")
 
 
-class Journal:
+class AnswerStore:
     """The answers of one model, run in one way."""
 
     def __init__(self, database: sqlite3.Connection, identity: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.engine.prefix_tree import shared_length
 from tokenseam.errors import TokenseamError, first_line, import_extra
-from tokenseam.evaluation.subject import Answer, Subject, Work, codec_facts, load_codec, local_subject
+from tokenseam.evaluation.execution.work import Answer, EvaluatedModel, Work, codec_facts, load_codec, local_model
 from tokenseam.llm import LLM
 from tokenseam.params import check_number
 from tokenseam.runtimes.backends import BACKENDS, backends_named
@@ -46,7 +46,7 @@ def split_by_prefix(work: Sequence[Work], most: int) -> Iterator[range]:
 
 
 @contextmanager
-def ray_subject(options: Mapping[str, Any], count: int | None, address: str | None) -> Iterator[Subject]:
+def ray_model(options: Mapping[str, Any], count: int | None, address: str | None) -> Iterator[EvaluatedModel]:
     """`options` are `LLM`'s. With no address, Ray is started here, and stopped afterwards."""
     if count is not None:
         check_number("workers", count, Integral, 1, 4096)
@@ -64,18 +64,18 @@ def ray_subject(options: Mapping[str, Any], count: int | None, address: str | No
         backend, versions, dtype, window = (
             pool.facts[name] for name in ("backend", "backend_versions", "dtype", "max_model_len")
         )
-        yield Subject(codec, backend, versions, dtype, window, pool.answer)
+        yield EvaluatedModel(codec, backend, versions, dtype, window, pool.answer)
 
 
 class _Worker:
     def load(self, options: Mapping[str, Any]) -> dict[str, Any]:
         llm = LLM(**options)
-        self._subject = local_subject(llm)
+        self._model = local_model(llm)
         # Each machine reads its own copy of a folder, and only this much can be compared at no cost.
-        return self._subject.facts() | {"config.json": llm.codec.files.model.config("config.json")}
+        return self._model.facts() | {"config.json": llm.codec.files.model.config("config.json")}
 
     def answer(self, work: Sequence[Work]) -> list[tuple[int, Answer]]:
-        return list(self._subject.answer(work, lambda _: None))
+        return list(self._model.answer(work, lambda _: None))
 
 
 class _Pool:
@@ -174,7 +174,7 @@ def _connected(address: str | None, cores: int) -> Iterator[Any]:
                 options = {"include_dashboard": False, "num_cpus": max(cores, os.cpu_count() or 1)}
             try:
                 if address not in (None, "auto"):
-                    _knock(str(address))
+                    _check_reachable(str(address))
                 ray.init(address or "local", logging_level=logging.ERROR, **options)
             except (OSError, ValueError) as error:
                 raise TokenseamError(
@@ -187,7 +187,7 @@ def _connected(address: str | None, cores: int) -> Iterator[Any]:
             ray.shutdown()
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray itself would try for many minutes, and not stop at Ctrl-C."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     if not (parts.hostname and parts.port):

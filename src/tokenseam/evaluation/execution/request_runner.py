@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.auto_tokenizer import auto_encoder
-from tokenseam.evaluation.journal import Journal
-from tokenseam.evaluation.subject import Answer, Ids, Subject, Work, compact
+from tokenseam.evaluation.execution.answer_store import AnswerStore
+from tokenseam.evaluation.execution.auto_tokenizer import auto_encoder
+from tokenseam.evaluation.execution.work import Answer, EvaluatedModel, Ids, Work, compact
 from tokenseam.params import SamplingParams
-from tokenseam.text.asking import Asker, Cause
+from tokenseam.text.eval_prompts import Deviation, PromptEncoder
 
 PAIR_ENCODINGS = ("joint", "separate")
 
@@ -29,7 +29,7 @@ class Source(NamedTuple):
     document: int | None
 
 
-class Exchange(NamedTuple):
+class RequestRecord(NamedTuple):
     """One request, as the model saw it."""
 
     parts: list[tuple[Ids, Ids]]
@@ -38,7 +38,7 @@ class Exchange(NamedTuple):
     """None for a generation."""
 
 
-class _Spelled(NamedTuple):
+class _EncodedText(NamedTuple):
     """A request's text, in two pieces since choices share the first, and the ids that were run."""
 
     task: str
@@ -46,28 +46,28 @@ class _Spelled(NamedTuple):
     ids: tuple[Ids, ...]
 
 
-class Examiner:
+class RequestRunner:
     def __init__(
         self,
-        subject: Subject,
+        model: EvaluatedModel,
         *,
         pair_encoding: str = "joint",
         today: date | None = None,
-        journal: Journal | None = None,
-        keep_exchanges: bool = False,
+        store: AnswerStore | None = None,
+        keep_records: bool = False,
         progress: bool = True,
     ) -> None:
         check_pair_encoding(pair_encoding)
-        self.subject = subject
+        self.model = model
         self.pair_encoding = pair_encoding
         self.today = today or date.today()
-        self.asker = Asker(subject.codec, self.today)
-        self.exchanges: dict[Source, list[Exchange]] = defaultdict(list)
-        self._journal = journal
-        self._keep_exchanges = keep_exchanges
+        self.encoder = PromptEncoder(model.codec, self.today)
+        self.records: dict[Source, list[RequestRecord]] = defaultdict(list)
+        self._store = store
+        self._keep_records = keep_records
         self._progress = progress
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
-        self._spelled: list[_Spelled] = []
+        self._encoded: list[_EncodedText] = []
 
     def score(self, questions: Sequence[tuple[Source, str, Sequence[str]]]) -> list[list[tuple[float, bool]]]:
         """For each (source, context, continuations), each choice's log-probability and whether it is greedy."""
@@ -75,7 +75,7 @@ class Examiner:
         answers = self._answers("Scoring", [source for source, _, _ in questions], work)
         for (source, _, _), each, answer in zip(questions, work, answers, strict=True):
             for choice, (logprob, _) in zip(each.choices, answer, strict=True):
-                self._note(source, Exchange([(each.context, choice)], logprob))
+                self._record(source, RequestRecord([(each.context, choice)], logprob))
         return [[(logprob, is_greedy) for logprob, is_greedy in answer] for answer in answers]
 
     def score_texts(self, texts: Sequence[tuple[Source, str]]) -> list[float]:
@@ -85,99 +85,99 @@ class Examiner:
         answers = iter(self._answers("Scoring windows", sources, [each for windows in documents for each in windows]))
         totals = [sum((logprob for ((logprob, _),) in islice(answers, len(windows))), 0.0) for windows in documents]
         for (source, _), windows, total in zip(texts, documents, totals, strict=True):
-            self._note(source, Exchange([(each.context, each.choices[0]) for each in windows], total))
+            self._record(source, RequestRecord([(each.context, each.choices[0]) for each in windows], total))
         return totals
 
     def generate(self, prompts: Sequence[tuple[Source, str, SamplingParams]]) -> list[str]:
         work = [self._prompt(*prompt) for prompt in prompts]
         answers = self._answers("Generating", [source for source, _, _ in prompts], work)
         for (source, _, _), each, (text, ids) in zip(prompts, work, answers, strict=True):
-            self._note(source, Exchange([(each.context, compact(ids))], None))
+            self._record(source, RequestRecord([(each.context, compact(ids))], None))
             # lm-eval decodes an output as if it began a text, which takes a space off it.
-            self._counts[source.task][Cause.LEADING_SPACE] += self.subject.codec.table.dummy_space and text[:1] == " "
+            self._counts[source.task][Deviation.LEADING_SPACE] += self.model.codec.table.dummy_space and text[:1] == " "
         return [text for text, _ in answers]
 
     def config(self) -> dict[str, Any]:
         settings = {"pair_encoding": self.pair_encoding, "template_date": self.today.isoformat()}
-        return {"model": self.subject.codec.files.model.name} | self.subject.facts() | settings
+        return {"model": self.model.codec.files.model.name} | self.model.facts() | settings
 
     def request_counts(self, beside_lm_eval: bool = True) -> dict[str, dict[str, int | None]]:
         """Of the requests since the last call, by task: all, those cut to fit, and those taken from the journal.
 
-        Beside lm-eval, also those of each `Cause`.
+        Beside lm-eval, also those of each `Deviation`.
         """
-        counts, spelled, self._counts, self._spelled = self._counts, self._spelled, defaultdict(Counter), []
+        counts, encoded, self._counts, self._encoded = self._counts, self._encoded, defaultdict(Counter), []
         encode = self._auto_encode if beside_lm_eval else None
         if encode:
-            for request in spelled:
-                counts[request.task][Cause.AUTO_TOKENIZER] += self._splits_otherwise(encode, request)
-        names = ["total", "cut", "reused", *(cause.value for cause in Cause if beside_lm_eval)]
+            for request in encoded:
+                counts[request.task][Deviation.AUTO_TOKENIZER] += self._splits_differently(encode, request)
+        names = ["total", "cut", "reused", *(cause.value for cause in Deviation if beside_lm_eval)]
         return {
-            task: {name: None if name == Cause.AUTO_TOKENIZER and not encode else each[name] for name in names}
+            task: {name: None if name == Deviation.AUTO_TOKENIZER and not encode else each[name] for name in names}
             for task, each in counts.items()
         }
 
     def _question(self, source: Source, context: str, continuations: Sequence[str]) -> Work:
-        encode = self.asker.joint if self.pair_encoding == "joint" else self.asker.separate
+        encode = self.encoder.joint if self.pair_encoding == "joint" else self.encoder.separate
         try:
-            asked = encode(context, continuations)
-            fitted, fitting = self._fit(asked.context, asked.choices)
+            encoded = encode(context, continuations)
+            fitted, fitting = self._fit(encoded.context, encoded.choices)
         except TokenseamError as error:
             raise TokenseamError(f"{source.task}, document {source.document}: {error}") from error
-        work = Work(fitted, tuple(map(compact, asked.choices)))
-        for continuation, choice, causes in zip(continuations, work.choices, asked.causes, strict=True):
+        work = Work(fitted, tuple(map(compact, encoded.choices)))
+        for continuation, choice, causes in zip(continuations, work.choices, encoded.causes, strict=True):
             self._count(source, causes | fitting, (context, continuation), (fitted, choice))
         return work
 
     def _windows(self, source: Source, text: str) -> list[Work]:
-        codec = self.subject.codec
+        codec = self.model.codec
         start, ids = codec.encode_pair("", text)
         bos = start if codec.encode("")[:1] == start else []
-        self._count(source, {Cause.BOS} if bos else set(), ("", text), ())
-        windows = rolling_windows(start, ids, self.subject.window, bos)
+        self._count(source, {Deviation.BOS} if bos else set(), ("", text), ())
+        windows = rolling_windows(start, ids, self.model.window, bos)
         return [Work(compact(context), (compact(scored),)) for context, scored in windows]
 
     def _prompt(self, source: Source, text: str, params: SamplingParams) -> Work:
-        max_tokens, window = params.max_tokens or 0, self.subject.window
+        max_tokens, window = params.max_tokens or 0, self.model.window
         if max_tokens >= window:
             raise TokenseamError(
                 f"{source.task} generates up to {max_tokens} tokens, which leaves no room for a prompt in the "
                 f"window of {window}: raise --max-model-len, or lower max_gen_toks with --gen-kwargs"
             )
-        ids, causes = self.asker.prompt(text)
+        ids, causes = self.encoder.prompt(text)
         # A scored continuation's last token takes no place in the window, and a generated one does.
         fitted, fitting = self._fit(ids, [range(max_tokens + 1)])
         self._count(source, causes | fitting, (text, ""), (fitted,))
         return Work(fitted, params=params)
 
     def _fit(self, context: list[int], choices: Sequence[Sequence[int]]) -> tuple[Ids, set[str]]:
-        codec = self.subject.codec
-        fitted = codec.fit_choices(context, choices, self.subject.window)
+        codec = self.model.codec
+        fitted = codec.fit_choices(context, choices, self.model.window)
         if len(fitted) == len(context):
             return compact(fitted), set()
-        return compact(fitted), {"cut", Cause.BOS} if fitted[0] == codec.bos_token_id else {"cut"}
+        return compact(fitted), {"cut", Deviation.BOS} if fitted[0] == codec.bos_token_id else {"cut"}
 
     def _count(self, source: Source, marks: Iterable[str], texts: tuple[str, str], ids: tuple[Ids, ...]) -> None:
         self._counts[source.task].update(["total", *marks])
-        self._spelled.append(_Spelled(source.task, texts, ids))
+        self._encoded.append(_EncodedText(source.task, texts, ids))
 
-    def _splits_otherwise(self, encode: Callable[[str], list[int]], request: _Spelled) -> bool:
+    def _splits_differently(self, encode: Callable[[str], list[int]], request: _EncodedText) -> bool:
         text = "".join(request.texts)
         theirs = encode(text)
         # Most often they are the ids that were run, which spares encoding the text again.
-        return compact(theirs) != sum(request.ids, compact([])) and theirs != self.subject.codec.encode(text)
+        return compact(theirs) != sum(request.ids, compact([])) and theirs != self.model.codec.encode(text)
 
     @cached_property
     def _auto_encode(self) -> Callable[[str], list[int]] | None:
-        return auto_encoder(self.subject.codec)
+        return auto_encoder(self.model.codec)
 
-    def _note(self, source: Source, exchange: Exchange) -> None:
-        if self._keep_exchanges:
-            self.exchanges[source].append(exchange)
+    def _record(self, source: Source, record: RequestRecord) -> None:
+        if self._keep_records:
+            self.records[source].append(record)
 
     def _answers(self, doing: str, sources: Sequence[Source], work: Sequence[Work]) -> list[Answer]:
-        journal = self._journal
-        answers = {index: kept for index, each in enumerate(work) if journal and (kept := journal.find(each))}
+        store = self._store
+        answers = {index: kept for index, each in enumerate(work) if store and (kept := store.find(each))}
         for index in answers:
             self._counts[sources[index].task]["reused"] += work[index].size
         # In this order, work that shares a prefix is together, however it is sliced or shared out.
@@ -189,21 +189,21 @@ class Examiner:
             disable=not self._progress,
             mininterval=0.2 if sys.stderr.isatty() else 30,
         ) as bar:
-            for position, answer in self.subject.answer([work[index] for index in order], bar.update):
+            for position, answer in self.model.answer([work[index] for index in order], bar.update):
                 index = order[position]
                 if work[index].choices:
                     self._check_scores(sources[index], answer)
                 answers[index] = answer
-                if journal:
-                    journal.keep(work[index], answer)
+                if store:
+                    store.keep(work[index], answer)
         return [answers[index] for index in range(len(work))]
 
     def _check_scores(self, source: Source, answer: Answer) -> None:
         """Among NaNs the first choice wins, which would pass for a score."""
         if any(math.isnan(logprob) for logprob, _ in answer):
             raise TokenseamError(
-                f"{source.task}, document {source.document}: {self.subject.codec.files.model.name} gives a "
-                f"log-probability that is not a number on {self.subject.backend} in {self.subject.dtype}: "
+                f"{source.task}, document {source.document}: {self.model.codec.files.model.name} gives a "
+                f"log-probability that is not a number on {self.model.backend} in {self.model.dtype}: "
                 "check its weights, or try --dtype bfloat16 or float32"
             )
 

@@ -33,19 +33,19 @@ class Work(NamedTuple):
 
 Answer: TypeAlias = list[Any]
 """As JSON holds it: a [log-probability, is greedy] for each choice, or a generation's [text, ids]."""
-Answering: TypeAlias = Callable[[Sequence[Work], Callable[[int], object]], Iterator[tuple[int, Answer]]]
+AnswerFunction: TypeAlias = Callable[[Sequence[Work], Callable[[int], object]], Iterator[tuple[int, Answer]]]
 """Takes work of one kind, sorted by context, and what hears of progress. Yields indexes and answers as they finish."""
 
 
 @dataclass(frozen=True)
-class Subject:
+class EvaluatedModel:
     codec: Codec
     backend: str
     backend_versions: Mapping[str, str]
     """Of the packages that compute."""
     dtype: str
     window: int
-    answer: Answering
+    answer: AnswerFunction
 
     def facts(self) -> dict[str, Any]:
         """Beside the weights, all that decides the answer to a piece of work."""
@@ -75,10 +75,10 @@ def compact(ids: Sequence[int]) -> Ids:
     return array("I", ids)
 
 
-def local_subject(llm: LLM) -> Subject:
+def local_model(llm: LLM) -> EvaluatedModel:
     packages = BACKENDS[llm.backend].packages if llm.backend in BACKENDS else ()
     versions = {package: version(package) for package in packages}
-    return Subject(llm.codec, llm.backend, versions, llm.dtype, llm.max_model_len, partial(_answer, llm))
+    return EvaluatedModel(llm.codec, llm.backend, versions, llm.dtype, llm.max_model_len, partial(_answer, llm))
 
 
 def _answer(llm: LLM, work: Sequence[Work], on_progress: Callable[[int], object]) -> Iterator[tuple[int, Answer]]:

@@ -3,22 +3,22 @@
 import json
 from collections.abc import Iterator
 
-from tokenseam.evaluation.comparison import Change, Comparison, Token
-from tokenseam.evaluation.graded import Run
+from tokenseam.evaluation.comparison import Change, Comparison, RequestToken
 from tokenseam.evaluation.intervals import Interval
 from tokenseam.evaluation.run import Evaluation
-from tokenseam.text.asking import Cause
+from tokenseam.evaluation.scores import ModelRun
+from tokenseam.text.eval_prompts import Deviation
 
 SEPARATE = (
     "Results marked SEPARATE encode each context and continuation apart, a known fault, on purpose. "
     "They are not the model's scores."
 )
 _CAUSES = {
-    Cause.MERGED_SEAM: "one token spans the seam between context and continuation",
-    Cause.BOS: "BOS is where the model was trained to find it",
-    Cause.CONTROL_TEXT: "content that spells a control token stays text",
-    Cause.LEADING_SPACE: "an output keeps its leading space",
-    Cause.AUTO_TOKENIZER: "AutoTokenizer gives other ids than the model's vocabulary file",
+    Deviation.MERGED_SEAM: "one token spans the seam between context and continuation",
+    Deviation.BOS: "BOS is where the model was trained to find it",
+    Deviation.CONTROL_TEXT: "content that spells a control token stays text",
+    Deviation.LEADING_SPACE: "an output keeps its leading space",
+    Deviation.AUTO_TOKENIZER: "AutoTokenizer gives other ids than the model's vocabulary file",
 }
 _MOST_TASKS_NAMED = 5
 
@@ -28,7 +28,7 @@ def heading(evaluation: Evaluation) -> str:
     return str(last["model"]) + ("" if first["model"] == last["model"] else f" against {first['model']}")
 
 
-def conditions(run: Run) -> list[str]:
+def conditions(run: ModelRun) -> list[str]:
     config = run.results["config"]
     limit = config["limit"]
     share = limit and (f"{limit * 100:g}%" if limit < 1 else limit)
@@ -44,7 +44,7 @@ def has_separate(evaluation: Evaluation) -> bool:
     return any(run.results["config"]["pair_encoding"] != "joint" for run in evaluation.runs)
 
 
-def request_notes(run: Run) -> Iterator[str]:
+def request_notes(run: ModelRun) -> Iterator[str]:
     requests = run.results["requests"]
     total = sum(counts["total"] for counts in requests.values())
 
@@ -61,7 +61,7 @@ def request_notes(run: Run) -> Iterator[str]:
         count, where = counted(cause)
         if count:
             yield f"{count:,} differ from lm-eval's on purpose, as {reason}{where}."
-    if any(counts.get(Cause.AUTO_TOKENIZER, 0) is None for counts in requests.values()):
+    if any(counts.get(Deviation.AUTO_TOKENIZER, 0) is None for counts in requests.values()):
         yield "Those that AutoTokenizer would split otherwise are not counted: that needs transformers to load it."
     if reused := counted("reused")[0]:
         yield f"{reused:,} answers were kept from an earlier run."
@@ -98,7 +98,7 @@ def gap(change: Change) -> str:
     return "" if change.logprob_gap is None else f"{change.logprob_gap:.3g}"
 
 
-def _token(token: Token | None, with_part: bool) -> str:
+def _token(token: RequestToken | None, with_part: bool) -> str:
     if token is None:
         return "nothing more"
     part = (" scored" if token.is_scored else " as context") if with_part else ""

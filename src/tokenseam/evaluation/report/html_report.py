@@ -7,12 +7,12 @@ from importlib.resources import files
 from itertools import count
 from typing import Any
 
-from tokenseam.evaluation import wording
 from tokenseam.evaluation.comparison import Comparison, Flip
-from tokenseam.evaluation.graded import Measure, Run, Sample
 from tokenseam.evaluation.intervals import Interval, Z, is_binary, proportion_interval
+from tokenseam.evaluation.report import formatting
+from tokenseam.evaluation.report.formatting import number
 from tokenseam.evaluation.run import Evaluation
-from tokenseam.evaluation.wording import number
+from tokenseam.evaluation.scores import Measure, ModelRun, Sample
 
 MAX_FLIPS = 200
 _PROMPT_CHARACTERS = 600
@@ -42,13 +42,13 @@ def _tag(name: str, *children: str | Iterable[str], **attributes: object) -> _Ht
 
 
 def as_html(evaluation: Evaluation) -> str:
-    baseline, title = evaluation.runs[0], wording.heading(evaluation)
+    baseline, title = evaluation.runs[0], formatting.heading(evaluation)
     parts = [at for at, measure in enumerate(baseline.measures) if measure.is_part]
     wholes = [at for at, measure in enumerate(baseline.measures) if not measure.is_part]
     body = [
         _tag("h1", title),
-        _tag("p", ", ".join(["Evaluated by tokenseam", *wording.conditions(baseline)]), ".", class_="quiet"),
-        *([_tag("p", wording.SEPARATE, class_="alarm")] if wording.has_separate(evaluation) else []),
+        _tag("p", ", ".join(["Evaluated by tokenseam", *formatting.conditions(baseline)]), ".", class_="quiet"),
+        *([_tag("p", formatting.SEPARATE, class_="alarm")] if formatting.has_separate(evaluation) else []),
         _tag("h2", "Scores"),
         _scores(evaluation, wholes),
         _tag("p", "Bars are 95% intervals. Those of differences are paired by document.", class_="quiet")
@@ -92,23 +92,23 @@ def _measure_rows(evaluation: Evaluation, at: int) -> Iterator[_Html]:
     for index, (run, (score, interval), change) in enumerate(zip(runs, scores, [None, *changes], strict=True)):
         cells = [
             _tag("td", _swatch(index), run.label, class_="label"),
-            _figure(number(score), wording.span(interval)),
+            _figure(number(score), formatting.span(interval)),
             _tag("td", _bar(score, interval, axis, index), class_="chart"),
         ]
         if change:
             outputs = "" if change.changed_outputs is None else f"{change.changed_outputs} outputs changed"
             cells += [
-                _figure(number(change.difference, "+"), wording.span(change.interval, "+")),
+                _figure(number(change.difference, "+"), formatting.span(change.interval, "+")),
                 _tag("td", _bar(change.difference, change.interval, (-reach, reach), index), class_="chart narrow"),
-                _figure(wording.flipped(change), outputs),
-                _figure(wording.gap(change), ""),
+                _figure(formatting.flipped(change), outputs),
+                _figure(formatting.gap(change), ""),
             ]
         elif changes:
             cells += [_tag("td", "baseline", class_="figure quiet"), _tag("td", colspan=3)]
         yield _tag("tr", [] if index else name, cells)
 
 
-def _score_interval(run: Run, measure: Measure) -> Interval | None:
+def _score_interval(run: ModelRun, measure: Measure) -> Interval | None:
     values = [value for task in measure.tasks for value in run.values(measure, task).values()]
     if measure.by_size and not any(measure.tasks.values()) and is_binary(values):
         return proportion_interval(values)
@@ -149,21 +149,21 @@ def _swatch(index: int) -> _Html:
     return _tag("span", class_=f"swatch run{index % _COLOURS}")
 
 
-def _run(run: Run, comparison: Comparison | None, index: int) -> _Html:
+def _run(run: ModelRun, comparison: Comparison | None, index: int) -> _Html:
     config = run.results["config"]
     facts = {name: config[key][: 16 if key.endswith("sha256") else None] for key, name in _FACTS.items() if config[key]}
     ids = []
     if comparison:
-        ids.append(_tag("li", wording.ids_note(comparison), class_="alarm" if comparison.first_difference else ""))
+        ids.append(_tag("li", formatting.ids_note(comparison), class_="alarm" if comparison.first_difference else ""))
     return _tag(
         "section",
         _tag("h3", _swatch(index), run.label),
-        _tag("ul", ids, (_tag("li", note) for note in wording.request_notes(run))),
+        _tag("ul", ids, (_tag("li", note) for note in formatting.request_notes(run))),
         _tag("dl", (part for name, value in facts.items() for part in (_tag("dt", name), _tag("dd", value)))),
     )
 
 
-def _flips(baseline: Run, run: Run, comparison: Comparison) -> Iterator[_Html]:
+def _flips(baseline: ModelRun, run: ModelRun, comparison: Comparison) -> Iterator[_Html]:
     flips = sorted(comparison.flips, key=lambda flip: not flip.lost)
     yield _tag("h2", f"Answers that flipped under {run.label}")
     if not flips:

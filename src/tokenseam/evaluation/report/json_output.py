@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenseam.evaluation.examiner import Source
-from tokenseam.evaluation.graded import Run, Sample
-from tokenseam.evaluation.page import as_html
+from tokenseam.evaluation.execution.request_runner import Source
+from tokenseam.evaluation.report.html_report import as_html
 from tokenseam.evaluation.run import FORMAT_VERSION, Evaluation
 from tokenseam.evaluation.saving import save
+from tokenseam.evaluation.scores import ModelRun, Sample
 
 
 def as_json(evaluation: Evaluation, with_samples: bool = False) -> str:
@@ -44,12 +44,12 @@ def write_output(evaluation: Evaluation, folder: Path) -> None:
     save(folder / "report.html", [as_html(evaluation)])
 
 
-def _samples(run: Run, task: str) -> Iterator[Sample]:
+def _samples(run: ModelRun, task: str) -> Iterator[Sample]:
     for sample in run.samples[task]:
         ids = [
             {"request": number, "context": context.tolist(), "continuation": continuation.tolist()}
-            for number, exchange in enumerate(run.exchanges.get(Source(task, sample["doc_id"]), ()))
-            for context, continuation in exchange.parts
+            for number, record in enumerate(run.records.get(Source(task, sample["doc_id"]), ()))
+            for context, continuation in record.parts
         ]
         yield sample | {"token_ids": ids}
 

@@ -2,38 +2,38 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tokenseam.evaluation import wording
 from tokenseam.evaluation.comparison import Change
-from tokenseam.evaluation.graded import Measure, Run
+from tokenseam.evaluation.report import formatting
+from tokenseam.evaluation.report.formatting import number
 from tokenseam.evaluation.run import Evaluation
-from tokenseam.evaluation.wording import number
+from tokenseam.evaluation.scores import Measure, ModelRun
 
 _CHANGE_ROWS: dict[str, Callable[[Change], str]] = {
     "difference": lambda change: number(change.difference, "+"),
-    "95% interval": lambda change: wording.span(change.interval, "+"),
-    "answers flipped": wording.flipped,
-    "mean log-prob gap": wording.gap,
+    "95% interval": lambda change: formatting.span(change.interval, "+"),
+    "answers flipped": formatting.flipped,
+    "mean log-prob gap": formatting.gap,
     "outputs changed": lambda change: "" if change.changed_outputs is None else str(change.changed_outputs),
 }
 
 
 def as_text(evaluation: Evaluation) -> str:
     baseline = evaluation.runs[0]
-    title = wording.heading(evaluation) + ("" if evaluation.comparisons else f" ({baseline.label})")
-    blocks = [[", ".join([title, *wording.conditions(baseline)])]]
+    title = formatting.heading(evaluation) + ("" if evaluation.comparisons else f" ({baseline.label})")
+    blocks = [[", ".join([title, *formatting.conditions(baseline)])]]
     if evaluation.comparisons:
         blocks.append(_table(list(_comparison_rows(evaluation)), names=1))
-        ids = [[], *([wording.ids_note(comparison)] for comparison in evaluation.comparisons)]
+        ids = [[], *([formatting.ids_note(comparison)] for comparison in evaluation.comparisons)]
         for run, note in zip(evaluation.runs, ids, strict=True):
-            blocks.append([f"{run.label}:", *(f"- {line}" for line in (*note, *wording.request_notes(run)))])
+            blocks.append([f"{run.label}:", *(f"- {line}" for line in (*note, *formatting.request_notes(run)))])
     else:
-        blocks += [_table(list(_score_rows(baseline)), names=2), list(wording.request_notes(baseline))]
-    if wording.has_separate(evaluation):
-        blocks.append([wording.SEPARATE])
+        blocks += [_table(list(_score_rows(baseline)), names=2), list(formatting.request_notes(baseline))]
+    if formatting.has_separate(evaluation):
+        blocks.append([formatting.SEPARATE])
     return "\n\n".join("\n".join(block) for block in blocks) + "\n"
 
 
-def _score_rows(run: Run) -> Iterator[list[str]]:
+def _score_rows(run: ModelRun) -> Iterator[list[str]]:
     yield ["task", "metric", "shots", "documents", "score", "stderr"]
     for measure in run.measures:
         yield [
@@ -59,7 +59,7 @@ def _comparison_rows(evaluation: Evaluation) -> Iterator[list[str]]:
                 yield [f"- {name}", *cells]
 
 
-def _metric(run: Run, measure: Measure) -> str:
+def _metric(run: ModelRun, measure: Measure) -> str:
     return measure.title + (" (lower is better)" if run.higher_is_better(measure) is False else "")
 
 

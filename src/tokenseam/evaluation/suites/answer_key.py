@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"\(?([0-9]{1,6})(?:[.,]0+)?(?:[eE]\+0+)?[.)]?")
 _LETTER = re.compile(r"\(?([a-z])[.)]?")
 
 
-class Row(NamedTuple):
+class QuestionRow(NamedTuple):
     line: int
     question: str
     choices: list[str]
@@ -26,7 +26,7 @@ class Row(NamedTuple):
     """The number of the first choice, where the file says it."""
 
 
-def find_answers(rows: Sequence[Row], answers_as: str | None = None) -> list[int]:
+def find_answers(rows: Sequence[QuestionRow], answers_as: str | None = None) -> list[int]:
     """A reading that fits the whole file wins. Where two fit and disagree, the user is asked."""
     if answers_as is not None:
         readings = [{name: at for name, at in _readings(row, None).items() if name == answers_as} for row in rows]
@@ -49,7 +49,7 @@ def find_answers(rows: Sequence[Row], answers_as: str | None = None) -> list[int
     return [next(iter(found.values())) for found in readings]
 
 
-def _mixed(rows: Sequence[Row], readings: list[dict[str, int]]) -> list[dict[str, int]]:
+def _mixed(rows: Sequence[QuestionRow], readings: list[dict[str, int]]) -> list[dict[str, int]]:
     """Each row speaks for itself, but the positions all count from one number."""
     positions = {"from-0", "from-1"}
     starts = set(positions)
@@ -67,7 +67,7 @@ def _mixed(rows: Sequence[Row], readings: list[dict[str, int]]) -> list[dict[str
     return [{name: at for name, at in found.items() if name not in positions - starts} for found in readings]
 
 
-def _readings(row: Row, first_number: int | None) -> dict[str, int]:
+def _readings(row: QuestionRow, first_number: int | None) -> dict[str, int]:
     alike = [at for at, choice in enumerate(row.choices) if _plain(choice) == _plain(row.answer)]
     found = {}
     if row.answer in row.choices or len(alike) == 1:
@@ -83,7 +83,7 @@ def _plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def _no_choice(row: Row, reading: str | None) -> TokenseamError:
+def _no_choice(row: QuestionRow, reading: str | None) -> TokenseamError:
     how = f", read {READINGS[reading]}," if reading else ""
     return TokenseamError(
         f"line {row.line}: the answer {row.answer[:40]!r}{how} is none of the {len(row.choices)} choices: "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tokenseam.checkpoint.files import read_text
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.answer_key import Row, find_answers
+from tokenseam.evaluation.suites.answer_key import QuestionRow, find_answers
 
 MAX_BYTES = 64 * 2**20
 MAX_ROWS_BEFORE_HEADER = 20
@@ -178,7 +178,7 @@ def _columns(line: int, names: Sequence[str]) -> _Columns:
     return _Columns(question, answer, choices, first_number, is_listed, unread)
 
 
-def _row(line: int, columns: _Columns, cells: Sequence[Any]) -> Row:
+def _row(line: int, columns: _Columns, cells: Sequence[Any]) -> QuestionRow:
     given = cells[columns.choices[0]] if columns.is_listed else [cells[at] for at in columns.choices]
     if not isinstance(given, list):
         raise TokenseamError(f"line {line}: the choices are not a list: in CSV, give each a column, A, B and so on")
@@ -196,7 +196,7 @@ def _row(line: int, columns: _Columns, cells: Sequence[Any]) -> Row:
     }
     if fault := next((fault for fault, applies in faults.items() if applies), None):
         raise TokenseamError(f"line {line}: {fault}")
-    return Row(line, question, choices, answer, columns.first_number)
+    return QuestionRow(line, question, choices, answer, columns.first_number)
 
 
 def _text(line: int, cell: Any) -> str:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.answer_key import READINGS
-from tokenseam.evaluation.examiner import Examiner, Source
-from tokenseam.evaluation.graded import Graded, Measure, Sample
-from tokenseam.evaluation.question_file import Question, read_questions
-from tokenseam.evaluation.settings import Settings
-from tokenseam.text.asking import UserText
+from tokenseam.evaluation.execution.request_runner import RequestRunner, Source
+from tokenseam.evaluation.scores import Measure, Sample, SuiteResult
+from tokenseam.evaluation.settings import EvalSettings
+from tokenseam.evaluation.suites.answer_key import READINGS
+from tokenseam.evaluation.suites.question_file import Question, read_questions
+from tokenseam.text.eval_prompts import UserText
 
 _PROMPT = "Question: {question}\nAnswer:"
 _METRICS = ("acc", "acc_norm")
@@ -20,7 +20,7 @@ _VERSION = 1
 
 
 class QuestionSuite:
-    def __init__(self, path: Path, settings: Settings, answers_as: str | None = None) -> None:
+    def __init__(self, path: Path, settings: EvalSettings, answers_as: str | None = None) -> None:
         if answers_as is not None and answers_as not in READINGS:
             raise TokenseamError(f"answers cannot be read as {answers_as!r}: use {', '.join(READINGS)}")
         if settings.num_fewshot:
@@ -30,14 +30,14 @@ class QuestionSuite:
         self._questions = read_questions(path, answers_as)
         self.names = [path.stem]
 
-    def grade(self, examiner: Examiner, keep_samples: bool) -> Graded:
+    def grade(self, runner: RequestRunner, keep_samples: bool) -> SuiteResult:
         (name,) = self.names
         questions = self._questions[: self._settings.limited(len(self._questions))]
-        asked = [(Source(name, number), *self._texts(examiner, each)) for number, each in enumerate(questions)]
+        asked = [(Source(name, number), *self._texts(runner, each)) for number, each in enumerate(questions)]
         samples = [
             _sample(number, question, context, continuations, scores)
             for number, (question, (_, context, continuations), scores) in enumerate(
-                zip(questions, asked, examiner.score(asked), strict=True)
+                zip(questions, asked, runner.score(asked), strict=True)
             )
         ]
         scores: dict[str, Any] = {"name": name, "alias": name, "sample_len": len(samples)}
@@ -54,17 +54,17 @@ class QuestionSuite:
             "n-shot": {name: 0},
             "higher_is_better": {name: dict.fromkeys(_METRICS, True)},
             "n-samples": {name: {"original": len(self._questions), "effective": len(samples)}},
-            "requests": examiner.request_counts(beside_lm_eval=False),
+            "requests": runner.request_counts(beside_lm_eval=False),
         }
         measures = [Measure(name, metric, "none", {name: None}) for metric in _METRICS]
-        return Graded(results, {name: samples} if keep_samples else {}, measures)
+        return SuiteResult(results, {name: samples} if keep_samples else {}, measures)
 
-    def _texts(self, examiner: Examiner, question: Question) -> tuple[str, list[str]]:
+    def _texts(self, runner: RequestRunner, question: Question) -> tuple[str, list[str]]:
         text, system = _PROMPT.format(question=question.question), self._settings.system_instruction
         if not self._settings.apply_chat_template:
             return UserText(f"{system}\n\n{text}" if system else text), [f" {each}" for each in question.choices]
         opening = [{"role": "system", "content": system}] if system else []
-        return examiner.asker.chat([*opening, {"role": "user", "content": text}]), question.choices
+        return runner.encoder.chat([*opening, {"role": "user", "content": text}]), question.choices
 
 
 def _sample(

@@ -20,8 +20,8 @@ from tqdm import tqdm
 
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.evaluation.adapter import sampling_params
-from tokenseam.evaluation.settings import Settings
-from tokenseam.evaluation.task_index import OWN_TASKS, cached_index
+from tokenseam.evaluation.settings import EvalSettings
+from tokenseam.evaluation.suites.task_index import OWN_TASKS, cached_index
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 
 
-def load_tasks(names: Sequence[str], settings: Settings) -> dict[str, Any]:
+def load_tasks(names: Sequence[str], settings: EvalSettings) -> dict[str, Any]:
     """The tasks and groups as `lm_eval.evaluate` takes them, seeded as the `lm_eval` command seeds them."""
     if not names:
         raise TokenseamError("no task is named: give --tasks a name such as arc_easy")
@@ -63,7 +63,7 @@ def load_tasks(names: Sequence[str], settings: Settings) -> dict[str, Any]:
     return loaded
 
 
-def _index(names: Sequence[str], settings: Settings) -> tuple[TaskManager, list[str]]:
+def _index(names: Sequence[str], settings: EvalSettings) -> tuple[TaskManager, list[str]]:
     """A manager that knows the files among the names, and what it calls everything that is named."""
     paths = {name: Path(name) for name in names if name.lower().endswith((".yaml", ".yml")) and Path(name).is_file()}
     configs = {name: _definition(path) for name, path in paths.items()}
@@ -127,7 +127,7 @@ def _find(index: Mapping[str, Entry], name: str) -> list[str]:
     return matches
 
 
-def _set_fewshot(name: str, task: Any, settings: Settings) -> None:
+def _set_fewshot(name: str, task: Any, settings: EvalSettings) -> None:
     own, wanted = task.get_config("num_fewshot"), settings.num_fewshot
     if own == 0 and wanted:
         logger.warning("%s is defined as 0-shot, so it runs with no examples, as in lm-eval", name)

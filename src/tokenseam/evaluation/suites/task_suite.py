@@ -17,20 +17,20 @@ from tqdm import tqdm
 
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.evaluation.adapter import TokenseamLM
-from tokenseam.evaluation.examiner import Examiner
-from tokenseam.evaluation.graded import Aggregate, Graded, Measure
-from tokenseam.evaluation.settings import Settings
-from tokenseam.evaluation.tasks import load_tasks
+from tokenseam.evaluation.execution.request_runner import RequestRunner
+from tokenseam.evaluation.scores import Aggregate, Measure, SuiteResult
+from tokenseam.evaluation.settings import EvalSettings
+from tokenseam.evaluation.suites.task_loading import load_tasks
 
 
 class TaskSuite:
-    def __init__(self, names: Sequence[str], settings: Settings) -> None:
+    def __init__(self, names: Sequence[str], settings: EvalSettings) -> None:
         self._settings = settings
         self._loaded = load_tasks(names, settings)
         self._random_states = random.getstate(), np.random.get_state()
         self.names = [*self._loaded["groups"], *self._loaded["tasks"]]
 
-    def grade(self, examiner: Examiner, keep_samples: bool) -> Graded:
+    def grade(self, runner: RequestRunner, keep_samples: bool) -> SuiteResult:
         settings = self._settings
         # Every model that is compared gets the examples and shuffles that it would get alone.
         random.setstate(self._random_states[0])
@@ -40,7 +40,7 @@ class TaskSuite:
         # `simple_evaluate` would import torch where it is installed. The patch clears each task's own bar when it ends.
         with patch("lm_eval.api.task.tqdm", partial(tqdm, desc="Building requests", leave=False, disable=None)):
             results = evaluate(
-                lm=TokenseamLM(examiner, seed=settings.seeds.sampling),
+                lm=TokenseamLM(runner, seed=settings.seeds.sampling),
                 task_dict=self._loaded,
                 limit=settings.limit,
                 log_samples=keep_samples or self._has_bypass(),
@@ -50,8 +50,8 @@ class TaskSuite:
                 confirm_run_unsafe_code=settings.confirm_run_unsafe_code,
             )
         samples = results.pop("samples", {})
-        results |= {"requests": examiner.request_counts(), "lm_eval_version": version("lm_eval")}
-        return Graded(results, samples, self._measures(results["results"]))
+        results |= {"requests": runner.request_counts(), "lm_eval_version": version("lm_eval")}
+        return SuiteResult(results, samples, self._measures(results["results"]))
 
     def _has_bypass(self) -> bool:
         """A task with this metric only records its outputs, and lm-eval runs it only with samples."""

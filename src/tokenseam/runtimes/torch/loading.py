@@ -7,8 +7,8 @@ import torch
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.errors import UnsupportedError
 from tokenseam.runtimes.interface import Runtime, SizeCache
+from tokenseam.runtimes.torch.detect_method import choose_method
 from tokenseam.runtimes.torch.model import Model, choose_device, choose_dtype, quiet, read_config, read_window
-from tokenseam.runtimes.torch.trial import choose_method
 
 log = logging.getLogger(__name__)
 

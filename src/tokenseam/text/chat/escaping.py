@@ -17,7 +17,7 @@ from tokenseam.text.markers import Markers, Part, any_of
 _WORD = re.compile(r"\w")
 
 
-class Shield:
+class MarkerEscaper:
     def __init__(self, control: Markers, turn_ids: frozenset[int]) -> None:
         self._control = control
         edges = {edge for spelling in control.ids for edge in (spelling.strip()[0], spelling.strip()[-1])}

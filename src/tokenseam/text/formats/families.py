@@ -9,7 +9,7 @@ from tokenseam.text.formats.config import Added, TokenizerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
+class TokenizerFamily:
     declared_as: tuple[str, ...]
     """Tokenizer classes and model types."""
     fingerprint: str | None
@@ -34,14 +34,14 @@ _LLAMA_3 = [
 ]
 
 FAMILIES = (
-    Family(
+    TokenizerFamily(
         declared_as=("GPT2Tokenizer", "gpt2"),
         fingerprint="7db3ecccc3244b0f",
         pattern=r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
         specials=["<|endoftext|>"],
         named={"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"},
     ),
-    Family(
+    TokenizerFamily(
         declared_as=("QWenTokenizer", "qwen"),
         fingerprint=None,
         pattern=_pattern(r"\p{N}"),
@@ -49,7 +49,7 @@ FAMILIES = (
         specials=[*_CHATML, *(f"<|extra_{number}|>" for number in range(205))],
         named={"eos_token": "<|endoftext|>"},
     ),
-    Family(
+    TokenizerFamily(
         declared_as=("Qwen2Tokenizer", "qwen2", "qwen3"),
         fingerprint="d35fe9472ee64cf9",
         pattern=_pattern(r"\p{N}"),
@@ -57,7 +57,7 @@ FAMILIES = (
         specials=_CHATML,
         named={"eos_token": "<|endoftext|>"},
     ),
-    Family(
+    TokenizerFamily(
         declared_as=(),
         fingerprint="8ebd67384575e28b",
         pattern=_pattern(r"\p{N}{1,3}"),
@@ -73,7 +73,7 @@ def fingerprint(token_bytes: Sequence[bytes]) -> str:
     return hashlib.sha256(b"\n".join(token_bytes)).hexdigest()[:16]
 
 
-def find_family(file: str, token_bytes: Sequence[bytes], config: TokenizerConfig) -> Family:
+def find_family(file: str, token_bytes: Sequence[bytes], config: TokenizerConfig) -> TokenizerFamily:
     own = fingerprint(token_bytes)
     found = [family for family in FAMILIES if config.declared in family.declared_as]
     found += [family for family in FAMILIES if family.fingerprint == own]
@@ -86,7 +86,7 @@ def find_family(file: str, token_bytes: Sequence[bytes], config: TokenizerConfig
     return found[0]
 
 
-def added_tokens(family: Family, config: TokenizerConfig, token_bytes: Sequence[bytes]) -> dict[int, Added]:
+def added_tokens(family: TokenizerFamily, config: TokenizerConfig, token_bytes: Sequence[bytes]) -> dict[int, Added]:
     """The tokens that the configs list, else the family's, with the named ones that the vocabulary holds."""
     added = dict(config.added)
     listed = {token.content for token in added.values()}

@@ -13,7 +13,7 @@ from typing import Any
 from tokenseam.checkpoint.gguf_library import GgufModel
 from tokenseam.errors import TokenseamError
 from tokenseam.text.deep_stack import with_stack
-from tokenseam.text.formats.gguf_rules import Rules
+from tokenseam.text.formats.gguf_rules import GgufRules
 from tokenseam.text.formats.gguf_tokens import SPELLED_KINDS, GgufTokens
 from tokenseam.text.markers import Markers
 
@@ -29,7 +29,7 @@ _OVERRIDES: dict[str, bool | int | str] = {
 _SAMPLE = "Two  Words,\n 3."
 
 
-def llama_cpp_rules(path: Path, metadata: Mapping[str, Any], tokens: GgufTokens) -> tuple[Rules, GgufTokens]:
+def llama_cpp_rules(path: Path, metadata: Mapping[str, Any], tokens: GgufTokens) -> tuple[GgufRules, GgufTokens]:
     """Also the tokens, which llama.cpp spells where their kind is unknown."""
     model = GgufModel(path, vocab_only=True, overrides=_OVERRIDES)
     library, vocab = model.library, model.vocab
@@ -54,7 +54,7 @@ def llama_cpp_rules(path: Path, metadata: Mapping[str, Any], tokens: GgufTokens)
     ends = frozenset(token for token in range(len(tokens.pieces)) if library.llama_vocab_is_eog(vocab, token))
     # It also ends on the separators of source files.
     infill = {getattr(library, f"llama_vocab_fim_{name}")(vocab) for name in ("pad", "rep", "sep")}
-    return Rules(encode, prefix, suffix, ends - infill, strips_left, strips_right), tokens
+    return GgufRules(encode, prefix, suffix, ends - infill, strips_left, strips_right), tokens
 
 
 def _token_bytes(model: GgufModel, file: str, metadata: Mapping[str, Any]) -> list[bytes]:

@@ -25,7 +25,7 @@ _SENTENCEPIECE_IDS = {"bos": 1, "eos": 2}
 log = logging.getLogger(__name__)
 
 
-class Rules(NamedTuple):
+class GgufRules(NamedTuple):
     encode_text: TextEncoder
     """For text between markers. It adds no dummy space."""
     prefix_ids: Sequence[int]
@@ -51,7 +51,7 @@ def unknown_part(metadata: Mapping[str, Any]) -> str | None:
 
 def own_rules(
     file: str, metadata: Mapping[str, Any], tokens: GgufTokens, model_name: str, encode: TextEncoder
-) -> Rules:
+) -> GgufRules:
     ids = {piece: token for token, piece in enumerate(tokens.pieces) if piece in _ENDS}
     # In gpt-oss and Solar, a reply is several messages, and `<|end|>` closes each.
     if ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"}:
@@ -74,7 +74,7 @@ def own_rules(
     # GGUF has no field for markers that strip. Phi-3's do, and the name in the file is the only sign of that.
     is_phi3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
     stripping = (token for piece, token in tokens.markers.items() if piece not in ("<unk>", "<s>", "<|endoftext|>"))
-    return Rules(encode, prefix, suffix, ends, strips_right=frozenset(stripping if is_phi3 else ()))
+    return GgufRules(encode, prefix, suffix, ends, strips_right=frozenset(stripping if is_phi3 else ()))
 
 
 def own_encoder(file: str, metadata: Mapping[str, Any], pieces: Sequence[str]) -> TextEncoder:

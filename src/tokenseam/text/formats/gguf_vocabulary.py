@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from tokenseam.checkpoint.gguf_header import read_header
 from tokenseam.checkpoint.gguf_metadata import under_prefix
 from tokenseam.errors import TokenseamError
-from tokenseam.text.formats.gguf_rules import Rules, own_encoder, own_rules, unknown_part
+from tokenseam.text.formats.gguf_rules import GgufRules, own_encoder, own_rules, unknown_part
 from tokenseam.text.formats.gguf_tokens import SPELLED_KINDS, GgufTokens, read_tokens
 from tokenseam.text.formats.vocabulary import PartsEncoder, Vocabulary, single_ids, spelled_out
 from tokenseam.text.markers import Markers, Part
@@ -73,7 +73,9 @@ def gguf_vocabulary(path: Path) -> Vocabulary:
     return replace(vocabulary, encode=lambda text: encode([text]), parts_encoder=encoder.parts_encoder)
 
 
-def _ask_llama_cpp(path: Path, metadata: Mapping[str, Any], tokens: GgufTokens, why: str) -> tuple[Rules, GgufTokens]:
+def _ask_llama_cpp(
+    path: Path, metadata: Mapping[str, Any], tokens: GgufTokens, why: str
+) -> tuple[GgufRules, GgufTokens]:
     from tokenseam.text.formats.gguf_llamacpp import llama_cpp_rules
 
     try:
@@ -113,7 +115,7 @@ class _LongestFirst:
 
 
 class _Encoder:
-    def __init__(self, rules: Rules, vocabulary: Vocabulary, is_sentencepiece: bool) -> None:
+    def __init__(self, rules: GgufRules, vocabulary: Vocabulary, is_sentencepiece: bool) -> None:
         self._rules = rules
         self._vocabulary = vocabulary
         self._is_sentencepiece = is_sentencepiece

@@ -57,7 +57,7 @@ def reply_format(codec: Codec, with_tools: bool) -> ReplyFormat:
 
 
 @dataclass(frozen=True)
-class _Probe:
+class _TemplateProbe:
     codec: Codec
     tools: Sequence[Mapping[str, Any]] | None
 
@@ -96,8 +96,8 @@ def _assistant(content: str, calls: int = 0) -> dict[str, Any]:
 
 
 def _work_out(codec: Codec, with_tools: bool) -> ReplyFormat:
-    shows_tools = with_tools and "probe_key" in codec.decode(_Probe(codec, _TOOLS).ids())
-    probe = _Probe(codec, _TOOLS if shows_tools else None)
+    shows_tools = with_tools and "probe_key" in codec.decode(_TemplateProbe(codec, _TOOLS).ids())
+    probe = _TemplateProbe(codec, _TOOLS if shows_tools else None)
     before_answer = probe.text(_assistant(_ANSWER)).partition(_ANSWER)[0]
     reasoning = _reasoning_in_prompt(probe, before_answer)
     prompt = probe.text().partition(reasoning.opener)[0] if reasoning else probe.text()
@@ -109,7 +109,7 @@ def _work_out(codec: Codec, with_tools: bool) -> ReplyFormat:
     return ReplyFormat(header, reasoning, shows_tools, calls)
 
 
-def _reasoning_in_prompt(probe: _Probe, before_answer: str) -> Reasoning | None:
+def _reasoning_in_prompt(probe: _TemplateProbe, before_answer: str) -> Reasoning | None:
     """A tag that some prompt ends with, and that is not simply how a turn starts."""
     for switches in _THINKING_SWITCHES:
         if found := _LAST_TAG.search(probe.text(**switches)):
@@ -119,7 +119,7 @@ def _reasoning_in_prompt(probe: _Probe, before_answer: str) -> Reasoning | None:
     return None
 
 
-def _reasoning_in_history(probe: _Probe, header: str) -> Reasoning | None:
+def _reasoning_in_history(probe: _TemplateProbe, header: str) -> Reasoning | None:
     """The text that the template puts around a message's reasoning, or the block that it cuts from an old turn."""
     opener, _, rest = probe.reply(header, _assistant(_ANSWER) | _THINKING).partition(_THOUGHT)
     closer, answer, _ = rest.partition(_ANSWER)
@@ -129,7 +129,7 @@ def _reasoning_in_history(probe: _Probe, header: str) -> Reasoning | None:
     return Reasoning("<think>", "</think>", False) if _ANSWER in later and _THOUGHT not in later else None
 
 
-def _call_form(probe: _Probe, header: str, reasoning: Reasoning | None) -> CallForm | None:
+def _call_form(probe: _TemplateProbe, header: str, reasoning: Reasoning | None) -> CallForm | None:
     one, two = (probe.reply(header, _assistant("", count)) for count in (1, 2))
     if reasoning:
         one, two = (

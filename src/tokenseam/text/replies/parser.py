@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tokenseam.text.replies.call_form import ID_PATTERN, NAME_PATTERN, TYPE_KEY, CallForm, Slot
 from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought, joined
-from tokenseam.text.replies.reader import Reader, Reading
+from tokenseam.text.replies.reader import Reading, StreamReader
 from tokenseam.text.reply import Reasoning
 
 
@@ -23,7 +23,7 @@ class ExpectedCalls:
 
 class ReplyParser:
     def __init__(self, reasoning: Reasoning | None, calls: ExpectedCalls | None, continues: bool = False) -> None:
-        self._reader = Reader()
+        self._reader = StreamReader()
         self._pieces: list[Piece] = []
         self._reading = _read_reply(self._reader, self._pieces, reasoning, calls, continues)
 
@@ -40,7 +40,7 @@ class ReplyParser:
 
 
 def _read_reply(
-    reader: Reader, pieces: list[Piece], reasoning: Reasoning | None, calls: ExpectedCalls | None, continues: bool
+    reader: StreamReader, pieces: list[Piece], reasoning: Reasoning | None, calls: ExpectedCalls | None, continues: bool
 ) -> Reading[None]:
     if reasoning:
         yield from _read_reasoning(reader, pieces, reasoning, continues)
@@ -51,7 +51,7 @@ def _read_reply(
         pieces.append(Content(reader.take()))
 
 
-def _read_reasoning(reader: Reader, pieces: list[Piece], reasoning: Reasoning, continues: bool) -> Reading[None]:
+def _read_reasoning(reader: StreamReader, pieces: list[Piece], reasoning: Reasoning, continues: bool) -> Reading[None]:
     if not reasoning.opened_by_prompt:
         yield from reader.skip_space()
         if not (yield from reader.accept(reasoning.opener)):
@@ -74,7 +74,7 @@ def _read_reasoning(reader: Reader, pieces: list[Piece], reasoning: Reasoning, c
 class _CallReader:
     """Text that has been read and not taken is undecided: a call's start drops it, and a failure makes it content."""
 
-    def __init__(self, reader: Reader, pieces: list[Piece], expected: ExpectedCalls) -> None:
+    def __init__(self, reader: StreamReader, pieces: list[Piece], expected: ExpectedCalls) -> None:
         self._reader, self._pieces, self._form, self._expected = reader, pieces, expected.form, expected
         self._count = 0
         self._ids: set[str] = set()

@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
 
 
-class Reader:
+class StreamReader:
     def __init__(self) -> None:
         self.characters: list[str] = []
         self.has_ended = False

@@ -38,7 +38,7 @@ def _kind_of(character: str) -> int:
     return _LETTER if character.isalnum() and not regex.match(_UNSPACED, character) else _OTHER
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     start: int
     end: int
 
@@ -49,9 +49,9 @@ class Scan(NamedTuple):
     partials: tuple[tuple[int, str], ...] = ()
     """The start and the text of each ending that begins a phrase, earliest first."""
     last_kind: int = _OTHER
-    at_end: Span | None = None
+    at_end: TextSpan | None = None
     """A match that counts unless the word goes on."""
-    match: Span | None = None
+    match: TextSpan | None = None
     """The first match that counts. Nothing after it is read."""
 
 
@@ -105,7 +105,7 @@ class Bans:
 
     def _extend(
         self, partials: tuple[tuple[int, str], ...], character: str, end: int
-    ) -> tuple[tuple[tuple[int, str], ...], Span | None]:
+    ) -> tuple[tuple[tuple[int, str], ...], TextSpan | None]:
         """The partial matches that `character` continues, and the longest that it completes within the output."""
         alive, complete = [], None
         for start, text in partials:
@@ -113,5 +113,5 @@ class Bans:
             if self._phrases.any_begins_with(text):
                 alive.append((start, text))
                 if not complete and end > 0 and text in self._phrases.whole:
-                    complete = Span(start, end)
+                    complete = TextSpan(start, end)
         return tuple(alive), complete

@@ -87,9 +87,9 @@ def _matcher(tokenizer: LLTokenizer, grammars: list[dict[str, object]]) -> LLMat
     # A warning says that some part of the grammar would be ignored.
     problem = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
     if not problem:
-        trial = matcher.deep_copy()
-        trial.compute_bitmask()
-        problem = trial.get_error().replace("NoExtensionBias", "no text matches it").replace("<non-verbose/>", "")
+        copied = matcher.deep_copy()
+        copied.compute_bitmask()
+        problem = copied.get_error().replace("NoExtensionBias", "no text matches it").replace("<non-verbose/>", "")
     if problem:
         # Below its message, llguidance draws the place in the source.
         lines = [line for line in problem.splitlines() if not line.startswith(" ")]

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 
 from tokenseam.text.reply import Reply
-from tokenseam.text.watch.bans import Scan, Span
+from tokenseam.text.watch.bans import Scan, TextSpan
+from tokenseam.text.watch.detokenizer import hidden_ids, prompt_ending, spell
 from tokenseam.text.watch.reasoning import Phase, Place, first_place, follow, ids_that_open, ids_that_overrun
 from tokenseam.text.watch.rules import Rules
-from tokenseam.text.watch.spelling import hidden_ids, prompt_ending, spell
 from tokenseam.watcher import Verdict
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ class TextWatcher:
             return text, ids, offsets
         return text[: self._cut - self._steps[start].end], ids, [min(offset, self._cut) for offset in offsets]
 
-    def _read(self, data: bytes) -> Span | None:
+    def _read(self, data: bytes) -> TextSpan | None:
         """Add the step for a token's bytes. Returns a banned phrase that is now sure to be in the output."""
         bans, before, count = self._rules.bans, self._steps[-1], len(self._steps)
         dummy_space = before.dummy_space
@@ -219,7 +219,7 @@ class TextWatcher:
         before = self._steps[index]
         return before.whole_tokens if before.end == position else index
 
-    def _match_if_ended_at(self, position: int) -> Span | None:
+    def _match_if_ended_at(self, position: int) -> TextSpan | None:
         assert self._rules.bans
         index = self._step_at(position)
         step = self._steps[index]
@@ -232,7 +232,7 @@ class TextWatcher:
         del self.token_ids[count:], self._steps[count + 1 :]
         self.finish_reason = self.stop_reason = self._cut = self._cursor = None
 
-    def _end_before(self, match: Span | None) -> None:
+    def _end_before(self, match: TextSpan | None) -> None:
         """Cut the match off, then any part of a character or other banned word that the cut leaves at the end."""
         count = self._token_at(match.start) if match else len(self.token_ids)
         while True:

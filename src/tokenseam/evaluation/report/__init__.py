@@ -1,0 +1,1 @@
+"""Writes an evaluation's results as text, JSON and HTML."""

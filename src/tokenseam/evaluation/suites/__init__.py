@@ -1,0 +1,1 @@
+"""What a model is evaluated on: lm-eval's tasks, or a user's file of questions."""
