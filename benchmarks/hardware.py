@@ -26,8 +26,10 @@ UNIT_BYTES = 2**22
 TURNS = 20_000
 # Enough independent sums to hide each instruction's latency.
 SUMS = 12
+# Without VNNI, the products of this many steps are added in 16 bits, which is the most that any format does.
+STEPS = 8
 # The products that one lane adds in a turn.
-PRODUCTS = {"float32": 1, "bfloat16": 2, "int8": 8}
+PRODUCTS = {"float32": 1, "bfloat16": 2, "int8": 4 * STEPS}
 # Compiled kernels are kept under their options, so this among them makes a changed loop compile again.
 SOURCE = Path(__file__).read_bytes()
 
@@ -77,12 +79,16 @@ def _multiply(f, dtype, _source):
     table, lanes = f.load(I64, arguments), f.target.lanes
     sums = [f.variable(f.load((I32 if dtype == "int8" else F32) * lanes, table + at)) for at in range(SUMS)]
     operand = f.load((F32 if dtype == "float32" else I32) * lanes, table)
-    for _ in f.range(first * TURNS, end * TURNS):
-        for each in sums:
-            if dtype == "int8":
-                # Each sum is its own operand, so that no product can be computed once for all turns.
-                each.value = add_bytes(each.value, [operand, operand + 1], [each.value] * 2, 2)
-            else:
+    for turn in f.range(first * TURNS, end * TURNS):
+        if dtype == "int8":
+            for at in range(0, SUMS, 4):
+                # The inputs move, so that no product can be computed once for all turns.
+                rows, cells = [table + turn % 2 * 512 + (at + row) * 32 for row in range(4)], sums[at : at + 4]
+                added = add_bytes([each.value for each in cells], [operand] * STEPS, rows, STEPS)
+                for each, value in zip(cells, added, strict=True):
+                    each.value = value
+        else:
+            for each in sums:
                 each.value = (f.fma if dtype == "float32" else add_pairs)(operand, operand, each.value)
     for at, each in enumerate(sums):
         f.store(each.value, scratch + at * CACHE_LINE)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tokenseam.runtimes.native.kernels.target import Target
 from tokenseam.runtimes.native.processor import host_target
 
 HOST = host_target()
@@ -17,6 +18,16 @@ _FEATURES = {
 TARGETS = {"host": HOST, "emulated dot products": replace(HOST, emulates_dot_products=True)} | {
     name: replace(HOST, features=frozenset(features)) for name, features in _FEATURES.items() if HOST.has(*features)
 }
+
+
+class WideVectors(Target):
+    """The tiles and strips of AVX-512, in instructions that AVX2 has."""
+
+    lanes = 16
+
+
+if "avx2" in TARGETS and "avx512" not in TARGETS:
+    TARGETS["shapes of avx512"] = WideVectors(HOST.triple, HOST.cpu, frozenset(_AVX2 - {"ssse3"}))
 
 
 def target_for(dtype):

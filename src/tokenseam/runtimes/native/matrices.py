@@ -15,7 +15,7 @@ from tokenseam.runtimes.native.kernels import blocks, linear
 from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FloatName, FloatWeights
 from tokenseam.runtimes.native.kernels.formats import WeightFormat
 from tokenseam.runtimes.native.kernels.integers import INT8, SCALES_BYTES
-from tokenseam.runtimes.native.kernels.tile import PANEL
+from tokenseam.runtimes.native.kernels.tile import PANEL, strips
 from tokenseam.runtimes.native.memory import Arena
 from tokenseam.runtimes.native.program import Count, Program
 from tokenseam.runtimes.native.threads import Threads
@@ -32,12 +32,13 @@ class Matrix:
     outputs: int
     width: int
     panels: NDArray[np.uint8]
-    """[matrix, panel, group, the group's bytes]"""
+    """[strip, matrix, panel, group, the group's bytes]"""
 
     @property
     def has_lost_values(self) -> bool:
         """Whether NaN or infinity were among weights that are now integers."""
-        return self.format == INT8 and bool((self.panels[..., :SCALES_BYTES].view(np.uint16) >= 0x7F80).any())
+        scales = self.panels[..., : SCALES_BYTES // len(self.panels)]
+        return self.format == INT8 and bool((scales.view(np.uint16) >= 0x7F80).any())
 
 
 class Packer:
@@ -50,17 +51,23 @@ class Packer:
 
     def pack(self, sources: Iterable[NDArray[Any]], count: int = 1, is_exact: bool = False) -> Matrix:
         """`count` matrices of one shape, each [outputs, inputs] or their blocks. An exact one is never rounded."""
-        packed = None
+        packed, parts = None, strips(self._compiler.target)
         for index, source in zip(range(count), sources, strict=True):
             (outputs, width), (chosen, kernel) = value_shape(source), self._format_of(source, is_exact)
             if packed is None:
-                shape = count, -(-outputs // PANEL), -(-width // chosen.inputs.group), chosen.group_bytes
+                shape = (
+                    parts,
+                    count,
+                    -(-outputs // PANEL),
+                    -(-width // chosen.inputs.group),
+                    chosen.group_bytes // parts,
+                )
                 packed = Matrix(chosen, outputs, width, self._arena.take(shape, np.uint8))
             if (chosen, outputs, width) != (packed.format, packed.outputs, packed.width):
                 raise UnsupportedError("the experts of one of its layers are stored in different types")
-            panels = packed.panels[index]
+            panels = packed.panels[:, index]
             arguments = linear.Pack(np.ascontiguousarray(source), outputs, width, panels, panels.strides[0])
-            self._run(len(panels), kernel, arguments)
+            self._run(panels.shape[1], kernel, arguments)
         assert packed is not None
         return packed
 

@@ -107,13 +107,13 @@ class TensorProgram(Program):
         self.begin_stage(batch.block_count)
         for x, (matrix, out, bias) in pairs:
             require((matrix.width, matrix.outputs) == (x.width, out.width), "a matrix has another shape")
-            matrices, count, groups, _ = matrix.panels.shape
+            _, matrices, count, groups, _ = matrix.panels.shape
             require(x.batch is out.batch is batch and matrices == batch.matrices, "rows differ")
             require(bias is None or bias.shape == (matrices, out.width), "a bias has another shape")
             before = (out.data, out.stride) if bias is None else (padded(bias), 0)
-            inputs = prepared[x, matrix.format.inputs]
+            inputs, weights = prepared[x, matrix.format.inputs], (matrix.panels, matrix.panels.strides[0])
             arguments = linear.Linear(
-                batch.rows.cell, batch.blocks, inputs, matrix.panels, count, groups, *before, out.data, out.stride
+                batch.rows.cell, batch.blocks, inputs, *weights, count, groups, *before, out.data, out.stride
             )
             self.beside(count, Kernel(linear.linear, (matrix.format,)), arguments)
 

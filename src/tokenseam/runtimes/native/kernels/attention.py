@@ -11,7 +11,16 @@ from typing import NamedTuple
 
 from tokenseam.runtimes.native.kernels.floats import GROUP, FloatWeights
 from tokenseam.runtimes.native.kernels.ir import F32, I32, I64, WORD, Function, Value, Word, word_float
-from tokenseam.runtimes.native.kernels.tile import MAX_TILE_ROWS, PANEL, Lookahead, Rows, split_rows, tiles_of
+from tokenseam.runtimes.native.kernels.tile import (
+    MAX_TILE_ROWS,
+    PANEL,
+    Lookahead,
+    Panel,
+    Rows,
+    split_rows,
+    strips,
+    tiles_of,
+)
 from tokenseam.runtimes.native.kernels.vectors import (
     FLOATS,
     LANES,
@@ -32,7 +41,7 @@ _TILE_BYTES = MAX_TILE_ROWS * _ROW_BYTES
 _PAGES = SEGMENT // PAGE
 # The largest score of a query that has seen nothing. It is finite, so that its difference from itself is 0.
 _FLOOR = -3e38
-# How many squares ahead of a tile the cache is asked for.
+# How many squares ahead of a tile the cache is prefetched.
 _AHEAD = 2
 
 
@@ -118,8 +127,8 @@ def store(f: Function, cached: FloatWeights) -> None:
                 keys = [f.select(abs(v) <= limit, k, math.nan) for k, v in zip(keys, values, strict=True)]
                 values = [f.select(abs(v) <= limit, v, 0) for v in values]
                 address = a.cache + token.page * a.page_bytes + (2 * head * squares + square) * size
-                cached.pack(f, keys, address, token.position % PAGE)
-                cached.pack_input(f, values, address + squares * size, token.position % PAGE)
+                cached.pack(f, keys, _square(cached, address), token.position % PAGE)
+                cached.pack_input(f, values, _square(cached, address + squares * size), token.position % PAGE)
 
 
 def attend(f: Function, cached: FloatWeights) -> None:
@@ -191,6 +200,10 @@ def finish(f: Function) -> None:
                 store_first(f, f.load(FLOATS, merged + at * 4) * factor, out + at * 4, a.head_size - at)
 
 
+def _square(cached: FloatWeights, address: Value) -> Panel:
+    return Panel(address, cached.group_bytes // strips(address.f.target))
+
+
 def _load_square(f: Function, row: Value, head: Value, square: Value, head_size: Value) -> list[Value]:
     places = [square * GROUP + at for at in range(0, GROUP, LANES)]
     return [load_first(f, FLOATS, row + (head * head_size + at) * 4, head_size - at) for at in places]
@@ -246,7 +259,7 @@ def _emit_squares(caller: Function, cached: FloatWeights) -> Function:
                 entry = order + (result * inner + term) * WORD
                 ahead = Lookahead([f.load(I64, entry + _AHEAD * WORD)])
                 inputs = Rows(x + term * _TILE_BYTES, _ROW_BYTES)
-                cached.add_products(tile, sums, inputs, f.load(I64, entry), GROUP, ahead)
+                cached.add_products(tile, sums, inputs, _square(cached, f.load(I64, entry)), GROUP, ahead)
             for cells, places in zip(sums, tile.places(Rows(out + result * _TILE_BYTES, _ROW_BYTES)), strict=True):
                 for cell, place in zip(cells, places, strict=True):
                     f.store(cell.value, place)

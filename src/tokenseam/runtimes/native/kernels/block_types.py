@@ -141,7 +141,12 @@ def _half_power_of_two(block: Block, run: Value) -> Value:
 
 BLOCK_TYPES = {
     "Q8_0": BlockType(
-        ((I16, 1), (I32, 8)), 255, lambda b, _, step: b.load(I32, 2 + 4 * step) ^ 128 * _EACH_BYTE, _first_half, 128
+        ((I16, 1), (I32, 8)),
+        255,
+        lambda b, _, step: b.load(I32, 2 + 4 * step),
+        _first_half,
+        128,
+        reorder=lambda _, field: field ^ 128 * _EACH_BYTE if field.type == I32 else field,
     ),
     "Q4_0": BlockType(((I16, 1), (I32, 4)), 15, lambda b, _, step: _nibbles(b, 2, step), _first_half, 8),
     "Q4_1": BlockType(((I16, 2), (I32, 4)), 15, lambda b, _, step: _nibbles(b, 4, step), _first_half, 0, _second_half),

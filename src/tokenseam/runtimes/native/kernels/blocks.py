@@ -4,23 +4,25 @@ Rows are rounded to 8 bits in groups of 32, and a run's products are summed exac
 multiplying it by a row, so its levels stay in registers while the rows pass by, and the sums stay in memory.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from tokenseam.runtimes.native.kernels.block_types import BLOCK_TYPES, GROUP, STEPS, Block, BlockType
 from tokenseam.runtimes.native.kernels.byte_products import add_bytes, largest_magnitude, levels_of, sums_in_16_bits
 from tokenseam.runtimes.native.kernels.floats import FloatInputs
-from tokenseam.runtimes.native.kernels.ir import F32, I8, I32, I64, Function, Operand, Type, Value, Word
+from tokenseam.runtimes.native.kernels.ir import F32, I8, I32, I64, Function, Type, Value, Word
 from tokenseam.runtimes.native.kernels.linear import Pack
 from tokenseam.runtimes.native.kernels.target import Target
-from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Rows
+from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Panel, Rows
 from tokenseam.runtimes.native.kernels.vectors import FLOATS, LANES, total
 
 _LARGEST_INPUT = 127
 # Their inputs and sums stay in L1 beside a block of weights.
 _ROWS_AT_ONCE = 32
+# So many rows take turns in the innermost loop.
+_INTERLEAVED = 4
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,12 @@ class _Run(NamedTuple):
     offset: Value | None
 
 
+class _Group(NamedTuple):
+    unpack: Callable[[Value | int], list[_Run]]
+    """For the vector of outputs that starts at a column."""
+    inputs: Rows
+
+
 @dataclass(frozen=True)
 class BlockWeights:
     name: str
@@ -87,58 +95,81 @@ class BlockWeights:
         return _ROWS_AT_ONCE
 
     def multiply(
-        self, rows: Value, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+        self, rows: Value, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
-        f, kind, lanes = rows.f, self.type, rows.f.target.lanes
+        with rows.f.when(rows.equals(1)):
+            self._multiply_row(self._groups(weights, groups, x, ahead), before.address, out.address)
+        with rows.f.when(rows > 1):
+            self._multiply_rows(self._groups(weights, groups, x, ahead), rows, before, out)
+
+    def _groups(self, weights: Panel, blocks: Value, x: Rows, ahead: Lookahead) -> Iterator[_Group]:
+        f, kind = blocks.f, self.type
+        share = self.group_bytes // kind.groups
+        for block in f.range(0, blocks):
+            for group in _groups_of_block(f, kind):
+                number = block * kind.groups + group
+                ahead.prefetch(number * share, share)
+                inputs = Rows(x.address + number * (self.inputs.group_bytes // kind.groups), x.stride)
+                yield _Group(partial(_unpack_vector, kind, weights.skip(block * self.group_bytes), group), inputs)
+
+    def _multiply_row(self, groups: Iterator[_Group], before: Value, out: Value) -> None:
+        """Unpacked levels go straight into their products, and the sums stay in registers."""
+        f, lanes = out.f, out.f.target.lanes
+        sums = {column: f.variable(f.load(F32 * lanes, before + 4 * column)) for column in range(0, PANEL, lanes)}
+        for unpack, inputs in groups:
+            for column, cell in sums.items():
+                (factors,) = self._products(unpack(column), [inputs.address])
+                cell.value = f.fma(*factors, cell.value)
+        for column, cell in sums.items():
+            f.store(cell.value, out + 4 * column)
+
+    def _multiply_rows(self, groups: Iterator[_Group], rows: Value, before: Rows, out: Rows) -> None:
+        f, lanes = rows.f, rows.f.target.lanes
         with f.when(~before.address.equals(out.address)):
             for row in f.range(0, rows):
                 for at in range(0, 4 * PANEL, 4 * LANES):
                     f.store(f.load(FLOATS, before.at(row) + at), out.at(row) + at)
-        is_split = kind.largest > 127 and sums_in_16_bits(f.target)
-        width = 2 * lanes if f.target.registers >= 32 and not is_split else lanes
-        share = self.group_bytes // kind.groups
-        for block in f.range(0, groups):
-            for group in _groups(f, kind):
-                number = block * kind.groups + group
-                ahead.ask(number * share, share)
-                inputs = Rows(x.address + number * (self.inputs.group_bytes // kind.groups), x.stride)
-                for first in f.range(0, PANEL, width):
-                    panel = weights + block * self.group_bytes
-                    vectors = [_unpack(kind, _lanes_of(panel, first + at), group) for at in range(0, width, lanes)]
-                    for row in f.range(0, rows):
-                        add = self._add_exact_row if self.is_exact else self._add_row
-                        add(vectors, inputs.at(row), out.at(row) + 4 * first)
+        width = 2 * lanes if f.target.registers >= 32 and not _is_split(self.type, f.target) else lanes
+        for unpack, inputs in groups:
+            for first in f.range(0, PANEL, width):
+                vectors = [unpack(first + at) for at in range(0, width, lanes)]
+                for own, sums in _interleaved(rows, inputs, Rows(out.address + 4 * first, out.stride)):
+                    for index, runs in enumerate(vectors):
+                        for factors, start in zip(self._products(runs, own), sums, strict=True):
+                            place = start + 4 * lanes * index
+                            f.store(f.fma(*factors, f.load(F32 * lanes, place)), place)
 
-    def _add_exact_row(self, vectors: list[list[_Run]], inputs: Value, out: Value) -> None:
-        f, lanes = out.f, out.f.target.lanes
-        for index, (run,) in enumerate(vectors):
-            sums = [f.constant(F32 * lanes, 0)] * 4
-            for step, levels in enumerate(run.levels):
-                for byte in range(4):
-                    weights = ((levels >> 8 * byte & 255) - self.type.zero).to(F32)
-                    sums[byte] = f.fma(weights, f.load(F32, inputs + 4 * (4 * step + byte)), sums[byte])
-            place, product = out + 4 * lanes * index, (sums[0] + sums[1]) + (sums[2] + sums[3])
-            f.store(f.fma(product, run.scale, f.load(F32 * lanes, place)), place)
-
-    def _add_row(self, vectors: list[list[_Run]], inputs: Value, out: Value) -> None:
-        f, kind, lanes = out.f, self.type, out.f.target.lanes
-        steps = [f.load(I32, inputs + 4 * step).splat(lanes) for step in range(STEPS)]
-        words = [f.load(I32, inputs + (GROUP + 4 + 4 * run)) for run in range(GROUP // kind.run)]
-        own_scale, results = f.load(F32, inputs + GROUP), []
-        for index, runs in enumerate(vectors):
-            terms: list[tuple[Value, Value]] = []
-            for at, run, word in zip(range(0, STEPS, kind.run // 4), runs, words, strict=True):
-                start = word.splat(lanes) if kind.zero and f.target.is_x86 else f.constant(I32 * lanes, 0)
-                terms.append((_dot(kind, start, run.levels, steps[at : at + len(run.levels)]).to(F32), run.scale))
+    def _products(self, runs: list[_Run], rows: list[Value]) -> list[tuple[Value, Value]]:
+        """For each row, two factors whose product is what the group adds to a vector of outputs."""
+        f, kind = rows[0].f, self.type
+        if self.is_exact:
+            return [(_float_dot(kind, runs[0].levels, row), runs[0].scale) for row in rows]
+        terms: list[list[tuple[Value, Value]]] = [[] for _ in rows]
+        for number, run in enumerate(runs):
+            words = [f.load(I32, row + (GROUP + 4 + 4 * number)) for row in rows]
+            starts = [word if kind.zero and f.target.is_x86 else f.constant(I32, 0) for word in words]
+            dots = _dots(kind, starts, run.levels, [row + number * kind.run for row in rows])
+            for own, word, dot in zip(terms, words, dots, strict=True):
+                own.append((dot.to(F32), run.scale))
                 if run.offset is not None:
-                    terms.append((word.bits_as(F32), run.offset))
-            product = reduce(lambda sums, term: f.fma(term[0], term[1], sums), terms[1:], terms[0][0] * terms[0][1])
-            results.append(f.fma(product, own_scale, f.load(F32 * lanes, out + 4 * lanes * index)))
-        for index, result in enumerate(results):
-            f.store(result, out + 4 * lanes * index)
+                    own.append((word.bits_as(F32), run.offset))
+        return [
+            (reduce(lambda sums, term: f.fma(*term, sums), others, first[0] * first[1]), f.load(F32, row + GROUP))
+            for (first, *others), row in zip(terms, rows, strict=True)
+        ]
 
 
-def _groups(f: Function, kind: BlockType) -> Iterator[Value]:
+def _interleaved(rows: Value, inputs: Rows, sums: Rows) -> Iterator[tuple[list[Value], list[Value]]]:
+    """The addresses of several rows' inputs and sums at a time, and then those of each row that is left."""
+    f, next_inputs, next_sums = rows.f, rows.f.variable(inputs.address), rows.f.variable(sums.address)
+    for count in (_INTERLEAVED, 1):
+        for start in f.range(next_inputs.value, inputs.at(rows - (count - 1)), count * inputs.stride):
+            own = Rows(f.opaque(next_sums.value), sums.stride)
+            yield [start + row * inputs.stride for row in range(count)], [own.at(row) for row in range(count)]
+            next_inputs.value, next_sums.value = start + count * inputs.stride, own.at(count)
+
+
+def _groups_of_block(f: Function, kind: BlockType) -> Iterator[Value]:
     """Two in a turn, since neighbours often share their bytes."""
     if kind.groups == 1:
         yield f.constant(I64, 0)
@@ -148,13 +179,13 @@ def _groups(f: Function, kind: BlockType) -> Iterator[Value]:
             yield 2 * pair + 1
 
 
-def _lanes_of(panel: Value, column: Value) -> Block:
-    f = panel.f
+def _unpack_vector(kind: BlockType, panel: Panel, group: Value, column: Value | int) -> list[_Run]:
+    f = group.f
 
-    def load(kind: Type, at: Operand) -> Value:
-        return f.load(kind * f.target.lanes, panel + at * PANEL + column * kind.size)
+    def load(field: Type, at: Value | int) -> Value:
+        return f.load(field * f.target.lanes, panel.place(column, field.size, at))
 
-    return Block(load)
+    return _unpack(kind, Block(load), group)
 
 
 def _unpack(kind: BlockType, block: Block, group: Value) -> list[_Run]:
@@ -169,16 +200,34 @@ def _unpack(kind: BlockType, block: Block, group: Value) -> list[_Run]:
     ]
 
 
-def _dot(kind: BlockType, start: Value, levels: list[Value], inputs: list[Value]) -> Value:
+def _is_split(kind: BlockType, target: Target) -> bool:
+    """Whether even one pair of products can pass 16 bits, so that each half of a level is multiplied apart."""
+    return kind.largest > 127 and sums_in_16_bits(target)
+
+
+def _dots(kind: BlockType, starts: list[Value], levels: list[Value], rows: list[Value]) -> list[Value]:
     """LLVM moves what depends on the levels alone out of the loop over rows."""
-    f = start.f
+    f, lanes = rows[0].f, levels[0].type.lanes
+    sums = [start.splat(lanes) for start in starts]
     if not f.target.is_x86:
-        return add_bytes(start, [(each.bits_as(I8) - kind.zero).bits_as(I32) for each in levels], inputs, 1)
-    if kind.largest > 127 and sums_in_16_bits(f.target):
-        # Even one pair of such products can pass 16 bits, so each half of a level is multiplied apart.
-        low, high = ([each >> shift & 0x0F0F0F0F for each in levels] for shift in (0, 4))
-        return add_bytes(start, low, inputs, STEPS) + (add_bytes(f.constant(start.type, 0), high, inputs, STEPS) << 4)
-    return add_bytes(start, levels, inputs, (2**15 - 1) // (2 * kind.largest * _LARGEST_INPUT))
+        return add_bytes(sums, [(each.bits_as(I8) - kind.zero).bits_as(I32) for each in levels], rows, 1)
+    if not _is_split(kind, f.target):
+        return add_bytes(sums, levels, rows, (2**15 - 1) // (2 * kind.largest * _LARGEST_INPUT))
+    low, high = ([each >> shift & 0x0F0F0F0F for each in levels] for shift in (0, 4))
+    # Several rows' inputs do not fit in the registers, so LLVM must not see that they are read twice.
+    moved = f.opaque(rows[0]) - rows[0] if len(rows) > 1 else 0
+    highs = add_bytes([f.constant(I32 * lanes, 0)] * len(rows), high, [row + moved for row in rows], STEPS)
+    return [each + (high << 4) for each, high in zip(add_bytes(sums, low, rows, STEPS), highs, strict=True)]
+
+
+def _float_dot(kind: BlockType, levels: list[Value], row: Value) -> Value:
+    f = row.f
+    sums = [f.constant(F32 * levels[0].type.lanes, 0)] * 4
+    for step, word in enumerate(levels):
+        for byte in range(4):
+            weights = ((word >> 8 * byte & 255) - kind.zero).to(F32)
+            sums[byte] = f.fma(weights, f.load(F32, row + 4 * (4 * step + byte)), sums[byte])
+    return (sums[0] + sums[1]) + (sums[2] + sums[3])
 
 
 def pack(f: Function, weights: BlockWeights) -> None:
@@ -187,11 +236,11 @@ def pack(f: Function, weights: BlockWeights) -> None:
     blocks = a.width // weights.inputs.group
     for panel in f.range(first, end):
         for block in f.range(0, blocks):
-            out = a.panels + panel * a.panel_bytes + block * weights.group_bytes
+            out = Panel(a.panels, a.strip_stride).skip((panel * blocks + block) * weights.group_bytes)
             for column in f.range(0, f.min(a.outputs - panel * PANEL, PANEL)):
                 source = a.source + ((panel * PANEL + column) * blocks + block) * kind.size
                 for field, at in kind.fields():
-                    f.store(kind.reorder(at, f.load(field, source + at)), out + at * PANEL + column * field.size)
+                    f.store(kind.reorder(at, f.load(field, source + at)), out.place(column, field.size, at))
 
 
 class Dequantize(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import product
 
 from tokenseam.runtimes.native.kernels.ir import F32, I8, I16, I32, Value
 from tokenseam.runtimes.native.kernels.target import Target
@@ -35,27 +36,32 @@ def sums_in_16_bits(target: Target) -> bool:
     return not has_byte_dot(target) and target.has("ssse3") and not target.emulates_dot_products
 
 
-def add_bytes(sums: Value, weights: Sequence[Value], inputs: Sequence[Value], steps_at_once: int) -> Value:
-    """Add the four products in each lane, for each step. On x86 the weights are unsigned.
+def add_bytes(
+    sums: Sequence[Value], weights: Sequence[Value], rows: Sequence[Value], steps_at_once: int
+) -> list[Value]:
+    """Add the four products in each lane, for each step and row. On x86 the weights are unsigned.
 
+    `rows` are the addresses of their inputs. They take turns, so that no instruction waits for the one before it.
     Without VNNI, x86 first adds a pair of products from each of `steps_at_once` steps in 16 bits, which they must fit.
     """
-    f, target, lanes = sums.f, sums.f.target, sums.type.lanes
-    steps = [(first.bits_as(I8), second.bits_as(I8)) for first, second in zip(weights, inputs, strict=True)]
-    if has_byte_dot(target):
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.is_arm else f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-        for step in steps:
-            sums = f.intrinsic(name, sums.type, sums, *step)
-    elif sums_in_16_bits(target):
-        (of_bytes, of_words), words = _PAIR_PRODUCTS[lanes], I16 * (2 * lanes)
-        for start in range(0, len(steps), steps_at_once):
-            pairs = (f.intrinsic(f"llvm.x86.{of_bytes}", words, *step) for step in steps[start : start + steps_at_once])
-            sums += f.intrinsic(f"llvm.x86.{of_words}", sums.type, reduce(Value.__add__, pairs), f.constant(words, 1))
-    else:
-        for levels, values in steps:
+    f, target, kind = sums[0].f, sums[0].f.target, sums[0].type
+    sums, pairs = list(sums), dict[int, Value]()
+    for (step, word), row in product(enumerate(weights), range(len(sums))):
+        levels, values = word.bits_as(I8), f.load(I32, rows[row] + 4 * step).splat(kind.lanes).bits_as(I8)
+        if has_byte_dot(target):
+            x86 = f"llvm.x86.avx512.vpdpbusd.{32 * kind.lanes}"
+            name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.is_arm else x86
+            sums[row] = f.intrinsic(name, kind, sums[row], levels, values)
+        elif sums_in_16_bits(target):
+            (of_bytes, of_words), words = _PAIR_PRODUCTS[kind.lanes], I16 * (2 * kind.lanes)
+            pair = f.intrinsic(f"llvm.x86.{of_bytes}", words, levels, values)
+            pairs[row] = pairs[row] + pair if row in pairs else pair
+            if (step + 1) % steps_at_once == 0 or step + 1 == len(weights):
+                sums[row] += f.intrinsic(f"llvm.x86.{of_words}", kind, pairs.pop(row), f.constant(words, 1))
+        else:
             products = levels.to(I16, signed=not target.is_x86) * values.to(I16)
             for first_lane in range(4):
-                sums += products.shuffle(range(first_lane, 4 * lanes, 4)).to(I32)
+                sums[row] += products.shuffle(range(first_lane, 4 * kind.lanes, 4)).to(I32)
     return sums
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tokenseam.runtimes.native.kernels.ir import BF16, F32, I16, I32, Function, Value, Variable
 from tokenseam.runtimes.native.kernels.target import Target
-from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Registers, Rows, Tile, tiles_of
+from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Panel, Registers, Rows, Tile, strips, tiles_of
 from tokenseam.runtimes.native.kernels.vectors import LANES, from_float16, store_apart, to_bfloat16, to_float16
 
 FloatName = Literal["float32", "bfloat16", "float16"]
@@ -40,7 +40,7 @@ class FloatInputs:
 
 @dataclass(frozen=True)
 class FloatWeights:
-    """A group is [input, output]. In bfloat16 it is [pair of inputs, output, 2], so that a pair fills a lane."""
+    """A strip is [input, output]. In bfloat16 it is [pair of inputs, output, 2], so that a pair fills a lane."""
 
     stored: FloatName
     inputs: FloatInputs = FloatInputs("float32")
@@ -65,24 +65,26 @@ class FloatWeights:
     def most_rows(self, target: Target) -> int:
         return self.registers.most_rows(target)
 
-    def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
+    def pack(self, f: Function, vectors: list[Value], group: Panel, column: Value) -> None:
         for index, vector in enumerate(vectors):
             lanes = narrowed(vector, self.stored)
             lanes = lanes.bits_as(I32) if self.stored == "bfloat16" else lanes
             size = lanes.type.bits // 8
-            store_apart(f, lanes, address + index * LANES * PANEL * self.size + column * size, PANEL * size)
+            start = group.place(column, size, index * LANES * self.size)
+            store_apart(f, lanes, start, PANEL // strips(f.target) * size)
 
-    def pack_input(self, f: Function, vectors: list[Value], address: Value, position: Value) -> None:
+    def pack_input(self, f: Function, vectors: list[Value], group: Panel, position: Value) -> None:
         """The other way across a group: all outputs' weights for one input."""
-        for index, vector in enumerate(vectors):
-            lanes = narrowed(vector, self.stored)
+        width = PANEL // strips(f.target)
+        for column in range(0, PANEL, width):
+            lanes = narrowed(vectors[column // LANES].shuffle(column % LANES + at for at in range(width)), self.stored)
             if self.stored == "bfloat16":
-                store_apart(f, lanes, address + (position // 2 * PANEL + index * LANES) * 4 + position % 2 * 2, 4)
+                store_apart(f, lanes, group.place(column, 4, position // 2 * 4) + position % 2 * 2, 4)
             else:
-                f.store(lanes, address + (position * PANEL + index * LANES) * self.size)
+                f.store(lanes, group.place(column, self.size, position * self.size))
 
     def multiply(
-        self, rows: Value, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+        self, rows: Value, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
         for tile in tiles_of(rows.f, rows, self.registers):
             sums = tile.zeros(F32)
@@ -92,31 +94,31 @@ class FloatWeights:
                     tile.f.store(tile.load(source) + cell.value, target)
 
     def add_products(
-        self, tile: Tile, sums: list[list[Variable]], x: Rows, weights: Value, depth: Value | int, ahead: Lookahead
+        self, tile: Tile, sums: list[list[Variable]], x: Rows, weights: Panel, depth: Value | int, ahead: Lookahead
     ) -> None:
         f, step_bytes, lanes = tile.f, PANEL * self.size, tile.columns.step
         add = f.fma if self.inputs.name == "float32" else add_pairs
         for start in f.range(0, depth, _UNROLLED):
-            ahead.ask(start * step_bytes, _UNROLLED * step_bytes)
+            ahead.prefetch(start * step_bytes, _UNROLLED * step_bytes)
             inputs = [x.address + start * self.inputs.size] * len(tile.columns)
             if lanes == 16:
                 # AVX-512 can broadcast within a multiplication, which saves an instruction and costs a load. LLVM
                 # does so for a value that it sees used once. A third of the rows is the best balance.
                 inputs = [f.opaque(each) for each in inputs]
             for step in range(0, _UNROLLED, 4 // self.inputs.size):
-                vectors = [self.load(f, weights + start * step_bytes, step, at, lanes) for at in tile.columns]
+                vectors = [self.load(f, weights.skip(start * step_bytes), step, at, lanes) for at in tile.columns]
                 for row, cells in enumerate(sums):
                     for cell, vector, own in zip(cells, vectors, inputs, strict=True):
                         place = (own if row % 3 == 2 else inputs[0]) + (row * x.stride + step * self.inputs.size)
                         cell.value = add(vector, f.load(vector.type * 0, place).splat(lanes), cell.value)
 
-    def load(self, f: Function, address: Value, step: int, column: int, lanes: int) -> Value:
+    def load(self, f: Function, weights: Panel, step: int, column: int, lanes: int) -> Value:
         """Some outputs' weights for one input as floats, or for a pair of inputs as they are stored."""
         if self.stored == "float32":
-            return f.load(F32 * lanes, address + (step * PANEL + column) * 4)
+            return f.load(F32 * lanes, weights.place(column, 4, step * 4))
         if self.stored == "float16":
-            return from_float16(f.load(I16 * lanes, address + (step * PANEL + column) * 2))
-        pairs = f.load(I32 * lanes, address + (step // 2 * PANEL + column) * 4)
+            return from_float16(f.load(I16 * lanes, weights.place(column, 2, step * 2)))
+        pairs = f.load(I32 * lanes, weights.place(column, 4, step // 2 * 4))
         return _half(pairs, step % 2) if self.is_widened else pairs
 
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from tokenseam.runtimes.native.kernels.ir import Function, Value
 from tokenseam.runtimes.native.kernels.target import Target
-from tokenseam.runtimes.native.kernels.tile import Lookahead, Rows
+from tokenseam.runtimes.native.kernels.tile import Lookahead, Panel, Rows
 
 
 class InputFormat(Protocol):
@@ -38,13 +38,13 @@ class WeightFormat(Protocol):
         """That `multiply` takes."""
 
     def multiply(
-        self, rows: Value, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+        self, rows: Value, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
         """Set `out` to `before` plus the products of one block."""
 
 
 class FromFloats(WeightFormat, Protocol):
-    def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
+    def pack(self, f: Function, vectors: list[Value], group: Panel, column: Value) -> None:
         """One group of one output's weights, from vectors of floats."""
 
 

@@ -10,7 +10,7 @@ from functools import reduce
 from tokenseam.runtimes.native.kernels.byte_products import add_bytes, has_byte_dot, largest_magnitude, levels_of
 from tokenseam.runtimes.native.kernels.ir import F32, I8, I16, I32, I64, Function, Value
 from tokenseam.runtimes.native.kernels.target import Target
-from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Registers, Rows, Tile, tiles_of
+from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Panel, Registers, Rows, Tile, strips, tiles_of
 from tokenseam.runtimes.native.kernels.vectors import LANES, from_bfloat16, store_apart, total
 
 GROUP = 64
@@ -46,7 +46,7 @@ class Int8Inputs:
 
 @dataclass(frozen=True)
 class Int8Weights:
-    """A group is each output's scale in bfloat16, and then the levels as [four inputs, output, 4]."""
+    """A strip's group is each output's scale in bfloat16, and then the levels as [four inputs, output, 4]."""
 
     inputs = Int8Inputs()
     group_bytes = SCALES_BYTES + GROUP * PANEL
@@ -54,46 +54,45 @@ class Int8Weights:
     def most_rows(self, target: Target) -> int:
         return _registers(target).most_rows(target)
 
-    def pack(self, f: Function, vectors: list[Value], address: Value, column: Value) -> None:
+    def pack(self, f: Function, vectors: list[Value], group: Panel, column: Value) -> None:
         vectors = _hadamard(vectors)
         exact = largest_magnitude(vectors) * (1 / 127)
         # Rounded up, so that no level passes 127.
         scale = f.min(((exact.bits_as(I32) & 0x7FFFFFFF).to(I64) + 0xFFFF) >> 16, 0x7FC0).to(I16)
-        f.store(scale, address + column * 2)
+        f.store(scale, group.place(column, 2))
         for index, vector in enumerate(vectors):
             levels = levels_of(vector, from_bfloat16(scale)) + (128 if f.target.is_x86 else 0)
-            start = address + (SCALES_BYTES + index * LANES * PANEL) + column * 4
-            store_apart(f, levels.to(I8).bits_as(I32), start, _STEP_BYTES)
+            start = group.place(column, 4, 2 + index * LANES)
+            store_apart(f, levels.to(I8).bits_as(I32), start, _STEP_BYTES // strips(f.target))
 
     def multiply(
-        self, rows: Value, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+        self, rows: Value, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
         for tile in tiles_of(rows.f, rows, _registers(rows.f.target)):
             self._multiply_tile(tile, x, weights, groups, ahead, before, out)
 
     def _multiply_tile(
-        self, tile: Tile, x: Rows, weights: Value, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+        self, tile: Tile, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
         f, lanes = tile.f, tile.columns.step
         for group in f.range(0, groups):
             offset = group * self.group_bytes
-            panel = weights + offset
+            panel = weights.skip(offset)
             inputs = [x.address + group * self.inputs.group_bytes + row * x.stride for row in range(tile.rows)]
-            ahead.ask(offset, SCALES_BYTES)
+            ahead.prefetch(offset, SCALES_BYTES)
             sums = tile.zeros(I32)
             if f.target.is_x86:
                 for cells, row in zip(sums, inputs, strict=True):
                     for cell in cells:
                         cell.value = f.load(I32, row + GROUP + 4).splat(lanes)
             for start in f.range(0, GROUP // 4, _UNROLLED):
-                ahead.ask(offset + SCALES_BYTES + start * _STEP_BYTES, _UNROLLED * _STEP_BYTES)
-                steps = [panel + start * _STEP_BYTES + (SCALES_BYTES + step * _STEP_BYTES) for step in range(_UNROLLED)]
-                vectors = [[f.load(I32 * lanes, step + 4 * at) for step in steps] for at in tile.columns]
+                ahead.prefetch(offset + SCALES_BYTES + start * _STEP_BYTES, _UNROLLED * _STEP_BYTES)
+                steps = [2 + 4 * (start + step) for step in range(_UNROLLED)]
+                vectors = [[f.load(I32 * lanes, panel.place(at, 4, step)) for step in steps] for at in tile.columns]
                 for cells, row in zip(sums, inputs, strict=True):
-                    values = [f.load(I32, row + start * 4 + 4 * step).splat(lanes) for step in range(_UNROLLED)]
                     for cell, levels in zip(cells, vectors, strict=True):
-                        cell.value = add_bytes(cell.value, levels, values, _UNROLLED)
-            scales = [from_bfloat16(f.load(I16 * lanes, panel + 2 * at)) for at in tile.columns]
+                        (cell.value,) = add_bytes([cell.value], levels, [row + start * 4], _UNROLLED)
+            scales = [from_bfloat16(f.load(I16 * lanes, panel.place(at, 2))) for at in tile.columns]
             is_first = group.equals(0)
             source = Rows(
                 f.select(is_first, before.address, out.address), f.select(is_first, before.stride, out.stride)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tokenseam.runtimes.native.kernels.floats import FLOAT32, GROUP, FloatName, FloatWeights
 from tokenseam.runtimes.native.kernels.formats import FromFloats, InputFormat, WeightFormat, block_bytes
 from tokenseam.runtimes.native.kernels.ir import BOOL, CACHE_LINE, F32, I16, I64, Function, Value, Word
-from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Rows, split_rows
+from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Panel, Rows, split_rows, strips
 from tokenseam.runtimes.native.kernels.vectors import FLOATS, LANES, from_bfloat16, from_float16, load_first
 
 ROW_BLOCK = 256
@@ -13,6 +13,8 @@ ROW_BLOCK = 256
 _PANELS_AT_ONCE = 4
 # From this many rows on, 16-bit weights are widened once for all tiles.
 _WIDEN_FROM = 37
+# How far ahead in each strip a lone row prefetches. From further, it competes with the processor's own prefetcher.
+_ONE_ROW_AHEAD = 384
 SCRATCH_BYTES = FLOAT32.inputs.block * PANEL * 4
 
 
@@ -46,7 +48,7 @@ class Pack(NamedTuple):
     outputs: Word
     width: Word
     panels: Word
-    panel_bytes: Word
+    strip_stride: Word
 
 
 def pack(f: Function, source: FloatName, weights: FromFloats) -> None:
@@ -59,10 +61,11 @@ def pack(f: Function, source: FloatName, weights: FromFloats) -> None:
         return vector if size == 4 else from_bfloat16(vector) if source == "bfloat16" else from_float16(vector)
 
     for output in f.range(first * PANEL, f.min(end * PANEL, a.outputs)):
-        row, panel = a.source + output * a.width * size, a.panels + output // PANEL * a.panel_bytes
+        row, panel = a.source + output * a.width * size, output // PANEL * ((a.width + (group - 1)) // group)
         for start in f.range(0, a.width, group):
             vectors = [load(row + (start + at) * size, a.width - start - at) for at in range(0, group, LANES)]
-            weights.pack(f, vectors, panel + start // group * weights.group_bytes, output % PANEL)
+            place = Panel(a.panels, a.strip_stride).skip((panel + start // group) * weights.group_bytes)
+            weights.pack(f, vectors, place, output % PANEL)
 
 
 class RowBlock(NamedTuple):
@@ -80,6 +83,7 @@ class Linear(NamedTuple):
     blocks: Word
     x: Word
     weights: Word
+    strip_stride: Word
     panels: Word
     groups: Word
     before: Word
@@ -93,7 +97,10 @@ def linear(f: Function, weights: WeightFormat) -> None:
     arguments, first, end, scratch = f.arguments
     a, inputs = f.read(Linear, arguments), weights.inputs
     all_rows, block_groups = f.load(I64, a.rows), inputs.block // inputs.group
-    panel_bytes, block_size = a.groups * weights.group_bytes, block_groups * weights.group_bytes
+    # These sizes and addresses are those in the first strip.
+    group_bytes = weights.group_bytes // strips(f.target)
+    panel_bytes, block_size = a.groups * group_bytes, block_groups * group_bytes
+    near = max(_ONE_ROW_AHEAD, group_bytes)
     multiply = _emit_block(f, weights)
     widened = _emit_block(f, FLOAT32, True) if isinstance(weights, FloatWeights) and weights.is_widened else None
 
@@ -112,55 +119,59 @@ def linear(f: Function, weights: WeightFormat) -> None:
             groups, is_first = f.min(a.groups - group, block_groups), group.equals(0)
             x = a.x + (group // block_groups * all_rows + row) * block_bytes(inputs)
             for panel in f.range(0, span):
-                block = base + panel * panel_bytes + group * weights.group_bytes
-                onward = f.select(
-                    group + block_groups < a.groups, base + group * weights.group_bytes + block_size, following
-                )
+                block = base + panel * panel_bytes + group * group_bytes
+                onward = f.select(group + block_groups < a.groups, base + group * group_bytes + block_size, following)
                 onward = f.select(panel + 1 < span, block + panel_bytes, onward)
-                onward = f.select(span > 1, onward, block + block_size)
-                # What follows this thread's last panel is another's, so it is not asked for.
-                onward = f.min(onward, own_end - groups * weights.group_bytes)
+                onward = f.select(span > 1, onward, block + f.select(rows > 1, block_size, near))
+                # What follows this thread's last panel is another's, so it is not prefetched.
+                onward = f.min(onward, own_end - groups * group_bytes)
                 column = (first_panel + panel) * (PANEL * 4)
                 out = Rows(a.out + row * a.out_stride + column, a.out_stride)
                 before = f.select(is_first, initial + column, out.address)
-                rest = groups, onward, before, f.select(is_first, a.before_stride, out.stride), *out
+                rest = a.strip_stride, groups, onward, before, f.select(is_first, a.before_stride, out.stride), *out
                 is_direct = rows < (_WIDEN_FROM if widened else 2**62)
                 with f.when(is_direct):
                     f.call(multiply, rows, x, block, *rest)
                 if widened:
                     assert isinstance(weights, FloatWeights)
                     with f.when(~is_direct):
-                        _widen(f, weights, block, groups, scratch)
+                        _widen(f, weights, Panel(block, a.strip_stride), groups, _widened(scratch))
                         f.call(widened, rows, x, scratch, *rest)
 
 
 def _emit_block(caller: Function, weights: WeightFormat, was_widened: bool = False) -> Function:
-    """Any number of rows times one block of one panel. The tiles share the asking for the block that comes next."""
-    f = Function(caller.module, f"block{len(caller.module.functions)}", 9)
-    rows, x, block, groups, onward, before, before_stride, out, out_stride = f.arguments
+    """Any number of rows times one block of one panel. The tiles share the prefetching of the next block."""
+    f = Function(caller.module, f"block{len(caller.module.functions)}", 10)
+    rows, x, block, strip_stride, groups, onward, before, before_stride, out, out_stride = f.arguments
     stride = block_bytes(weights.inputs)
     # A widened block has at least four tiles, and the next one is half its size.
-    streams, least_halvings = (1, 3) if was_widened else (2, 0)
+    streams, least_halvings = strips(f.target), 3 * was_widened
     stream_bytes = groups * (weights.group_bytes // streams >> was_widened)
+    panel = _widened(block) if was_widened else Panel(block, strip_stride)
     for index, tiles, row, count in split_rows(f, rows, weights.most_rows(f.target)):
         # A power of two, so that a tile need not divide.
         halvings = f.min(63 - f.intrinsic("llvm.ctlz.i64", I64, tiles, f.constant(BOOL, 0)), 4)
         share = onward + (f.min(index, (1 << halvings) - 1) * stream_bytes >> halvings)
         ahead = Lookahead(
-            [share + each * stream_bytes for each in range(streams)], halvings + was_widened, least_halvings
+            [share + each * strip_stride for each in range(streams)], halvings + was_widened, least_halvings
         )
         places = Rows(before + row * before_stride, before_stride), Rows(out + row * out_stride, out_stride)
         with f.when(tiles > 1):
             for each in f.range(0, count):
                 for line in range(0, PANEL * 4, CACHE_LINE):
                     f.prefetch(out + (row + each) * out_stride + line, 1)
-        weights.multiply(count, Rows(x + row * stride, stride), block, groups, ahead, *places)
+        weights.multiply(count, Rows(x + row * stride, stride), panel, groups, ahead, *places)
     return f
 
 
-def _widen(f: Function, weights: FloatWeights, block: Value, groups: Value, out: Value) -> None:
+def _widened(scratch: Value) -> Panel:
+    return Panel(scratch, SCRATCH_BYTES // strips(scratch.f.target))
+
+
+def _widen(f: Function, weights: FloatWeights, block: Panel, groups: Value, out: Panel) -> None:
+    lanes = f.target.lanes
     for start in f.range(0, groups * GROUP, 2):
         for step in range(2):
-            for column in range(0, PANEL, LANES):
-                vector = weights.load(f, block + start * (PANEL * weights.size), step, column, LANES)
-                f.store(vector, out + start * (PANEL * 4) + (step * PANEL + column) * 4)
+            for column in range(0, PANEL, lanes):
+                vector = weights.load(f, block.skip(start * (PANEL * weights.size)), step, column, lanes)
+                f.store(vector, out.place(column, 4, (start + step) * 4))

@@ -8,7 +8,7 @@ from tokenseam.runtimes.native.kernels.ir import CACHE_LINE, F32, Function, Type
 from tokenseam.runtimes.native.kernels.target import Target
 
 PANEL = 32
-"""The outputs whose weights lie together. One step of a panel has a 32-bit lane, or half of one, for each."""
+"""The outputs that are multiplied together. One step of a panel has a 32-bit lane, or half of one, for each."""
 MAX_TILE_ROWS = 12
 
 
@@ -34,19 +34,37 @@ class Rows(NamedTuple):
         return self.address + row * self.stride
 
 
-class Lookahead(NamedTuple):
-    """Weights that are needed soon, which a tile asks for while it reads its own.
+def strips(target: Target) -> int:
+    """A panel's outputs lie in this many strips, far apart. A core reads several streams much faster than one."""
+    return PANEL // max(target.lanes, 8)
 
-    They are asked for as several streams at once, since a core fetches from several pages faster than from one.
-    """
+
+class Panel(NamedTuple):
+    """A panel's weights from some input on. Each strip has the same fields, and each field lies as [output, value]."""
+
+    address: Value
+    strip_stride: Value | int
+
+    def skip(self, size: Value | int) -> "Panel":
+        """Past so many bytes of the whole panel."""
+        return Panel(self.address + size // strips(self.address.f.target), self.strip_stride)
+
+    def place(self, column: Value | int, size: int, at: Value | int = 0) -> Value:
+        """Of an output's field of that size, which follows `at` bytes of that output's other fields."""
+        width = PANEL // strips(self.address.f.target)
+        return self.address + column // width * self.strip_stride + (at * width + column % width * size)
+
+
+class Lookahead(NamedTuple):
+    """Weights that are needed soon, which a tile prefetches while it reads its own."""
 
     streams: list[Value]
     halvings: Value | int = 0
-    """The tile asks for as many bytes as it reads, halved this often."""
+    """The tile prefetches as many bytes as it reads, halved this often."""
     least_halvings: int = 0
-    """What is known of that number beforehand, which saves asking for a line twice."""
+    """What is known of that number beforehand, which saves prefetching a line twice."""
 
-    def ask(self, offset: Value, size: int) -> None:
+    def prefetch(self, offset: Value, size: int) -> None:
         """For the part that goes with the `size` bytes at `offset` of the tile's own weights."""
         count = len(self.streams)
         start = offset // count >> self.halvings
