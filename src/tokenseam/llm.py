@@ -9,13 +9,13 @@ from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from tokenseam.engine.engine import MAX_TRACKS
 from tokenseam.engine.requests import Request, Stats
 from tokenseam.engine.scoring import Scoring
 from tokenseam.errors import TokenseamError
 from tokenseam.job import Job, join_results
+from tokenseam.model_options import ModelOptions, with_arguments_of
 from tokenseam.params import SamplingParams
-from tokenseam.pipeline import CONTINUATION, Location, Pipeline, load_pipeline
+from tokenseam.pipeline import CONTINUATION, Pipeline, load_pipeline
 from tokenseam.results import Result, Score
 from tokenseam.text.codec import Codec
 from tokenseam.text.replies.plan import plan_reply
@@ -61,47 +61,9 @@ class _Slice(Scoring):
 class LLM:
     """A loaded model. Calls from several threads, and streams that are open together, share its batches."""
 
-    def __init__(
-        self,
-        model: Location,
-        backend: str = "auto",
-        dtype: str = "auto",
-        *,
-        revision: str | None = None,
-        tokenizer: Location | None = None,
-        chat_template: Location | None = None,
-        eos_token: str | int | Sequence[str | int] | None = None,
-        allow_control_text: bool = False,
-        max_model_len: int | None = None,
-        threads: int | None = None,
-        cache_size: float | None = None,
-        max_num_seqs: int = MAX_TRACKS,
-        draft_model: Location | None = None,
-        prompt_lookup: bool | None = None,
-        trust_remote_code: bool = False,
-        backend_model: str | None = None,
-        backend_timeout: float | None = None,
-    ) -> None:
-        pipeline = load_pipeline(
-            model,
-            backend,
-            dtype,
-            revision=revision,
-            tokenizer=tokenizer,
-            chat_template=chat_template,
-            eos_token=eos_token,
-            allow_control_text=allow_control_text,
-            max_model_len=max_model_len,
-            threads=threads,
-            cache_size=cache_size,
-            max_num_seqs=max_num_seqs,
-            draft_model=draft_model,
-            prompt_lookup=prompt_lookup,
-            trust_remote_code=trust_remote_code,
-            backend_model=backend_model,
-            backend_timeout=backend_timeout,
-        )
-        self._attach(pipeline)
+    @with_arguments_of(ModelOptions)
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._attach(load_pipeline(*arguments, **keywords))
 
     def _attach(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline

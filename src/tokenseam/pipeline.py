@@ -1,7 +1,6 @@
 """A codec joined to an engine: loads both, and checks each request before it reaches the engine."""
 
 import logging
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,13 +16,14 @@ from tokenseam.checkpoint.settings import text_settings
 from tokenseam.checkpoint.weights import has_weights
 from tokenseam.defaults import read_defaults, resolve, resolve_sampling
 from tokenseam.engine.beams import BeamOptions, BeamSearch
-from tokenseam.engine.engine import MAX_TRACKS, Engine, Speculator
+from tokenseam.engine.engine import Engine, Speculator
 from tokenseam.engine.generation import Completion, Generation, Prompted
 from tokenseam.engine.remote.generation import RemoteGeneration, refuse_inexact
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.engine.state_policy import message_ends
 from tokenseam.errors import TokenseamError
 from tokenseam.job import Job
+from tokenseam.model_options import LOCAL_ONLY, REMOTE_ONLY, ModelOptions, is_url
 from tokenseam.params import SamplingParams, check_number
 from tokenseam.runtimes.backends import BACKENDS
 from tokenseam.runtimes.loading import load_runtime
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from tokenseam.engine.remote.connecting import Expected
     from tokenseam.engine.remote.engine import RemoteEngine
 
-Location = str | os.PathLike[str]
 AnyEngine: TypeAlias = "Engine | RemoteEngine"
 CONTINUATION = Reply()
 # Encoding takes hundreds of bytes a character, so text that is far too long is refused before it is encoded.
@@ -136,85 +135,78 @@ class Pipeline:
         return room if params.max_tokens is None else params.max_tokens
 
 
-def load_pipeline(
-    model: Location,
-    backend: str = "auto",
-    dtype: str = "auto",
-    *,
-    revision: str | None = None,
-    tokenizer: Location | None = None,
-    chat_template: Location | None = None,
-    eos_token: Any = None,
-    allow_control_text: bool = False,
-    max_model_len: int | None = None,
-    threads: int | None = None,
-    cache_size: float | None = None,
-    max_num_seqs: int = MAX_TRACKS,
-    draft_model: Location | None = None,
-    prompt_lookup: bool | None = None,
-    trust_remote_code: bool = False,
-    backend_model: str | None = None,
-    backend_timeout: float | None = None,
-) -> Pipeline:
-    check_number("max_num_seqs", max_num_seqs, Integral, 1)
-    if draft_model is not None and prompt_lookup:
-        raise TokenseamError("draft_model cannot work with prompt_lookup: drop one of them")
-    is_remote = is_url(backend)
-    if is_remote:
-        _refuse(
-            "a remote backend, where it is the server's to set",
-            dtype=None if dtype == "auto" else dtype,
-            threads=threads,
-            cache_size=cache_size,
-            draft_model=draft_model,
-            prompt_lookup=prompt_lookup or None,
-        )
-    else:
-        _refuse("a backend that is not a URL", backend_model=backend_model, backend_timeout=backend_timeout)
-    checkpoint = open_model(model, revision)
-    codec = Codec.load(
-        checkpoint, chat_template, tokenizer=tokenizer, eos_token=eos_token, allow_control_text=allow_control_text
-    )
-    if MODEL_XML in checkpoint.files and not has_weights(checkpoint) and tokenizer is None:
+def load_pipeline(*arguments: Any, **keywords: Any) -> Pipeline:
+    """Load a model's codec and engine. The arguments are those of `ModelOptions`."""
+    options = ModelOptions(*arguments, **keywords)
+    _check_options(options)
+    checkpoint = open_model(options.model, options.revision)
+    codec = load_codec(checkpoint, options)
+    if MODEL_XML in checkpoint.files and not has_weights(checkpoint) and options.tokenizer is None:
         log.info("An export's tokenizer may split text otherwise than its source's, which --tokenizer can name.")
-    defaults = read_defaults(checkpoint)
-    if is_remote:
-        from tokenseam.engine.remote.connecting import connect
+    load = _remote_pipeline if is_url(options.backend) else _local_pipeline
+    return load(checkpoint, codec, read_defaults(checkpoint), options)
 
-        remote, window = connect(
-            backend,
-            _expected(checkpoint, codec),
-            served_name=backend_model,
-            timeout=backend_timeout,
-            max_model_len=max_model_len,
-            max_calls=max_num_seqs,
-        )
-        urls = ",".join(server.url for server in remote.servers)
-        return Pipeline(checkpoint.name, codec, remote, window, urls, "unknown", defaults)
-    draft_checkpoint = None if draft_model is None else open_model(draft_model)
+
+def load_codec(checkpoint: Checkpoint, options: ModelOptions) -> Codec:
+    return Codec.load(
+        checkpoint,
+        options.chat_template,
+        tokenizer=options.tokenizer,
+        eos_token=options.eos_token,
+        allow_control_text=options.allow_control_text,
+    )
+
+
+def _check_options(options: ModelOptions) -> None:
+    check_number("max_num_seqs", options.max_num_seqs, Integral, 1)
+    if options.draft_model is not None and options.prompt_lookup:
+        raise TokenseamError("draft_model cannot work with prompt_lookup: drop one of them")
+    if is_url(options.backend):
+        others, backend = LOCAL_ONLY, "a remote backend, where it is the server's to set"
+    else:
+        others, backend = REMOTE_ONLY, "a backend that is not a URL"
+    for name, default in others.items():
+        # A server does not speculate for us, so turning prompt_lookup off asks nothing of it.
+        if getattr(options, name) != default and (name != "prompt_lookup" or options.prompt_lookup):
+            raise TokenseamError(f"{name} cannot work with {backend}: leave it out")
+
+
+def _remote_pipeline(checkpoint: Checkpoint, codec: Codec, defaults: dict[str, Any], options: ModelOptions) -> Pipeline:
+    from tokenseam.engine.remote.connecting import connect
+
+    remote, window = connect(
+        options.backend,
+        _expected(checkpoint, codec),
+        served_name=options.backend_model,
+        timeout=options.backend_timeout,
+        max_model_len=options.max_model_len,
+        max_calls=options.max_num_seqs,
+    )
+    urls = ",".join(server.url for server in remote.servers)
+    return Pipeline(checkpoint.name, codec, remote, window, urls, "unknown", defaults)
+
+
+def _local_pipeline(checkpoint: Checkpoint, codec: Codec, defaults: dict[str, Any], options: ModelOptions) -> Pipeline:
+    draft_checkpoint = None if options.draft_model is None else open_model(options.draft_model)
     if draft_checkpoint:
         _check_same_tokens(codec.table, Codec.load(draft_checkpoint).table, draft_checkpoint.name)
-
-    load = partial(load_runtime, threads=threads, cache_size=cache_size, trust_remote_code=trust_remote_code)
-    target = load(checkpoint, backend, dtype, max_model_len=max_model_len)
-    # Elsewhere a step that checks guesses rounds otherwise, and so may change an output.
-    unasked = prompt_lookup is None and draft_model is None and BACKENDS[target.backend].batch_invariant
-    speculator: Speculator | None = PromptLookup(target.dtype) if prompt_lookup or unasked else None
+    load = partial(
+        load_runtime,
+        backend=options.backend,
+        dtype=options.dtype,
+        threads=options.threads,
+        cache_size=options.cache_size,
+        trust_remote_code=options.trust_remote_code,
+    )
+    target = load(checkpoint, max_model_len=options.max_model_len)
+    # Prompt lookup is on by default only where checking several tokens in one step cannot change an output.
+    unasked = options.prompt_lookup is None and not draft_checkpoint and BACKENDS[target.backend].batch_invariant
+    speculator: Speculator | None = PromptLookup(target.dtype) if options.prompt_lookup or unasked else None
     if draft_checkpoint:
-        draft = load(draft_checkpoint, backend, dtype)
+        draft = load(draft_checkpoint)
         speculator = DraftModel(draft.runtime, draft.window, target.runtime, target.dtype)
-    engine = Engine(target.runtime, speculator, max_tracks=max_num_seqs)
+    engine = Engine(target.runtime, speculator, max_tracks=options.max_num_seqs)
     return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults, unasked)
-
-
-def is_url(backend: str) -> bool:
-    return "://" in str(backend)
-
-
-def _refuse(backend: str, **options: object) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise TokenseamError(f"{name} cannot work with {backend}: leave it out")
 
 
 def _expected(checkpoint: Checkpoint, codec: Codec) -> "Expected":

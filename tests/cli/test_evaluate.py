@@ -21,10 +21,10 @@ PathFinder.find_spec = lambda name, *rest: None if name in {} else find(name, *r
 """
 KILLED_AFTER_FIVE_ANSWERS = """
 import itertools, os, signal
-from tokenseam.evaluation.execution.answer_store import Journal
+from tokenseam.evaluation.execution.answer_store import AnswerStore
 
-keep, kept = Journal.keep, itertools.count(1)
-Journal.keep = lambda *arguments: keep(*arguments) or next(kept) < 5 or os.kill(os.getpid(), signal.SIGKILL)
+keep, kept = AnswerStore.keep, itertools.count(1)
+AnswerStore.keep = lambda *arguments: keep(*arguments) or next(kept) < 5 or os.kill(os.getpid(), signal.SIGKILL)
 """
 GENERATING = {
     "output_type": "generate_until",

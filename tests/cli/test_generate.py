@@ -7,7 +7,6 @@ from byte_model import ASSISTANT, BOS, END, SIZE, SYSTEM, USER
 from fakes import fake_llm
 
 from tokenseam import LLM, Codec, SamplingParams, StructuredOutputsParams, TokenseamError
-from tokenseam.cli.options import ModelOptions
 from tokenseam.cli.sampling import SamplingOptions
 
 
@@ -24,7 +23,7 @@ def saying(command, byte_model, monkeypatch):
             logits[script[min(len(ids), len(script) - 1)]] = 60
             return logits
 
-        monkeypatch.setattr(ModelOptions, "load", lambda _: fake_llm(Codec.load(byte_model), logits_of))
+        monkeypatch.setattr("tokenseam.llm.LLM", lambda **_: fake_llm(Codec.load(byte_model), logits_of))
         return command("generate", byte_model, ">", *options)
 
     return run
@@ -163,10 +162,10 @@ def test_input_that_cannot_be_read_gets_one_line(command, byte_model, tmp_path):
 
 
 def test_a_failed_run_is_status_1_and_one_line(command, byte_model, monkeypatch):
-    def fail(_):
+    def fail(**_):
         raise MemoryError("no room\x1b[2J\nsecond line")
 
-    monkeypatch.setattr(ModelOptions, "load", fail)
+    monkeypatch.setattr("tokenseam.llm.LLM", fail)
     status, _, err = command("generate", byte_model, "a")
     assert (status, err.count("\n")) == (1, 1)
     assert "MemoryError: no room\\x1b[2J" in err

@@ -87,5 +87,5 @@ def test_a_baseline_never_runs_on_the_server_that_holds_the_other_model():
     baseline, served = expand_specs(
         {"model": "new", "revision": "v2"}, ["http://127.0.0.1:1"], [], [], {"model": "old"}
     )
-    assert [baseline.options[name] for name in ("model", "backend", "revision")] == ["old", "auto", None]
+    assert [getattr(baseline.options, name) for name in ("model", "backend", "revision")] == ["old", "auto", None]
     assert served.is_remote

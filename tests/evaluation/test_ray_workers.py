@@ -12,6 +12,7 @@ from tokenseam.evaluation.execution.work import Work, compact, local_model
 from tokenseam.evaluation.run import grade
 from tokenseam.evaluation.settings import EvalSettings
 from tokenseam.evaluation.suites.question_suite import QuestionSuite
+from tokenseam.model_options import ModelOptions
 
 
 def test_shares_end_between_subtrees():
@@ -26,7 +27,7 @@ def test_shares_end_between_subtrees():
 
 def plan(machines, count, **options):
     nodes = [{"Alive": True, "Resources": each} for each in machines]
-    return _plan(SimpleNamespace(nodes=lambda: nodes), count, options)
+    return _plan(SimpleNamespace(nodes=lambda: nodes), count, ModelOptions("model", **options))
 
 
 def test_each_worker_gets_a_gpu_or_its_part_of_the_cores():
@@ -44,7 +45,7 @@ def test_an_address_where_nothing_listens_is_refused(byte_folder):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         for address in (f"127.0.0.1:{deaf.getsockname()[1]}", "127.0.0.1"):
-            options = {"model": str(byte_folder)}
+            options = ModelOptions(byte_folder)
             with pytest.raises(TokenseamError, match="cannot reach Ray"), ray_model(options, 1, address):
                 pass
 
@@ -58,7 +59,7 @@ def test_two_workers_give_the_local_results_though_one_is_killed(byte_folder, ex
         return grade([QuestionSuite(example, settings)], runner, settings, True), runner.generate(prompts)
 
     earlier = psutil.Process().children(recursive=True)
-    with ray_model({"model": str(byte_folder), "dtype": "float32", "threads": 1}, 2, None) as model:
+    with ray_model(ModelOptions(byte_folder, dtype="float32", threads=1), 2, None) as model:
         started = {
             each: " ".join(each.cmdline())
             for each in psutil.Process().children(recursive=True)

@@ -5,19 +5,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 
 from tokenseam.cli.chat_history import ChatHistory
-from tokenseam.cli.options import GeneratorOptions, Json, System, expand_groups
+from tokenseam.cli.options import Json, System, expand_groups
 from tokenseam.cli.sampling import SamplingOptions
 from tokenseam.cli.show import show
 from tokenseam.cli.terminal import input_lines, notify
 from tokenseam.errors import TokenseamError
+from tokenseam.model_options import ModelOptions
 from tokenseam.results import Result
 
 
 @expand_groups
-def chat(loading: GeneratorOptions, sampling: SamplingOptions, system: System = None, as_json: Json = False) -> None:
+def chat(loading: ModelOptions, sampling: SamplingOptions, system: System = None, as_json: Json = False) -> None:
     """Talk with a model. Ctrl-C stops a reply and Ctrl-D ends the chat."""
     params = sampling.params()
-    llm = loading.load()
+
+    from tokenseam.llm import LLM
+
+    llm = LLM(**vars(loading))
     history = ChatHistory(llm.codec, llm.max_model_len, params, system)
     history.messages_for("Hi")  # Refuse a model that cannot chat before anyone types.
     interactive = sys.stdin.isatty()

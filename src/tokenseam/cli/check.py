@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from tokenseam.cli.options import ChatTemplate, EosToken, Json, Model, Revision, Tokenizer
+from tokenseam.cli.options import ChatTemplateFile, EosToken, Json, Model, Revision, Tokenizer
 from tokenseam.cli.terminal import write, write_coloured
 from tokenseam.errors import TokenseamError
 
@@ -28,7 +28,7 @@ def check(
     skip: Annotated[list[str] | None, Option(metavar="CODE", help="Leave out this code's probes. Repeatable.")] = None,
     revision: Revision = None,
     tokenizer: Tokenizer = None,
-    chat_template: ChatTemplate = None,
+    chat_template: ChatTemplateFile = None,
     eos_token: EosToken = None,
     as_json: Json = False,
 ) -> None:

@@ -48,7 +48,7 @@ def evaluate(
         "dtype": comparing.against_dtype,
     }
     specs = expand_specs(
-        loading.keywords(), loading.backend or [], loading.dtype or [], comparing.pair_encoding or [], against
+        vars(loading), loading.backend or [], loading.dtype or [], comparing.pair_encoding or [], against
     )
     _check_gate(comparing.fail_on_drop, len(specs))
     folder = running.output and running.output.expanduser()

@@ -3,14 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from tokenseam.cli.options import BACKENDS, DTYPES, ModelOptions, model_option
 from tokenseam.errors import TokenseamError
+from tokenseam.model_options import BACKEND_HELP, DTYPE_HELP, Help, ModelOptions
 
 _task = functools.partial(Option, rich_help_panel="Tasks and questions")
 _comparison = functools.partial(Option, rich_help_panel="Comparison")
@@ -50,14 +50,18 @@ def with_lm_eval_flags(command: Callable[..., None]) -> Callable[..., None]:
     return merged
 
 
-def _compared(text: str) -> Any:
-    return model_option(metavar="NAME", help=f"{text} Repeat it to compare.", show_default="auto")
+def _compared(text: str) -> Help:
+    return Help(f"{text} Repeat it to compare.", "NAME", show_default="auto")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ComparedModels(ModelOptions):
-    backend: Annotated[list[str] | None, _compared(BACKENDS)] = None  # type: ignore[assignment]
-    dtype: Annotated[list[str] | None, _compared(DTYPES)] = None  # type: ignore[assignment]
+    """`eval` takes several backends and dtypes, and has no flags for speculation."""
+
+    backend: Annotated[list[str] | None, _compared(BACKEND_HELP)] = None  # type: ignore[assignment]
+    dtype: Annotated[list[str] | None, _compared(DTYPE_HELP)] = None  # type: ignore[assignment]
+    draft_model: None = field(default=None, init=False)
+    prompt_lookup: None = field(default=None, init=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,108 +3,42 @@
 A command takes a whole group as one parameter:
 
     @expand_groups
-    def serve(loading: GeneratorOptions, port: int = 8000) -> None:
-        pipeline = load_pipeline(**loading.keywords())
+    def serve(loading: ModelOptions, port: int = 8000) -> None:
+        pipeline = load_pipeline(**vars(loading))
 """
 
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import fields, is_dataclass
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from tokenseam.runtimes import backends
+from tokenseam.model_options import EosTokens, Help, Location, ModelOptions
 
-if TYPE_CHECKING:
-    from tokenseam.llm import LLM
+# Typer takes one type for each option, where Python callers have a choice.
+_FLAG_TYPES: dict[Any, Any] = {Location: str, Location | None: str | None, EosTokens: list[str] | None}
 
-model_option = functools.partial(Option, rich_help_panel="Model")
 
-BACKENDS = f"What runs the model: auto, {', '.join(backends.BACKENDS)}, or servers' URLs separated by commas."
-DTYPES = "The precision: auto, float32, bfloat16, float16 or int8. auto never quantizes."
+def _model_flag(name: str, annotation: Any = None) -> Any:
+    """Typer's description of a field of `ModelOptions`."""
+    kind, shown = get_args(annotation or ModelOptions.__annotations__[name])
+    if name == "model":
+        return Argument(**shown._asdict())
+    # A switch that is named gets no --no- twin.
+    names = [f"--{name.replace('_', '-')}"] if kind is bool else []
+    return Option(*names, rich_help_panel="Model", **shown._asdict())
 
-Model = Annotated[
-    str,
-    Argument(
-        metavar="MODEL",
-        help=(
-            "A Hub id such as owner/name, or owner/name:Q4_K_M for one of its GGUF files. "
-            "Or a model's folder, a GGUF file, an OpenVINO IR folder or a LoRA adapter."
-        ),
-        show_default=False,
-    ),
-]
-Revision = Annotated[str | None, model_option(help="A branch, tag or commit on the Hub.")]
-Tokenizer = Annotated[str | None, model_option(metavar="MODEL", help="Take the vocabulary from this Hub id or folder.")]
-ChatTemplate = Annotated[
-    str | None, model_option(metavar="FILE", help="A Jinja chat template, in place of the model's.")
-]
-EosToken = Annotated[
-    list[str] | None, model_option(metavar="TOKEN", help="An end-of-sequence token that the configs lack. Repeatable.")
-]
-AllowControlText = Annotated[
-    bool, model_option("--allow-control-text", help="Let messages spell control tokens. Only for text that you trust.")
-]
+
+Model = Annotated[str, _model_flag("model")]
+Revision = Annotated[str | None, _model_flag("revision")]
+Tokenizer = Annotated[str | None, _model_flag("tokenizer")]
+ChatTemplateFile = Annotated[str | None, _model_flag("chat_template")]
+EosToken = Annotated[list[str] | None, _model_flag("eos_token")]
+AllowControlText = Annotated[bool, _model_flag("allow_control_text")]
 System = Annotated[str | None, Option(metavar="TEXT", help="The system message.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """What every command that runs a model takes. The names are `LLM`'s."""
-
-    model: Model
-    backend: Annotated[str, model_option(help=BACKENDS)] = "auto"
-    backend_model: Annotated[
-        str | None, model_option(metavar="NAME", help="Which of a remote backend's models to use, if it has several.")
-    ] = None
-    backend_timeout: Annotated[
-        float | None,
-        model_option(metavar="SECONDS", help="How long a remote backend may be silent.", show_default="300"),
-    ] = None
-    dtype: Annotated[str, model_option(help=DTYPES)] = "auto"
-    revision: Revision = None
-    tokenizer: Tokenizer = None
-    chat_template: ChatTemplate = None
-    eos_token: EosToken = None
-    allow_control_text: AllowControlText = False
-    trust_remote_code: Annotated[
-        bool,
-        model_option("--trust-remote-code", help="Let the torch backend run the Python code among a model's files."),
-    ] = False
-    max_model_len: Annotated[int | None, model_option(help="The window in tokens.", show_default="the model's")] = None
-    threads: Annotated[
-        int | None, model_option(help="Threads to compute on.", show_default="the cores that the process may use")
-    ] = None
-    cache_size: Annotated[float | None, model_option(metavar="GIB", help="The most memory for cached tokens.")] = None
-    max_num_seqs: Annotated[int, model_option(help="The most sequences in one step, or at each remote backend.")] = 256
-
-    def keywords(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def load(self) -> "LLM":
-        from tokenseam.llm import LLM
-
-        return LLM(**self.keywords())
-
-
-@dataclass(frozen=True, kw_only=True)
-class GeneratorOptions(ModelOptions):
-    """The same, for the commands that generate."""
-
-    draft_model: Annotated[
-        str | None, model_option(metavar="MODEL", help="Speculate with this smaller model. The output is unchanged.")
-    ] = None
-    prompt_lookup: Annotated[
-        bool | None,
-        model_option(
-            "--prompt-lookup/--no-prompt-lookup",
-            help="Speculate by copying from the prompt. The output is unchanged.",
-            show_default=f"on with {', '.join(name for name, row in backends.BACKENDS.items() if row.batch_invariant)}",
-        ),
-    ] = None
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -114,9 +48,9 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     for parameter in inspect.signature(command).parameters.values():
         if is_dataclass(parameter.annotation):
             groups[parameter.name] = parameter.annotation
-            flat += inspect.signature(groups[parameter.name]).parameters.values()
+            flat += _parameters(parameter.annotation)
         else:
-            flat.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+            flat.append(parameter)
 
     @functools.wraps(command)
     def expanded(**values: Any) -> None:
@@ -124,5 +58,20 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
             values[name] = group(**{field: values.pop(field) for field in inspect.signature(group).parameters})
         command(**values)
 
-    expanded.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in flat]
+    expanded.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {}  # Typer prefers these to the signature, and a field may be named like a group.
     return expanded
+
+
+def _parameters(group: Any) -> list[inspect.Parameter]:
+    """A dataclass's fields in the order written, with each `Help` turned into typer's description."""
+    parameters = inspect.signature(group).parameters
+    found = []
+    for parameter in (parameters[each.name] for each in fields(group) if each.init):
+        kind, shown = get_args(parameter.annotation)
+        if isinstance(shown, Help):
+            flag = _model_flag(parameter.name, parameter.annotation)
+            parameter = parameter.replace(annotation=Annotated[_FLAG_TYPES.get(kind, kind), flag])
+        found.append(parameter)
+    return found

@@ -6,19 +6,22 @@ from typing import Annotated
 
 from typer import Option
 
-from tokenseam.cli.options import GeneratorOptions, Model, expand_groups
+from tokenseam.cli.options import Model, expand_groups
 from tokenseam.cli.terminal import notify
 from tokenseam.errors import TokenseamError
+from tokenseam.model_options import ModelOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Loading(GeneratorOptions):
+class _ServedModel(ModelOptions):
+    """MODEL is optional, since --model can name it as in vLLM."""
+
     model: Model = ""
 
 
 @expand_groups
 def serve(
-    loading: _Loading,
+    loading: _ServedModel,
     named_model: Annotated[str, Option("--model", metavar="MODEL", help="The same as MODEL.", show_default=False)] = "",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
@@ -48,7 +51,7 @@ def serve(
     model = loading.model or named_model
     settings = ServerSettings(model_names=served_model_name or [model], api_keys=api_key or (), allowed_origins=origins)
     with bind(host, port) as listener:
-        server = create_server(load_pipeline(**replace(loading, model=model).keywords()), settings)
+        server = create_server(load_pipeline(**vars(replace(loading, model=model))), settings)
         drain_on_signals(server)
         listener.listen()
         access = "with an API key" if api_key else "with no API key"

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from tokenseam.checkpoint.files import read_json
 from tokenseam.cli.chat_history import as_messages
-from tokenseam.cli.options import AllowControlText, ChatTemplate, EosToken, Json, Model, Revision, System, Tokenizer
+from tokenseam.cli.options import AllowControlText, ChatTemplateFile, EosToken, Json, Model, Revision, System, Tokenizer
 from tokenseam.cli.terminal import input_lines, write, write_coloured
 from tokenseam.errors import TokenseamError
 
@@ -38,7 +38,7 @@ def tokens(
     ] = None,
     revision: Revision = None,
     tokenizer: Tokenizer = None,
-    chat_template: ChatTemplate = None,
+    chat_template: ChatTemplateFile = None,
     eos_token: EosToken = None,
     allow_control_text: AllowControlText = False,
     as_json: Json = False,

@@ -92,11 +92,11 @@ def grade(suites: Sequence[Suite], runner: RequestRunner, settings: EvalSettings
 
 def _as_before_native(specs: Sequence[RunSpec]) -> list[RunSpec]:
     """A stored answer is found only by the backend that gave it."""
-    automatic = [each for each in specs if each.options.get("backend", "auto") == "auto"]
+    automatic = [each for each in specs if each.options.backend == "auto"]
     if automatic:
         log.info("the output folder is older than the native backend, so auto leaves that out to reuse its answers.")
     return [
-        replace(each, options={**each.options, "backend": AUTO_BEFORE_NATIVE}) if each in automatic else each
+        replace(each, options=replace(each.options, backend=AUTO_BEFORE_NATIVE)) if each in automatic else each
         for each in specs
     ]
 
@@ -108,12 +108,12 @@ def _run(
     if database and spec.is_remote:
         log.warning("a server cannot show which weights it holds, so its answers are not kept for a later run.")
         database = None
-    stamp = weights_stamp(options["model"], options.get("revision")) if database else None
+    stamp = weights_stamp(str(options.model), options.revision) if database else None
     with _load_model(spec, plan) as model:
         table = model.codec.table
         identity = model.facts() | {
             "weights": stamp,
-            "remote_code": options.get("trust_remote_code"),
+            "remote_code": options.trust_remote_code,
             "decoding": [sorted(table.special_ids), sorted(table.control_ids), table.dummy_space],
         }
         runner = RequestRunner(
@@ -133,7 +133,7 @@ def _load_model(spec: RunSpec, plan: Plan) -> Iterator[EvaluatedModel]:
             if plan.has_workers:
                 model = held.enter_context(ray_model(spec.options, plan.workers, plan.ray_address))
             else:
-                model = local_model(LLM(**spec.options))
+                model = local_model(LLM(**vars(spec.options)))
         yield model
 
 

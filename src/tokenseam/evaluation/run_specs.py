@@ -9,24 +9,20 @@ from typing import Any
 
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.execution.request_runner import check_pair_encoding
-from tokenseam.pipeline import is_url
+from tokenseam.model_options import LOCAL_ONLY, REMOTE_ONLY, ModelOptions, is_url
 from tokenseam.runtimes.backends import WEIGHTS, backends_for, backends_named
-
-_LOCAL_ONLY = {"dtype": "auto", "threads": None, "cache_size": None}
-_REMOTE_ONLY = {"backend_model": None, "backend_timeout": None}
 
 
 @dataclass(frozen=True)
 class RunSpec:
-    options: Mapping[str, Any]
-    """`LLM`'s keywords."""
+    options: ModelOptions
     pair_encoding: str = "joint"
     is_against: bool = False
     """Whether --against names it."""
 
     @property
     def is_remote(self) -> bool:
-        return is_url(self.options.get("backend", "auto"))
+        return is_url(self.options.backend)
 
     @contextmanager
     def with_against_flags(self) -> Iterator[None]:
@@ -69,5 +65,8 @@ def expand_specs(
     if len(kinds) > 1:
         # Each option goes to the backends that can take it. Where none can, loading says so.
         for each, _ in chosen:
-            each |= _LOCAL_ONLY if is_url(each["backend"]) else _REMOTE_ONLY
-    return [RunSpec(*each, is_against=bool(given) and not at) for at, each in enumerate(chosen)]
+            each |= LOCAL_ONLY if is_url(each["backend"]) else REMOTE_ONLY
+    return [
+        RunSpec(ModelOptions(**each), encoding, is_against=bool(given) and not at)
+        for at, (each, encoding) in enumerate(chosen)
+    ]

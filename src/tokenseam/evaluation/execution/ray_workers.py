@@ -5,8 +5,9 @@ import math
 import os
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from urllib.parse import urlsplit
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.engine.prefix_tree import shared_length
 from tokenseam.errors import TokenseamError, first_line, import_extra
-from tokenseam.evaluation.execution.work import Answer, EvaluatedModel, Work, codec_facts, load_codec, local_model
+from tokenseam.evaluation.execution.work import Answer, EvaluatedModel, Work, codec_facts, local_model
 from tokenseam.llm import LLM
+from tokenseam.model_options import ModelOptions
 from tokenseam.params import check_number
+from tokenseam.pipeline import load_codec
 from tokenseam.runtimes.backends import BACKENDS, backends_named
 
 MAX_SHARE = 256
@@ -46,19 +49,19 @@ def split_by_prefix(work: Sequence[Work], most: int) -> Iterator[range]:
 
 
 @contextmanager
-def ray_model(options: Mapping[str, Any], count: int | None, address: str | None) -> Iterator[EvaluatedModel]:
-    """`options` are `LLM`'s. With no address, Ray is started here, and stopped afterwards."""
+def ray_model(options: ModelOptions, count: int | None, address: str | None) -> Iterator[EvaluatedModel]:
+    """With no address, Ray is started here, and stopped afterwards."""
     if count is not None:
         check_number("workers", count, Integral, 1, 4096)
-    checkpoint = open_model(options["model"], options.get("revision"))
+    checkpoint = open_model(options.model, options.revision)
     codec = load_codec(checkpoint, options)
     # A worker has a working folder of its own, and must not find a newer commit.
-    paths = {name: Path(options[name]).expanduser() for name in _MAY_BE_PATHS if options.get(name)}
-    options = {**options, **{name: str(path.absolute()) for name, path in paths.items() if path.exists()}}
-    options["revision"] = checkpoint.commit
-    with _connected(address, (count or 1) * (options.get("threads") or 1)) as ray:
+    paths = {name: Path(given).expanduser() for name in _MAY_BE_PATHS if (given := getattr(options, name))}
+    absolute: dict[str, Any] = {name: str(path.absolute()) for name, path in paths.items() if path.exists()}
+    options = replace(options, revision=checkpoint.commit, **absolute)
+    with _connected(address, (count or 1) * (options.threads or 1)) as ray:
         count, resources = _plan(ray, count, options)
-        options["threads"] = resources["num_cpus"]
+        options = replace(options, threads=resources["num_cpus"])
         remote = ray.remote(max_concurrency=SHARES_AT_ONCE, **resources)(_Worker)
         pool = _Pool(ray, remote, options, codec_facts(codec), count)
         backend, versions, dtype, window = (
@@ -68,8 +71,8 @@ def ray_model(options: Mapping[str, Any], count: int | None, address: str | None
 
 
 class _Worker:
-    def load(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        llm = LLM(**options)
+    def load(self, options: ModelOptions) -> dict[str, Any]:
+        llm = LLM(**vars(options))
         self._model = local_model(llm)
         # Each machine reads its own copy of a folder, and only this much can be compared at no cost.
         return self._model.facts() | {"config.json": llm.codec.files.model.config("config.json")}
@@ -81,7 +84,7 @@ class _Worker:
 class _Pool:
     """Hands a share to whichever worker is free. A lost worker is replaced, and its shares go to the next free one."""
 
-    def __init__(self, ray: Any, remote: Any, options: Mapping[str, Any], facts: dict[str, Any], count: int) -> None:
+    def __init__(self, ray: Any, remote: Any, options: ModelOptions, facts: dict[str, Any], count: int) -> None:
         self.facts = facts
         self._ray, self._remote, self._options, self._count = ray, remote, options, count
         self._loading: dict[Any, Any] = {}
@@ -195,10 +198,10 @@ def _check_reachable(address: str) -> None:
     socket.create_connection((parts.hostname, parts.port), timeout=CONNECT_SECONDS).close()
 
 
-def _plan(ray: Any, count: int | None, options: Mapping[str, Any]) -> tuple[int, dict[str, int]]:
+def _plan(ray: Any, count: int | None, options: ModelOptions) -> tuple[int, dict[str, int]]:
     """How many workers, and what each holds: a GPU if the backend can use one, and an equal part of the cores."""
     machines = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    uses_gpu = any(BACKENDS[name].uses_gpu for name in backends_named(options.get("backend", "auto")))
+    uses_gpu = any(BACKENDS[name].uses_gpu for name in backends_named(options.backend))
     on_gpus = uses_gpu and any(each.get("GPU") for each in machines)
     gpus = int(sum(each.get("GPU", 0) for each in machines))
     count = count or (gpus if on_gpus else len(machines)) or 1
@@ -207,7 +210,7 @@ def _plan(ray: Any, count: int | None, options: Mapping[str, Any]) -> tuple[int,
         return sum(int(min(each["CPU"] // cores, each.get("GPU", 0) if on_gpus else count)) for each in machines)
 
     most = int(max((each["CPU"] for each in machines), default=1))
-    tried = [options["threads"]] if options.get("threads") else range(most, 0, -1)
+    tried = [options.threads] if options.threads else range(most, 0, -1)
     if not (cores := next((cores for cores in tried if room(cores) >= count), None)):
         each = "a GPU" if on_gpus else f"{tried[-1]} of its cores"
         raise TokenseamError(

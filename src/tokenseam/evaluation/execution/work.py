@@ -9,7 +9,6 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple, TypeAlias
 
-from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.llm import LLM
 from tokenseam.params import SamplingParams
 from tokenseam.runtimes.backends import BACKENDS
@@ -51,12 +50,6 @@ class EvaluatedModel:
         """Beside the weights, all that decides the answer to a piece of work."""
         computing = {"backend": self.backend, "dtype": self.dtype, "max_model_len": self.window}
         return computing | {"backend_versions": self.backend_versions} | codec_facts(self.codec)
-
-
-def load_codec(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Codec:
-    """The one that `LLM` would load with these keywords."""
-    names = ("chat_template", "tokenizer", "eos_token", "allow_control_text")
-    return Codec.load(checkpoint, **{name: options[name] for name in names if name in options})
 
 
 def codec_facts(codec: Codec) -> dict[str, Any]:
