@@ -13,6 +13,7 @@ from tokenseam.checkpoint.gguf_metadata import own_gguf_file, read_gguf_metadata
 from tokenseam.engine.sampling import Sampling, sparse_bias
 from tokenseam.errors import TokenseamError
 from tokenseam.params import SamplingParams
+from tokenseam.text.model_files import GENERATION_CONFIG, read_generation_config
 
 _NEUTRAL = {
     "temperature": 1.0,
@@ -66,9 +67,10 @@ def read_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _read_settings(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
-    if "generation_config.json" in checkpoint.files or not (file := own_gguf_file(checkpoint)):
-        config = checkpoint.config("generation_config.json")
-        return "generation_config.json", {name: value for name, value in config.items() if value is not None}
+    """Where the model's sampling settings are, and what they say. Those beside another --tokenizer do not count."""
+    if GENERATION_CONFIG in checkpoint.files or not (file := own_gguf_file(checkpoint)):
+        config = read_generation_config(checkpoint)
+        return GENERATION_CONFIG, {name: value for name, value in config.items() if value is not None}
     # Fractions are stored in 32 bits, which makes 0.699999988 of 0.7.
     config = {
         _GGUF_NAMES.get(name, name): float(f"{value:.6g}") if isinstance(value, float) else value

@@ -1,7 +1,7 @@
 """One prompt's generation as its caller sees it: results made of the watchers' text and the engine's numbers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tokenseam.engine.generation import Completion, Prompted
@@ -60,13 +60,18 @@ class Job:
         return TokenLogprob(token, logprob.value, self._table.bytes_of(token), top)
 
 
-def join_results(pieces: Sequence[Result]) -> Result:
-    """The whole of one job's results."""
-    by_index: defaultdict[int, list[Output]] = defaultdict(list)
+def join_results(pieces: Iterable[Result]) -> list[Result]:
+    """Join the pieces of a stream into one whole result for each prompt, in the prompts' order."""
+    firsts: dict[int, Result] = {}
+    outputs: defaultdict[int, defaultdict[int, list[Output]]] = defaultdict(lambda: defaultdict(list))
     for piece in pieces:
+        firsts.setdefault(piece.prompt_index, piece)
         for output in piece.outputs:
-            by_index[output.index].append(output)
-    return replace(pieces[0], outputs=[_join_outputs(by_index[index]) for index in sorted(by_index)])
+            outputs[piece.prompt_index][output.index].append(output)
+    return [
+        replace(firsts[prompt], outputs=[_join_outputs(parts[index]) for index in sorted(parts)])
+        for prompt, parts in sorted(outputs.items())
+    ]
 
 
 def _join_outputs(parts: list[Output]) -> Output:

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -15,11 +15,9 @@ from tokenseam.errors import TokenseamError
 from tokenseam.job import Job, join_results
 from tokenseam.model_options import ModelOptions, with_arguments_of
 from tokenseam.params import SamplingParams
-from tokenseam.pipeline import CONTINUATION, Pipeline, load_pipeline
+from tokenseam.pipeline import Pipeline, load_pipeline
 from tokenseam.results import Result, Score
 from tokenseam.text.codec import Codec
-from tokenseam.text.replies.plan import plan_reply
-from tokenseam.text.reply import Reply
 
 Text = str | Sequence[int]
 """Text, or its ids."""
@@ -94,11 +92,16 @@ class LLM:
 
     def generate(self, prompts: Text | Sequence[Text], params: Params = None) -> list[Result]:
         """A result for each prompt. Markers in a text count as their tokens, and nothing is added to ids."""
-        return self._whole(self._jobs(self._prompt_ids(prompts), params, CONTINUATION))
+        return _whole(self.generate_stream(prompts, params))
 
     def generate_stream(self, prompts: Text | Sequence[Text], params: Params = None) -> Stream:
         """Results that each hold what is new for one prompt. Closing the stream cancels the rest."""
-        return self._stream(self._jobs(self._prompt_ids(prompts), params, CONTINUATION))
+        is_one = not _is_list(prompts) or (len(prompts) and isinstance(prompts[0], Integral))
+        listed: Any = [prompts] if is_one else prompts
+        if not all(isinstance(prompt, str) or _is_list(prompt) for prompt in listed):
+            raise TokenseamError("a prompt must be text or a list of ids")
+        ids = [self._pipeline.encode(prompt) if isinstance(prompt, str) else prompt for prompt in listed]
+        return self._stream(list(map(self._pipeline.prepare, ids, _params_for_each(params, len(ids)), count())))
 
     def chat(
         self,
@@ -111,7 +114,8 @@ class LLM:
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
         """A result for each conversation."""
-        return self._whole(self._chat_jobs(messages, params, tools, documents, continue_final_message, template_kwargs))
+        options: dict[str, Any] = {"tools": tools, "documents": documents, "template_kwargs": template_kwargs}
+        return _whole(self.chat_stream(messages, params, continue_final_message=continue_final_message, **options))
 
     def chat_stream(
         self,
@@ -123,9 +127,13 @@ class LLM:
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
-        return self._stream(
-            self._chat_jobs(messages, params, tools, documents, continue_final_message, template_kwargs)
-        )
+        """Like `generate_stream`, for conversations."""
+        several = _is_list(messages) and len(messages) and _is_list(messages[0])
+        options: dict[str, Any] = {"tools": tools, "documents": documents, "template_kwargs": template_kwargs}
+        options["continue_final_message"] = continue_final_message
+        chats = [{"messages": each} | options for each in (messages if several else [messages])]
+        prepared = map(self._pipeline.prepare_chat, chats, _params_for_each(params, len(chats)), count())
+        return self._stream([job for job, _ in prepared])
 
     def score(self, pairs: Iterable[tuple[Text, Text]], on_progress: Progress = None) -> list[Score]:
         """The log-probability of each (context, continuation). `on_progress` hears how many have just finished."""
@@ -170,48 +178,6 @@ class LLM:
             raise TokenseamError("a context given as ids is empty: nothing is added to ids, so give at least one")
         fitted = self.codec.fit_choices(context_ids, choices_ids, self.max_model_len)
         return _Question(array("I", fitted), choices_ids, len(context_ids) - len(fitted))
-
-    def _prompt_ids(self, prompts: Any) -> list[Sequence[int]]:
-        single = not _is_list(prompts) or (len(prompts) and isinstance(prompts[0], Integral))
-        prompts = [prompts] if single else prompts
-        if not all(isinstance(prompt, str) or _is_list(prompt) for prompt in prompts):
-            raise TokenseamError("a prompt must be text or a list of ids")
-        return [self._pipeline.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
-
-    def _chat_jobs(
-        self, messages: Any, params: Params, tools: Any, documents: Any, continues: bool, kwargs: Any
-    ) -> list[Job]:
-        several = _is_list(messages) and len(messages) and _is_list(messages[0])
-        conversations = messages if several else [messages]
-        for each in conversations:
-            self._pipeline.check_text_size(len(str([each, tools, documents, kwargs])))
-        prompts = [
-            self.codec.encode_chat(
-                each,
-                tools,
-                not continues,
-                documents=documents,
-                continue_final_message=continues,
-                template_kwargs=kwargs,
-            )
-            for each in conversations
-        ]
-        replies = [plan_reply(self.codec, prompt, continues=continues).reply for prompt in prompts]
-        return self._jobs(prompts, params, replies)
-
-    def _jobs(self, prompts: Sequence[Sequence[int]], params: Params, reply: Reply | list[Reply]) -> list[Job]:
-        each: Any = params if _is_list(params) else [SamplingParams() if params is None else params] * len(prompts)
-        if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
-            raise TokenseamError(f"params must be one SamplingParams, or one for each of the {len(prompts)} prompts")
-        replies = reply if isinstance(reply, list) else [reply] * len(prompts)
-        return list(map(self._pipeline.prepare, prompts, each, replies, range(len(prompts))))
-
-    def _whole(self, jobs: list[Job]) -> list[Result]:
-        pieces: list[list[Result]] = [[] for _ in jobs]
-        with closing(self._stream(jobs)) as stream:
-            for piece in stream:
-                pieces[piece.prompt_index].append(piece)
-        return [join_results(each) for each in pieces]
 
     def _stream(self, jobs: list[Job]) -> Stream:
         by_request: dict[Request, Job] = {job.request: job for job in jobs}
@@ -258,6 +224,18 @@ class LLM:
     def _cancel_abandoned(self) -> None:
         while self._abandoned:
             self._pipeline.engine.cancel(self._abandoned.pop())
+
+
+def _whole(stream: Stream) -> list[Result]:
+    with closing(stream):
+        return join_results(stream)
+
+
+def _params_for_each(params: Params, prompts: int) -> Sequence[SamplingParams]:
+    each: Any = params if _is_list(params) else [SamplingParams() if params is None else params] * prompts
+    if len(each) != prompts or not all(isinstance(one, SamplingParams) for one in each):
+        raise TokenseamError(f"params must be one SamplingParams, or one for each of the {prompts} prompts")
+    return list(each)
 
 
 def _slices(questions: Iterable[tuple[int, _Question]]) -> Iterator[_Slice]:

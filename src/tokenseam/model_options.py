@@ -1,15 +1,13 @@
 """The options with which a model is loaded. `LLM`'s signature and the command line's flags are both made from them."""
 
 import inspect
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Concatenate, NamedTuple, ParamSpec, get_type_hints
 
+from tokenseam.params import EosTokens, Location
 from tokenseam.runtimes.backends import BACKENDS
 
-Location = str | os.PathLike[str]
-EosTokens = str | int | Sequence[str | int] | None
 _Arguments = ParamSpec("_Arguments")
 
 BACKEND_HELP = f"What runs the model: auto, {', '.join(BACKENDS)}, or servers' URLs separated by commas."

@@ -1,12 +1,16 @@
 """What a caller may ask of one generation. Every option is checked here, before any work starts."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
 from tokenseam.errors import TokenseamError
+
+Location = str | os.PathLike[str]
+EosTokens = str | int | Sequence[str | int] | None
 
 MAX_OUTPUTS = 128
 MAX_LOGPROBS = 100

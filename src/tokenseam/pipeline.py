@@ -1,8 +1,8 @@
 """A codec joined to an engine: loads both, and checks each request before it reaches the engine."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
 from numbers import Integral
@@ -28,7 +28,8 @@ from tokenseam.params import SamplingParams, check_number
 from tokenseam.runtimes.backends import BACKENDS
 from tokenseam.runtimes.loading import load_runtime
 from tokenseam.text.codec import Codec
-from tokenseam.text.reply import Reply
+from tokenseam.text.replies.plan import ReplyPlan, plan_reply
+from tokenseam.text.reply import CONTINUATION, Reply
 from tokenseam.text.table import TokenTable
 from tokenseam.text.watch.rules import compile_rules
 from tokenseam.text.watch.watcher import TextWatcher
@@ -39,7 +40,6 @@ if TYPE_CHECKING:
     from tokenseam.engine.remote.engine import RemoteEngine
 
 AnyEngine: TypeAlias = "Engine | RemoteEngine"
-CONTINUATION = Reply()
 # Encoding takes hundreds of bytes a character, so text that is far too long is refused before it is encoded.
 MAX_CHARACTERS_PER_TOKEN = 32
 ALWAYS_ENCODED_CHARACTERS = 500_000
@@ -64,10 +64,15 @@ class Pipeline:
         return (self.engine.runtime if isinstance(self.engine, Engine) else self.engine).vocab_size
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
-        self.check_text_size(len(prompt))
+        self._check_text_size(len(prompt))
         return self.codec.encode(prompt, add_special_tokens)
 
-    def check_text_size(self, characters: int) -> None:
+    def encode_chat(self, chat: Mapping[str, Any]) -> list[int]:
+        """`chat` holds the arguments of `Codec.encode_chat`."""
+        self._check_text_size(len(str(chat)))  # A template may write any of it, not only the messages' content.
+        return self.codec.encode_chat(**chat)
+
+    def _check_text_size(self, characters: int) -> None:
         most = max(ALWAYS_ENCODED_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * self.window)
         if characters > most:
             raise TokenseamError(
@@ -75,8 +80,24 @@ class Pipeline:
                 "tokens: shorten it"
             )
 
+    def prepare_chat(
+        self,
+        chat: Mapping[str, Any],
+        params: SamplingParams,
+        prompt_index: int = 0,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+    ) -> tuple[Job, ReplyPlan]:
+        """A chat's job, and the plan for parsing its reply. With no `tool_choice`, tool calls stay plain text."""
+        ids = self.encode_chat(chat)
+        tools = None if tool_choice is None else chat["tools"]
+        plan = plan_reply(self.codec, ids, tools, tool_choice, parallel_tool_calls, chat["continue_final_message"])
+        if plan.structured_outputs and not params.structured_outputs:
+            params = replace(params, structured_outputs=plan.structured_outputs)
+        return self.prepare(ids, params, prompt_index, plan.reply), plan
+
     def prepare(
-        self, prompt_ids: Sequence[int], params: SamplingParams, reply: Reply = CONTINUATION, prompt_index: int = 0
+        self, prompt_ids: Sequence[int], params: SamplingParams, prompt_index: int = 0, reply: Reply = CONTINUATION
     ) -> Job:
         """Safe on any thread. The job runs once its request is added to the engine."""
         max_tokens = self._max_tokens(len(prompt_ids), params)

@@ -12,7 +12,7 @@ from fakes import random_model
 from tokenseam import Codec, TokenseamError
 from tokenseam.evaluation.execution.answer_store import FILE, AnswerStore, first_date, open_database, weights_stamp
 from tokenseam.evaluation.execution.work import Work, compact
-from tokenseam.evaluation.run import Plan, evaluate
+from tokenseam.evaluation.run import evaluate
 from tokenseam.evaluation.run_specs import expand_specs
 from tokenseam.evaluation.settings import EvalSettings
 from tokenseam.evaluation.suites.question_suite import QuestionSuite
@@ -70,13 +70,13 @@ def test_an_adapters_stamp_changes_with_its_base(byte_folder, tmp_path):
 
 
 def test_a_server_is_compared_with_a_local_backend_and_its_answers_are_never_reused(byte_folder, example, tmp_path):
-    settings = EvalSettings(limit=1)
+    settings = EvalSettings(limit=1, output=tmp_path)
     server = StandIn(Codec.load(byte_folder), random_model(SIZE))
     try:
         options = {"model": str(byte_folder), "threads": 1, "backend_timeout": 100}
         specs = expand_specs(options, ["openvino", server.url], ["float32"], [], {})
         for reused in ([0, 0], [4, 0]):
-            done = evaluate([QuestionSuite(example, settings)], specs, settings, Plan(output=tmp_path))
+            done = evaluate([QuestionSuite(example, settings)], specs, settings)
             assert [run.results["requests"]["questions"]["reused"] for run in done.runs] == reused
     finally:
         server.stop()

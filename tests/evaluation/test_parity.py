@@ -16,8 +16,8 @@ from tokenseam.evaluation.execution.request_runner import RequestRunner
 from tokenseam.evaluation.execution.work import local_model
 from tokenseam.evaluation.run import grade
 from tokenseam.evaluation.settings import EvalSettings, Seeds
+from tokenseam.evaluation.suites.lm_eval_internals import OWN_TASKS
 from tokenseam.evaluation.suites.question_suite import QuestionSuite
-from tokenseam.evaluation.suites.task_index import OWN_TASKS
 from tokenseam.evaluation.suites.task_loading import _data_sets_from
 from tokenseam.evaluation.suites.task_suite import TaskSuite
 

@@ -5,7 +5,7 @@ import statistics
 import pytest
 from scipy import stats
 
-from tokenseam.evaluation.intervals import Paired, difference_interval, proportion_interval
+from tokenseam.evaluation.scores import Paired, difference_interval, proportion_interval
 
 
 def table(both, lost, gained, neither):

@@ -9,9 +9,8 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
 from tokenseam import TokenseamError
 from tokenseam.evaluation.settings import EvalSettings, Seeds, read_seeds
-from tokenseam.evaluation.suites.task_index import cached_index
+from tokenseam.evaluation.suites.lm_eval_internals import cached_index, read_keywords
 from tokenseam.evaluation.suites.task_loading import load_tasks
-from tokenseam.evaluation.suites.task_suite import read_keywords
 
 
 @pytest.mark.parametrize(
@@ -102,7 +101,7 @@ def test_an_index_of_version_1_is_read_and_no_other_version_finds_it(tmp_path, m
     name = "6b86b273ff34fce19d6b804eff5a3f5747ada4eaa22f1d49c01e52ddb7875b4b.json"
     (tmp_path / "task-indexes" / name).write_text('[["quiz", "TASK", "quiz.yaml", ["small"]]]')
     assert cached_index(tasks) == {"quiz": Entry("quiz", Kind.TASK, Path("quiz.yaml"), tags={"small"})}
-    monkeypatch.setattr("tokenseam.evaluation.suites.task_index._VERSION", 2)
+    monkeypatch.setattr("tokenseam.evaluation.suites.lm_eval_internals._VERSION", 2)
     assert cached_index(tasks) == {}
 
 

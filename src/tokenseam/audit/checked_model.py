@@ -14,6 +14,7 @@ from tokenseam.checkpoint.gguf_metadata import own_gguf_file
 from tokenseam.checkpoint.gguf_names import is_gguf
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.errors import TokenseamError
+from tokenseam.params import EosTokens
 from tokenseam.text.chat.builtin import builtin_template, identified_template
 from tokenseam.text.chat.messages import read_chat
 from tokenseam.text.chat.sources import Templates, given_templates, own_templates
@@ -21,7 +22,7 @@ from tokenseam.text.chat.template import ChatTemplate
 from tokenseam.text.codec import Codec
 from tokenseam.text.formats.registry import vocabulary_files
 from tokenseam.text.model_files import ModelFiles, read_model_files
-from tokenseam.text.stop_ids import END_OF_TURN, GIVEN, LLAMA_CPP, EosTokens
+from tokenseam.text.stop_ids import END_OF_TURN, GIVEN, LLAMA_CPP
 
 # Templates that write the date must write the same one each time.
 _TODAY = datetime(2025, 1, 31)

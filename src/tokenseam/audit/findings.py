@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from tokenseam.text.table import text_or_bytes
+
 Severity = Literal["error", "warning", "note"]
 """Wrong tokens now; a common engine will get them wrong; worth knowing."""
 
@@ -14,7 +16,7 @@ class Tokens(NamedTuple):
 
     def labels(self) -> list[str]:
         """Each id with its text, or with its bytes if they are part of a character."""
-        return [f"{token} {_text_or_bytes(data)!r}" for token, data in zip(*self, strict=True)]
+        return [f"{token} {text_or_bytes(data)!r}" for token, data in zip(*self, strict=True)]
 
 
 class Evidence(NamedTuple):
@@ -76,13 +78,6 @@ class Report:
             "skipped": [each._asdict() for each in self.skipped],
             "passed": self.passed,
         }
-
-
-def _text_or_bytes(data: bytes) -> str | bytes:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data
 
 
 def _finding_json(finding: Finding) -> dict[str, Any]:

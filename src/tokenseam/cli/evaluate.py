@@ -34,10 +34,8 @@ def evaluate(
 ) -> None:
     """Score a model on lm-eval's tasks or on your own questions, and compare models or backends."""
     from tokenseam.evaluation import run
-    from tokenseam.evaluation.preflight import check_models
     from tokenseam.evaluation.report import json_output, text_report
-    from tokenseam.evaluation.run_specs import expand_specs
-    from tokenseam.evaluation.settings import read_date
+    from tokenseam.evaluation.run_specs import check_models, expand_specs
 
     if running.log_samples and not (running.output or as_json):
         raise TokenseamError("--log-samples has nowhere to write: add --output DIR or --json")
@@ -51,30 +49,22 @@ def evaluate(
         vars(loading), loading.backend or [], loading.dtype or [], comparing.pair_encoding or [], against
     )
     _check_gate(comparing.fail_on_drop, len(specs))
-    folder = running.output and running.output.expanduser()
-    plan = run.Plan(
-        output=folder,
-        keep_samples=running.log_samples or folder is not None,
-        today=read_date(tasks.template_date),
-        workers=running.workers,
-        ray_address=running.ray_address,
-    )
     with redirect_stdout(sys.stderr):  # lm-eval, its tasks and Ray print as they go.
-        settings = _settings(tasks)
+        settings = _settings(tasks, running)
         check_models(specs, settings.apply_chat_template)  # Before the tasks, of which a large group takes a minute.
-        evaluation = run.evaluate(_suites(tasks, settings), specs, settings, plan)
+        evaluation = run.evaluate(_suites(tasks, settings), specs, settings)
     try:
         write(json_output.as_json(evaluation, running.log_samples) if as_json else text_report.as_text(evaluation))
     finally:
-        if folder:
+        if folder := settings.output:
             json_output.write_output(evaluation, folder)
             notify(f"wrote results.json, samples.jsonl and report.html to {folder}")
     if comparing.fail_on_drop is not None:
         _gate(evaluation, comparing.fail_on_drop)
 
 
-def _settings(tasks: TaskOptions) -> "EvalSettings":
-    from tokenseam.evaluation.settings import EvalSettings, read_seeds
+def _settings(tasks: TaskOptions, running: RunOptions) -> "EvalSettings":
+    from tokenseam.evaluation.settings import EvalSettings, read_date, read_seeds
 
     if not (tasks.tasks or tasks.questions):
         raise TokenseamError("there is nothing to ask: give --tasks a name such as arc_easy, or --questions a file")
@@ -85,7 +75,7 @@ def _settings(tasks: TaskOptions) -> "EvalSettings":
     gen_kwargs, metadata = {}, {}
     if tasks.tasks:
         import_extra("lm_eval", "eval", "--tasks")
-        from tokenseam.evaluation.suites.task_suite import read_keywords
+        from tokenseam.evaluation.suites.lm_eval_internals import read_keywords
 
         gen_kwargs = read_keywords("--gen-kwargs", tasks.gen_kwargs or [])
         metadata = read_keywords("--metadata", tasks.metadata or [])
@@ -103,6 +93,11 @@ def _settings(tasks: TaskOptions) -> "EvalSettings":
         include_paths=tasks.include_path or (),
         metadata=metadata,
         confirm_run_unsafe_code=tasks.confirm_run_unsafe_code,
+        template_date=read_date(tasks.template_date),
+        output=running.output and running.output.expanduser(),
+        keep_samples=running.log_samples or running.output is not None,
+        workers=running.workers,
+        ray_address=running.ray_address,
     )
 
 

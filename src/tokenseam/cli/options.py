@@ -15,7 +15,8 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from tokenseam.model_options import EosTokens, Help, Location, ModelOptions
+from tokenseam.model_options import Help, ModelOptions
+from tokenseam.params import EosTokens, Location
 
 # Typer takes one type for each option, where Python callers have a choice.
 _FLAG_TYPES: dict[Any, Any] = {Location: str, Location | None: str | None, EosTokens: list[str] | None}

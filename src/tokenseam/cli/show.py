@@ -7,6 +7,7 @@ from dataclasses import asdict
 from tokenseam.cli.terminal import notify, write
 from tokenseam.params import SamplingParams
 from tokenseam.results import Output, Result, TokenLogprob
+from tokenseam.text.table import text_or_bytes
 
 
 def show(stream: Iterable[Result], params: SamplingParams, as_json: bool) -> None:
@@ -23,7 +24,7 @@ def show(stream: Iterable[Result], params: SamplingParams, as_json: bool) -> Non
     finally:
         if live and pieces:
             write("\n")
-    result = join_results(pieces)
+    (result,) = join_results(pieces)
     if as_json:
         # Bytes become lists of numbers.
         write(json.dumps({"version": 1} | asdict(result), ensure_ascii=False, default=list) + "\n")
@@ -57,13 +58,8 @@ def _cut_cause(output: Output, params: SamplingParams) -> str | None:
 def _logprob_rows(tokens: Sequence[TokenLogprob | None]) -> str:
     rows = []
     for token in filter(None, tokens):
-        top = "  ".join(f"{_spelling(each)} {each.logprob:.4f}" for each in token.top)
-        rows.append(f"{token.token_id:>7} {token.logprob:>9.4f}  {_spelling(token):<20}  {top}".rstrip() + "\n")
+        top = "  ".join(f"{text_or_bytes(each.bytes)!r} {each.logprob:.4f}" for each in token.top)
+        rows.append(
+            f"{token.token_id:>7} {token.logprob:>9.4f}  {text_or_bytes(token.bytes)!r:<20}  {top}".rstrip() + "\n"
+        )
     return "".join(rows)
-
-
-def _spelling(token: TokenLogprob) -> str:
-    try:
-        return repr(token.bytes.decode())
-    except UnicodeDecodeError:
-        return repr(token.bytes)

@@ -12,6 +12,7 @@ from tokenseam.cli.chat_history import as_messages
 from tokenseam.cli.options import AllowControlText, ChatTemplateFile, EosToken, Json, Model, Revision, System, Tokenizer
 from tokenseam.cli.terminal import input_lines, write, write_coloured
 from tokenseam.errors import TokenseamError
+from tokenseam.text.table import text_or_bytes
 
 if TYPE_CHECKING:
     from tokenseam.text.codec import Codec
@@ -89,7 +90,7 @@ def _read_request(path: Path) -> dict[str, Any]:
 
 def _report(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) -> dict[str, Any]:
     def run(run_ids: list[int]) -> dict[str, Any]:
-        return {"token_ids": run_ids, "tokens": [_spelling(codec, token) for token in run_ids]}
+        return {"token_ids": run_ids, "tokens": [codec.table.text_of(token) for token in run_ids]}
 
     return {
         "version": 1,
@@ -97,7 +98,7 @@ def _report(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) -> 
         "chat_template": codec.chat_template_origin,
         "bos_token_id": codec.bos_token_id,
         "stop_tokens": [
-            {"id": token, "token": _spelling(codec, token), "sources": sources}
+            {"id": token, "token": codec.table.text_of(token), "sources": sources}
             for token, sources in sorted(codec.stop_sources.items())
         ],
         **({} if ids is None else run(ids)),
@@ -110,11 +111,9 @@ def _listing(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) ->
     files, table = codec.files, codec.table
 
     def row(token: int, note: str) -> tuple[str, str]:
-        try:
-            quoted, colour = repr(table.bytes_of(token).decode()), "green"
-        except UnicodeDecodeError:
-            quoted, colour = repr(table.bytes_of(token)), "yellow"
-        return f"{token:>8}  {quoted:<24}  {note}".rstrip(), "magenta" if token in table.control_ids else colour
+        shown = text_or_bytes(table.bytes_of(token))
+        colour = "magenta" if token in table.control_ids else "green" if isinstance(shown, str) else "yellow"
+        return f"{token:>8}  {shown!r:<24}  {note}".rstrip(), colour
 
     yield f"vocabulary: {files.vocabulary_file} ({files.vocabulary_format}), {len(table.token_bytes):,} tokens", None
     yield f"chat template: {codec.chat_template_origin or 'none; --chat-template supplies one'}", None
@@ -125,7 +124,3 @@ def _listing(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) ->
     for title, run in runs.items():
         yield f"\n{title}, {len(run)} {'token' if len(run) == 1 else 'tokens'}: {run}", None
         yield from (row(token, "control" if token in table.control_ids else "") for token in run)
-
-
-def _spelling(codec: "Codec", token: int) -> str:
-    return codec.table.bytes_of(token).decode(errors="backslashreplace")

@@ -19,8 +19,7 @@ from tokenseam.evaluation.execution.request_runner import RequestRunner, Source
 from tokenseam.evaluation.execution.work import codec_facts, local_model
 from tokenseam.evaluation.settings import read_date
 from tokenseam.llm import LLM
-from tokenseam.model_options import Location
-from tokenseam.params import SamplingParams
+from tokenseam.params import Location, SamplingParams
 from tokenseam.text.eval_prompts import ChatText
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from tokenseam.evaluation.execution.request_runner import RequestRecord, Source
-from tokenseam.evaluation.intervals import Interval, Paired, difference_interval, is_binary
-from tokenseam.evaluation.scores import Measure, ModelRun
+from tokenseam.evaluation.scores import Interval, Measure, ModelRun, Paired, difference_interval, is_binary
 
 
 @dataclass(frozen=True)
@@ -174,7 +173,7 @@ def _output(run: ModelRun, record: RequestRecord) -> bytes:
 
 def _tokens(run: ModelRun, record: RequestRecord) -> list[RequestToken]:
     return [
-        RequestToken(token, run.table.bytes_of(token).decode(errors="backslashreplace"), is_scored)
+        RequestToken(token, run.table.text_of(token), is_scored)
         for context, continuation in record.parts
         for ids, is_scored in ((context, False), (() if record.logprob is None else continuation, True))
         for token in ids

@@ -5,11 +5,10 @@ import logging
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from datetime import date
-from pathlib import Path
 from typing import Any
 
 from tokenseam.errors import TokenseamError
@@ -23,7 +22,7 @@ from tokenseam.evaluation.execution.answer_store import (
 )
 from tokenseam.evaluation.execution.ray_workers import ray_model
 from tokenseam.evaluation.execution.request_runner import RequestRunner
-from tokenseam.evaluation.execution.work import EvaluatedModel, local_model
+from tokenseam.evaluation.execution.work import local_model
 from tokenseam.evaluation.run_specs import RunSpec
 from tokenseam.evaluation.scores import ModelRun, Suite
 from tokenseam.evaluation.settings import EvalSettings
@@ -42,35 +41,20 @@ class Evaluation:
     """Of each later run with the first."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    output: Path | None = None
-    """Where finished requests are kept."""
-    keep_samples: bool = False
-    today: date | None = None
-    workers: int | None = None
-    ray_address: str | None = None
-
-    @property
-    def has_workers(self) -> bool:
-        return self.workers is not None or self.ray_address is not None
-
-
-def evaluate(suites: Sequence[Suite], specs: Sequence[RunSpec], settings: EvalSettings, plan: Plan) -> Evaluation:
+def evaluate(suites: Sequence[Suite], specs: Sequence[RunSpec], settings: EvalSettings) -> Evaluation:
     if twice := [name for name, count in Counter(n for suite in suites for n in suite.names).items() if count > 1]:
         raise TokenseamError(f"two sets of questions or tasks are named {twice[0]}: rename the file")
-    if plan.has_workers and any(spec.is_remote for spec in specs):
+    if settings.has_workers and any(spec.is_remote for spec in specs):
         raise TokenseamError("workers cannot work with a remote backend: give --backend several URLs with commas")
-    keep_samples = plan.keep_samples or len(specs) > 1
-    with open_database(plan.output) if plan.output else nullcontext() as database:
-        today = plan.today or (first_date(database, date.today()) if database else date.today())
-        plan = replace(plan, keep_samples=keep_samples, today=today)
+    with open_database(settings.output) if settings.output else nullcontext() as database:
+        today = settings.template_date or (first_date(database, date.today()) if database else date.today())
+        settings = replace(settings, keep_samples=settings.keep_samples or len(specs) > 1, template_date=today)
         if database and predates_native(database):
             specs = _as_before_native(specs)
         runs: list[ModelRun] = []
-        # The baseline goes last, as the one that is least likely to turn out not to load.
+        # The baseline runs last, so that the models that are likelier to fail do so early.
         for spec in [*specs[1:], specs[0]]:
-            runs.append(_run(suites, spec, settings, plan, database))
+            runs.append(_run(suites, spec, settings, database))
             gc.collect()  # The next model needs this one's memory.
     runs = _labelled([runs[-1], *runs[:-1]])
     return Evaluation(runs, [compare(runs[0], run) for run in runs[1:]])
@@ -102,16 +86,22 @@ def _as_before_native(specs: Sequence[RunSpec]) -> list[RunSpec]:
 
 
 def _run(
-    suites: Sequence[Suite], spec: RunSpec, settings: EvalSettings, plan: Plan, database: sqlite3.Connection | None
+    suites: Sequence[Suite], spec: RunSpec, settings: EvalSettings, database: sqlite3.Connection | None
 ) -> ModelRun:
+    """Load one model, here or on workers, and score it."""
     options = spec.options
     if database and spec.is_remote:
         log.warning("a server cannot show which weights it holds, so its answers are not kept for a later run.")
         database = None
     stamp = weights_stamp(str(options.model), options.revision) if database else None
-    with _load_model(spec, plan) as model:
+    with ExitStack() as workers:
+        with spec.with_against_flags():
+            if settings.has_workers:
+                model = workers.enter_context(ray_model(options, settings.workers, settings.ray_address))
+            else:
+                model = local_model(LLM(**vars(options)))
         table = model.codec.table
-        identity = model.facts() | {
+        identity = model.facts | {
             "weights": stamp,
             "remote_code": options.trust_remote_code,
             "decoding": [sorted(table.special_ids), sorted(table.control_ids), table.dummy_space],
@@ -119,22 +109,11 @@ def _run(
         runner = RequestRunner(
             model,
             pair_encoding=spec.pair_encoding,
-            today=plan.today,
+            today=settings.template_date,
             store=AnswerStore(database, identity) if database else None,
-            keep_records=plan.keep_samples,
+            keep_records=settings.keep_samples,
         )
-        return grade(suites, runner, settings, plan.keep_samples)
-
-
-@contextmanager
-def _load_model(spec: RunSpec, plan: Plan) -> Iterator[EvaluatedModel]:
-    with ExitStack() as held:
-        with spec.with_against_flags():
-            if plan.has_workers:
-                model = held.enter_context(ray_model(spec.options, plan.workers, plan.ray_address))
-            else:
-                model = local_model(LLM(**vars(spec.options)))
-        yield model
+        return grade(suites, runner, settings, settings.keep_samples)
 
 
 def _labelled(runs: Sequence[ModelRun]) -> list[ModelRun]:

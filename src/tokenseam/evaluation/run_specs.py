@@ -1,16 +1,23 @@
-"""Turns a command's models, backends and dtypes into the list of what is run. The first is the baseline."""
+"""Turns a command's models, backends and dtypes into a checked list of runs, of which the first is the baseline."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from tokenseam.errors import TokenseamError
+from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.lora import open_model
+from tokenseam.checkpoint.weights import has_weights
+from tokenseam.defaults import read_defaults
+from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.evaluation.execution.request_runner import check_pair_encoding
 from tokenseam.model_options import LOCAL_ONLY, REMOTE_ONLY, ModelOptions, is_url
-from tokenseam.runtimes.backends import WEIGHTS, backends_for, backends_named
+from tokenseam.pipeline import load_codec
+from tokenseam.runtimes.backends import BACKENDS, WEIGHTS, backends_for, backends_named
+from tokenseam.runtimes.loading import choose_format, formats_in
 
 
 @dataclass(frozen=True)
@@ -70,3 +77,42 @@ def expand_specs(
         RunSpec(ModelOptions(**each), encoding, is_against=bool(given) and not at)
         for at, (each, encoding) in enumerate(chosen)
     ]
+
+
+def check_models(specs: Sequence[RunSpec], as_chats: bool) -> None:
+    """Find faults in the models' configs now, since a model's turn to load may come hours later.
+
+    No weights are read or fetched. A model that runs alone is only looked for, since it is about to load.
+    """
+    for spec in specs:
+        checkpoint = open_model(spec.options.model, spec.options.revision)
+        if len(specs) > 1:
+            with _without_notices(), spec.with_against_flags():
+                _check_files(checkpoint, spec, as_chats)
+
+
+def _check_files(checkpoint: Checkpoint, spec: RunSpec, as_chats: bool) -> None:
+    backend = spec.options.backend
+    if not spec.is_remote:
+        choose_format(checkpoint, backend)
+        if not formats_in(checkpoint):
+            raise TokenseamError(f"{checkpoint.name} has no weights that run here: name a complete model")
+    codec = load_codec(checkpoint, spec.options)
+    if as_chats:
+        codec.encode_chat([{"role": "user", "content": "Hi"}])
+    read_defaults(checkpoint)
+    for name in backends_for(WEIGHTS, backend) if has_weights(checkpoint) else ():
+        with suppress(UnsupportedError):  # Another backend may run it.
+            BACKENDS[name].check_config(checkpoint, spec.options.max_model_len)
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """Hold back our own warnings, which loading the model gives again."""
+    logger = logging.getLogger("tokenseam")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

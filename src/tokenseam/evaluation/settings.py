@@ -36,6 +36,12 @@ class EvalSettings:
     include_paths: Sequence[Path] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict)
     confirm_run_unsafe_code: bool = False
+    template_date: date | None = None
+    output: Path | None = None
+    """Where finished requests are kept."""
+    keep_samples: bool = False
+    workers: int | None = None
+    ray_address: str | None = None
 
     def __post_init__(self) -> None:
         if self.num_fewshot is not None:
@@ -47,6 +53,10 @@ class EvalSettings:
         for path in self.include_paths:
             if not path.is_dir():
                 raise TokenseamError(f"{path} is not a folder: give --include-path a folder of task YAML files")
+
+    @property
+    def has_workers(self) -> bool:
+        return self.workers is not None or self.ray_address is not None
 
     def limited(self, documents: int) -> int:
         if self.limit is None:

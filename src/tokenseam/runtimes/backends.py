@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from tokenseam.errors import UnsupportedError, import_extra
+from tokenseam.patching import restored_environment
 
 if TYPE_CHECKING:
     from tokenseam.checkpoint.files import Checkpoint
@@ -64,6 +65,7 @@ def _openvino(kind: str, options: LoadOptions) -> Loader:
     return load_ir if kind == IR else load_weights
 
 
+@restored_environment()
 def _torch(kind: str, options: LoadOptions) -> Loader:
     for module in TORCH_EXTRA:
         import_extra(module, "torch", "the torch backend")

@@ -9,14 +9,12 @@ from tokenseam.results import Output, Result
 from tokenseam.server.errors import ApiError
 from tokenseam.server.limits import check_echo_size
 from tokenseam.server.logprobs import chat_logprobs, prompt_logprobs
-from tokenseam.server.prompts import conversation_ids
 from tokenseam.server.response import GenerationResponse
-from tokenseam.server.sampling import requested_structure, sampling_params
 from tokenseam.server.schema import ChatRequest, Object
 from tokenseam.server.service import Service
+from tokenseam.server.translation import chat_arguments, sampling_params
 from tokenseam.text.replies.parser import ReplyParser
 from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought
-from tokenseam.text.replies.plan import plan_reply
 
 
 class ChatResponse(GenerationResponse):
@@ -31,36 +29,24 @@ class ChatResponse(GenerationResponse):
         self._calling: set[int] = set()
 
     def prepare(self) -> list[Job]:
-        request, codec = self._request, self._pipeline.codec
+        request, pipeline = self._request, self._pipeline
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs: set that to true", "top_logprobs")
         limits = {request.max_completion_tokens, request.max_tokens} - {None}
         if len(limits) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ: give one of them", "max_tokens")
-        ids = conversation_ids(self._pipeline, request.messages, request)
-        plan = plan_reply(
-            codec,
-            ids,
-            request.tools,
-            request.tool_choice,
-            request.parallel_tool_calls,
-            request.continue_final_message,
-        )
-        structure = requested_structure(request)
-        if structure and plan.calls:
-            message = (
-                'an output with a required format could call no tool: drop the format, or set tool_choice to "none"'
-            )
-            raise ApiError(message, "tool_choice")
+        chat = chat_arguments(pipeline, request.messages, request)
         params = sampling_params(
             request,
             max_tokens=next(iter(limits), None),
             logprobs=request.top_logprobs if request.logprobs else None,
             prompt_logprobs=request.prompt_logprobs,
-            structured_outputs=structure or plan.structured_outputs,
         )
-        job = self._pipeline.prepare(ids, params, plan.reply)
-        check_echo_size(len(ids), 1, request.prompt_logprobs)
+        job, plan = pipeline.prepare_chat(chat, params, 0, request.tool_choice, request.parallel_tool_calls)
+        if params.structured_outputs and plan.calls:
+            cause = "an output with a required format could call no tool"
+            raise ApiError(f'{cause}: drop the format, or set tool_choice to "none"', "tool_choice")
+        check_echo_size(len(job.request.prompt), 1, request.prompt_logprobs)
         self._parsers = [plan.parser() for _ in range(request.n)]
         return [job]
 

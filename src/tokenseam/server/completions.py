@@ -9,9 +9,9 @@ from tokenseam.results import Output, Result, TokenLogprob
 from tokenseam.server.limits import check_batch_options, check_echo_size
 from tokenseam.server.logprobs import completion_logprobs, prompt_logprobs
 from tokenseam.server.response import GenerationResponse
-from tokenseam.server.sampling import requested_structure, sampling_params
 from tokenseam.server.schema import CompletionRequest, Object
 from tokenseam.server.service import Service
+from tokenseam.server.translation import sampling_params
 from tokenseam.text.codec import Codec
 from tokenseam.text.watch.rules import compile_rules
 from tokenseam.text.watch.watcher import TextWatcher
@@ -44,16 +44,12 @@ class CompletionResponse(GenerationResponse):
         tops = (request.prompt_logprobs, request.logprobs if request.echo else None)
         prompt_top = max((top for top in tops if top is not None), default=None)
         params = sampling_params(
-            request,
-            max_tokens=request.max_tokens,
-            logprobs=request.logprobs,
-            prompt_logprobs=prompt_top,
-            structured_outputs=requested_structure(request),
+            request, max_tokens=request.max_tokens, logprobs=request.logprobs, prompt_logprobs=prompt_top
         )
         jobs = []
         for index, prompt in enumerate(self._prompts):
             ids = self._pipeline.encode(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
-            jobs.append(self._pipeline.prepare(ids, params, prompt_index=index))
+            jobs.append(self._pipeline.prepare(ids, params, index))
         if request.echo or request.return_token_ids or prompt_top is not None:
             check_echo_size(sum(len(job.request.prompt) for job in jobs), request.n, prompt_top)
         if request.echo:

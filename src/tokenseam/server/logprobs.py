@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenseam.results import TokenLogprob
 from tokenseam.server.schema import Object
-from tokenseam.text.table import TokenTable
+from tokenseam.text.table import TokenTable, text_or_bytes
 
 # JSON has no infinity. This is what OpenAI and vLLM send.
 _LOWEST = -9999.0
@@ -12,10 +12,8 @@ _LOWEST = -9999.0
 
 def spelling(data: bytes) -> str:
     """A token that is not whole characters is written as OpenAI writes it, so that no two such tokens look alike."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    text = text_or_bytes(data)
+    return text if isinstance(text, str) else "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def completion_logprobs(

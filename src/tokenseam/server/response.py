@@ -92,11 +92,9 @@ class GenerationResponse(Response, ABC):
             metrics.time_to_first_token.observe(submission.first_result_at - self._arrived_at)
 
     def _whole_body(self, pieces: list[Result]) -> str:
-        by_prompt: list[list[Result]] = [[] for _ in range(self._prompt_count)]
         for piece in pieces:
-            by_prompt[piece.prompt_index].append(piece)
             self._count(piece)
-        return _json(self._head | self.whole([join_results(each) for each in by_prompt]) | {"usage": self._usage()})
+        return _json(self._head | self.whole(join_results(pieces)) | {"usage": self._usage()})
 
     async def _stream(self, submission: Submission, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

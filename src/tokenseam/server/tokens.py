@@ -3,8 +3,8 @@
 from tokenseam.pipeline import Pipeline
 from tokenseam.server.errors import ApiError
 from tokenseam.server.logprobs import spelling
-from tokenseam.server.prompts import conversation_ids
 from tokenseam.server.schema import DetokenizeRequest, Object, TemplateFields, TokenizeRequest
+from tokenseam.server.translation import chat_arguments
 
 
 def tokenize(pipeline: Pipeline, request: TokenizeRequest) -> Object:
@@ -12,7 +12,7 @@ def tokenize(pipeline: Pipeline, request: TokenizeRequest) -> Object:
     if request.messages is not None and request.prompt is None:
         if request.add_special_tokens:
             raise ApiError("a chat's template decides its special tokens: leave this out", "add_special_tokens")
-        ids = conversation_ids(pipeline, request.messages, request)
+        ids = pipeline.encode_chat(chat_arguments(pipeline, request.messages, request))
     elif request.prompt is not None and request.messages is None:
         for name in TemplateFields.model_fields:
             if getattr(request, name):

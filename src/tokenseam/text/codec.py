@@ -1,7 +1,6 @@
 """`Codec`: everything that turns one model's text into ids and back."""
 
 import operator
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.errors import TokenseamError, first_line
+from tokenseam.params import EosTokens, Location
 from tokenseam.text.chat.escaping import MarkerEscaper, control_ids
 from tokenseam.text.chat.messages import Chat, checked_text, read_chat
 from tokenseam.text.chat.mistral import encode_mistral_chat
@@ -18,9 +18,9 @@ from tokenseam.text.chat.template import ChatTemplate
 from tokenseam.text.chat.turns import Samples, end_of_turn, render_samples, turn_ids
 from tokenseam.text.control import control_markers, special_ids, written_ids
 from tokenseam.text.formats.vocabulary import PartsEncoder
-from tokenseam.text.model_files import Location, ModelFiles, check_vocabulary_fits, read_model_files
+from tokenseam.text.model_files import ModelFiles, check_vocabulary_fits, read_model_files
 from tokenseam.text.pairs import cut_choices, fit_context
-from tokenseam.text.stop_ids import END_OF_TURN, NONE_FOUND, EosTokens, declared_stop_sources
+from tokenseam.text.stop_ids import END_OF_TURN, NONE_FOUND, declared_stop_sources
 from tokenseam.text.table import TokenTable
 
 Objects = Sequence[Mapping[str, Any]]
@@ -69,12 +69,12 @@ class Codec:
     @classmethod
     def load(
         cls,
-        model: str | os.PathLike[str] | Checkpoint,
-        chat_template: str | os.PathLike[str] | None = None,
+        model: Location | Checkpoint,
+        chat_template: Location | None = None,
         *,
         revision: str | None = None,
-        tokenizer: str | os.PathLike[str] | None = None,
-        eos_token: str | int | Sequence[str | int] | None = None,
+        tokenizer: Location | None = None,
+        eos_token: EosTokens = None,
         allow_control_text: bool = False,
     ) -> "Codec":
         """Read a folder, a Hub id or a vocabulary file. No weights are read and none of the model's code runs."""

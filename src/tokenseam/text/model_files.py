@@ -12,12 +12,13 @@ from tokenseam.checkpoint.gguf_metadata import gguf_files, own_gguf_file, read_g
 from tokenseam.checkpoint.gguf_names import is_gguf
 from tokenseam.checkpoint.rt_info import read_rt_info
 from tokenseam.errors import TokenseamError
+from tokenseam.params import Location
 from tokenseam.text.formats.config import TokenizerConfig, read_tokenizer_config
 from tokenseam.text.formats.gguf_tokens import check_fit
 from tokenseam.text.formats.registry import load_vocabulary, vocabulary_files
 from tokenseam.text.formats.vocabulary import Vocabulary
 
-Location = str | os.PathLike[str]
+GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class ModelFiles:
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        return self.model.config("generation_config.json") or self.source.config("generation_config.json")
+        return read_generation_config(self.model) or read_generation_config(self.source)
 
     @cached_property
     def role_ids(self) -> tuple[int, ...]:
@@ -61,6 +62,11 @@ class ModelFiles:
 
     def spelling_of(self, token: int) -> str:
         return self.vocabulary.token_bytes[token].decode(errors="replace")
+
+
+def read_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The one reader of this file, which holds both special ids and sampling defaults."""
+    return checkpoint.config(GENERATION_CONFIG)
 
 
 def read_model_files(model: Checkpoint, tokenizer: Location | None = None) -> ModelFiles:

@@ -19,3 +19,6 @@ class Reply:
     shown_ids: frozenset[int] = frozenset()
     """Special ids that stay in the text despite `skip_special_tokens`, because a parser looks for them."""
     reasoning: Reasoning | None = None
+
+
+CONTINUATION = Reply()

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import TokenseamError
+from tokenseam.params import EosTokens
 from tokenseam.text.model_files import ModelFiles
-
-EosTokens = str | int | Sequence[str | int] | None
 
 GIVEN = "--eos-token"
 LLAMA_CPP = "llama.cpp"

@@ -18,3 +18,15 @@ class TokenTable:
     def bytes_of(self, token: int) -> bytes:
         """An embedding table may be padded beyond the vocabulary; such an id spells nothing."""
         return self.token_bytes[token] if token < len(self.token_bytes) else b""
+
+    def text_of(self, token: int) -> str:
+        """For showing a token. Bytes that are only part of a character are escaped."""
+        return self.bytes_of(token).decode(errors="backslashreplace")
+
+
+def text_or_bytes(data: bytes) -> str | bytes:
+    """A token's text, or its bytes if they are not whole characters."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data

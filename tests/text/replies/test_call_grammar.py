@@ -71,7 +71,7 @@ def sampled_calls(codec, tool_choice, parallel=True):
         logits[codec.encode("</think>", False)] = 4
     params = SamplingParams(n=16, seed=1, max_tokens=1400, structured_outputs=plan.structured_outputs)
     pipeline = fake_llm(codec, lambda ids: logits)._pipeline
-    job = pipeline.prepare(prompt, params, plan.reply)
+    job = pipeline.prepare(prompt, params, reply=plan.reply)
     run(pipeline.engine, job.request)
     watchers = [completion.watcher for completion in job.request.completions]
     assert {watcher.finish_reason for watcher in watchers} == {"stop"}

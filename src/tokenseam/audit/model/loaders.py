@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import os
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -60,8 +59,8 @@ def exported_tokenizer(model: CheckedModel) -> Findings:
     if not find_spec("openvino_tokenizers"):
         raise Skip("openvino-tokenizers is not installed")
     graph, _ = (model.files.model.path(file) for file in (TOKENIZER_XML, TOKENIZER_XML.replace(".xml", ".bin")))
-    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
     try:
+        importlib.import_module("tokenseam.runtimes.openvino")  # It imports OpenVINO with telemetry off.
         importlib.import_module("openvino_tokenizers")  # It teaches OpenVINO its operations.
         compiled = importlib.import_module("openvino").Core().compile_model(graph, "CPU")
     except Exception as error:

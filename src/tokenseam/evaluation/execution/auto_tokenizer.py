@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from tokenseam.checkpoint.cache import cache_folder
 from tokenseam.evaluation.saving import save_cached
 from tokenseam.text.codec import Codec
-from tokenseam.text.saved_tokenizer import saved_encoder
+from tokenseam.text.formats.tokenizer_json import lm_eval_encoder
 
 _BESIDE = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
 _PRINT_PIPELINE = """
@@ -39,11 +39,11 @@ def auto_encoder(codec: Codec) -> Callable[[str], list[int]] | None:
             digest.update(source.path(each).read_bytes())
     path = cache_folder() / "auto-tokenizers" / f"{digest.hexdigest()}.json"
     if path.is_file():
-        return saved_encoder(path.read_text(encoding="utf-8"), codec)
-    command = [sys.executable, "-P", "-c", _PRINT_PIPELINE, str(source.path(file).parent)]
-    process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if process.returncode:
-        return None
-    saved = process.stdout.decode()
-    save_cached(path, saved)
-    return saved_encoder(saved, codec)
+        saved = path.read_text(encoding="utf-8")
+    else:
+        command = [sys.executable, "-P", "-c", _PRINT_PIPELINE, str(source.path(file).parent)]
+        process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        if process.returncode:
+            return None
+        save_cached(path, saved := process.stdout.decode())
+    return lm_eval_encoder(saved, None if codec.bos_token_id is None else codec.files.spelling_of(codec.bos_token_id))

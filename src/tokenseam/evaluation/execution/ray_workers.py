@@ -1,5 +1,6 @@
 """A subject made of Ray workers, each with its own copy of the model."""
 
+import importlib
 import logging
 import math
 import os
@@ -11,7 +12,6 @@ from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from tokenseam.checkpoint.lora import open_model
@@ -21,6 +21,7 @@ from tokenseam.evaluation.execution.work import Answer, EvaluatedModel, Work, co
 from tokenseam.llm import LLM
 from tokenseam.model_options import ModelOptions
 from tokenseam.params import check_number
+from tokenseam.patching import patched_attributes, patched_environment, restored_environment
 from tokenseam.pipeline import load_codec
 from tokenseam.runtimes.backends import BACKENDS, backends_named
 
@@ -64,10 +65,8 @@ def ray_model(options: ModelOptions, count: int | None, address: str | None) -> 
         options = replace(options, threads=resources["num_cpus"])
         remote = ray.remote(max_concurrency=SHARES_AT_ONCE, **resources)(_Worker)
         pool = _Pool(ray, remote, options, codec_facts(codec), count)
-        backend, versions, dtype, window = (
-            pool.facts[name] for name in ("backend", "backend_versions", "dtype", "max_model_len")
-        )
-        yield EvaluatedModel(codec, backend, versions, dtype, window, pool.answer)
+        facts = {name: value for name, value in pool.facts.items() if name != "config.json"}
+        yield EvaluatedModel(codec, facts, pool.answer)
 
 
 class _Worker:
@@ -75,7 +74,7 @@ class _Worker:
         llm = LLM(**vars(options))
         self._model = local_model(llm)
         # Each machine reads its own copy of a folder, and only this much can be compared at no cost.
-        return self._model.facts() | {"config.json": llm.codec.files.model.config("config.json")}
+        return self._model.facts | {"config.json": llm.codec.files.model.config("config.json")}
 
     def answer(self, work: Sequence[Work]) -> list[tuple[int, Answer]]:
         return list(self._model.answer(work, lambda _: None))
@@ -166,14 +165,15 @@ def _connected(address: str | None, cores: int) -> Iterator[Any]:
     if address is None:
         # Despite its name, this is what keeps Ray's servers on the loopback interface, on Linux too.
         settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    with patch.dict(os.environ, settings):
+    with restored_environment(), patched_environment(settings):
         ray = import_extra("ray", "ray", "running on workers")
         with ExitStack() as local:
             options: dict[str, Any] = {}
             if address is None:
-                local.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+                node = importlib.import_module("ray._private.node")
+                local.enter_context(patched_attributes(ray._private.ray_constants, ENABLE_RAY_CLUSTER=False))
                 # Even with no dashboard and no usage statistics, this process asks the clouds' metadata servers.
-                local.enter_context(patch("ray._private.node.Node.start_api_server"))
+                local.enter_context(patched_attributes(node.Node, start_api_server=lambda *_, **__: None))
                 options = {"include_dashboard": False, "num_cpus": max(cores, os.cpu_count() or 1)}
             try:
                 if address not in (None, "auto"):

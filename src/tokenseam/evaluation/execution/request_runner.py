@@ -99,7 +99,7 @@ class RequestRunner:
 
     def config(self) -> dict[str, Any]:
         settings = {"pair_encoding": self.pair_encoding, "template_date": self.today.isoformat()}
-        return {"model": self.model.codec.files.model.name} | self.model.facts() | settings
+        return {"model": self.model.codec.files.model.name} | self.model.facts | settings
 
     def request_counts(self, beside_lm_eval: bool = True) -> dict[str, dict[str, int | None]]:
         """Of the requests since the last call, by task: all, those cut to fit, and those taken from the journal.
@@ -203,7 +203,7 @@ class RequestRunner:
         if any(math.isnan(logprob) for logprob, _ in answer):
             raise TokenseamError(
                 f"{source.task}, document {source.document}: {self.model.codec.files.model.name} gives a "
-                f"log-probability that is not a number on {self.model.backend} in {self.model.dtype}: "
+                f"log-probability that is not a number on {self.model.facts['backend']} in {self.model.facts['dtype']}: "
                 "check its weights, or try --dtype bfloat16 or float32"
             )
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -39,17 +39,13 @@ AnswerFunction: TypeAlias = Callable[[Sequence[Work], Callable[[int], object]], 
 @dataclass(frozen=True)
 class EvaluatedModel:
     codec: Codec
-    backend: str
-    backend_versions: Mapping[str, str]
-    """Of the packages that compute."""
-    dtype: str
-    window: int
+    facts: dict[str, Any]
+    """All that decides an answer besides the weights: the backend and its versions, the dtype, window and codec."""
     answer: AnswerFunction
 
-    def facts(self) -> dict[str, Any]:
-        """Beside the weights, all that decides the answer to a piece of work."""
-        computing = {"backend": self.backend, "dtype": self.dtype, "max_model_len": self.window}
-        return computing | {"backend_versions": self.backend_versions} | codec_facts(self.codec)
+    @property
+    def window(self) -> int:
+        return int(self.facts["max_model_len"])
 
 
 def codec_facts(codec: Codec) -> dict[str, Any]:
@@ -70,8 +66,9 @@ def compact(ids: Sequence[int]) -> Ids:
 
 def local_model(llm: LLM) -> EvaluatedModel:
     packages = BACKENDS[llm.backend].packages if llm.backend in BACKENDS else ()
-    versions = {package: version(package) for package in packages}
-    return EvaluatedModel(llm.codec, llm.backend, versions, llm.dtype, llm.max_model_len, partial(_answer, llm))
+    facts: dict[str, Any] = {"backend": llm.backend, "dtype": llm.dtype, "max_model_len": llm.max_model_len}
+    facts["backend_versions"] = {package: version(package) for package in packages}
+    return EvaluatedModel(llm.codec, facts | codec_facts(llm.codec), partial(_answer, llm))
 
 
 def _answer(llm: LLM, work: Sequence[Work], on_progress: Callable[[int], object]) -> Iterator[tuple[int, Answer]]:

@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterator
 
 from tokenseam.evaluation.comparison import Change, Comparison, RequestToken
-from tokenseam.evaluation.intervals import Interval
 from tokenseam.evaluation.run import Evaluation
-from tokenseam.evaluation.scores import ModelRun
+from tokenseam.evaluation.scores import Interval, ModelRun
 from tokenseam.text.eval_prompts import Deviation
 
 SEPARATE = (

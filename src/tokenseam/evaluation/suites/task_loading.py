@@ -8,22 +8,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import datasets
 import numpy as np
 from datasets.exceptions import DatasetGenerationError
 from lm_eval.tasks import TaskManager
-from lm_eval.tasks._index import Entry, Kind, TaskIndex
-from lm_eval.tasks._yaml_loader import load_yaml
 from tqdm import tqdm
 
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.evaluation.adapter import sampling_params
 from tokenseam.evaluation.settings import EvalSettings
-from tokenseam.evaluation.suites.task_index import OWN_TASKS, cached_index
+from tokenseam.evaluation.suites.lm_eval_internals import OWN_TASKS, cached_index, group_entry, read_yaml, yaml_files
+from tokenseam.patching import patched_attributes
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # What a task names as its data set when it lists files of its own.
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
@@ -76,7 +74,7 @@ def _index(names: Sequence[str], settings: EvalSettings) -> tuple[TaskManager, l
     if any("group" in config for config in configs.values()) or any(name not in paths for name in names):
         own = cached_index(OWN_TASKS)
         if hidden := sorted(own.keys() & index.keys()):
-            logger.warning("--include-path takes the place of lm-eval's own %s.", ", ".join(hidden))
+            log.warning("--include-path takes the place of lm-eval's own %s.", ", ".join(hidden))
         index.update(own | index)
     found = []
     for name in names:
@@ -84,7 +82,7 @@ def _index(names: Sequence[str], settings: EvalSettings) -> tuple[TaskManager, l
             found += _find(index, name)
         elif "group" in configs[name]:  # lm-eval loads a task by its path, but a group only from the index.
             group = configs[name]["group"]
-            index[group] = Entry(group, Kind.GROUP, paths[name].resolve())
+            index[group] = group_entry(group, paths[name])
             found.append(group)
         else:
             found.append(name)
@@ -92,7 +90,7 @@ def _index(names: Sequence[str], settings: EvalSettings) -> tuple[TaskManager, l
 
 
 def _definition(path: Path) -> dict[str, Any]:
-    config = _read_yaml(path)
+    config = read_yaml(path)
     if not (config.get("task") or config.get("group")):
         raise TokenseamError(f"{path} names no task: add a line such as `task: my_task`")
     if not isinstance(shots := config.get("num_fewshot"), int | None):
@@ -100,25 +98,17 @@ def _definition(path: Path) -> dict[str, Any]:
     return config
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        config: dict[str, Any] = load_yaml(path, resolve_func=False)
-    except Exception as error:  # PyYAML gives the line and the column on its message's later lines.
-        raise TokenseamError(f"cannot read {path} ({' '.join(str(error).split())[:600]}): correct it") from error
-    return config
-
-
-def _warn_of_unread(folders: Sequence[Path], index: Mapping[str, Entry]) -> None:
+def _warn_of_unread(folders: Sequence[Path], index: Mapping[str, Any]) -> None:
     """lm-eval passes over a broken file in silence, and would run its own task of that name."""
-    found = {path for folder in folders for path in TaskIndex._iter_yaml_files(folder)}
+    found = {path for folder in folders for path in yaml_files(folder)}
     for path in sorted(found - {entry.yaml_path for entry in index.values()}):
         try:
-            _read_yaml(path)
+            read_yaml(path)
         except TokenseamError as error:
-            logger.warning("%s. Until then it is left out.", error)
+            log.warning("%s. Until then it is left out.", error)
 
 
-def _find(index: Mapping[str, Entry], name: str) -> list[str]:
+def _find(index: Mapping[str, Any], name: str) -> list[str]:
     matches = sorted(fnmatch.filter(index, name))
     if not matches:
         close = difflib.get_close_matches(name.lower(), index)
@@ -130,7 +120,7 @@ def _find(index: Mapping[str, Entry], name: str) -> list[str]:
 def _set_fewshot(name: str, task: Any, settings: EvalSettings) -> None:
     own, wanted = task.get_config("num_fewshot"), settings.num_fewshot
     if own == 0 and wanted:
-        logger.warning("%s is defined as 0-shot, so it runs with no examples, as in lm-eval", name)
+        log.warning("%s is defined as 0-shot, so it runs with no examples, as in lm-eval", name)
     shots = (own or 0) if wanted is None or own == 0 else wanted
     if shots and shots > (available := len(task.sampler.df) if hasattr(task, "sampler") else 0):
         raise TokenseamError(f"{name} has {available} examples to draw from, not {shots}: lower --num-fewshot")
@@ -141,7 +131,7 @@ def _set_fewshot(name: str, task: Any, settings: EvalSettings) -> None:
 def _set_generation(tasks: Mapping[str, Any], gen_kwargs: Mapping[str, Any]) -> None:
     generating = {name: task for name, task in tasks.items() if task.get_config("output_type") == "generate_until"}
     if gen_kwargs and not generating:
-        logger.warning("none of the tasks generates, so --gen-kwargs has no effect.")
+        log.warning("none of the tasks generates, so --gen-kwargs has no effect.")
     for name, task in generating.items():
         if gen_kwargs:
             task.set_config(key="generation_kwargs", value=dict(gen_kwargs), update=True)
@@ -174,9 +164,9 @@ def _data_sets_from(folder: Path | None) -> Iterator[None]:
     with (
         tqdm(desc="Loading data sets", unit=" sets", leave=False, disable=None) as bar,
         nullcontext() if folder is None else _without_bars(),
-        patch.object(datasets, "load_dataset", load),
+        patched_attributes(datasets, load_dataset=load),
         # Left on, the download counter contacts a server even for local files.
-        patch.multiple(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False, HF_HUB_OFFLINE=offline),
+        patched_attributes(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False, HF_HUB_OFFLINE=offline),
     ):
         yield
 

@@ -3,23 +3,19 @@
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from importlib.metadata import version
 from numbers import Real
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
-from lm_eval._cli.utils import key_val_to_dict, try_parse_json
 from lm_eval.api.metrics import mean
 from lm_eval.evaluator import evaluate
-from tqdm import tqdm
 
-from tokenseam.errors import TokenseamError, first_line
 from tokenseam.evaluation.adapter import TokenseamLM
 from tokenseam.evaluation.execution.request_runner import RequestRunner
 from tokenseam.evaluation.scores import Aggregate, Measure, SuiteResult
 from tokenseam.evaluation.settings import EvalSettings
+from tokenseam.evaluation.suites.lm_eval_internals import only_records_outputs, transient_progress_bars
 from tokenseam.evaluation.suites.task_loading import load_tasks
 
 
@@ -37,13 +33,13 @@ class TaskSuite:
         np.random.set_state(self._random_states[1])
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(seed=settings.seeds.fewshot)
-        # `simple_evaluate` would import torch where it is installed. The patch clears each task's own bar when it ends.
-        with patch("lm_eval.api.task.tqdm", partial(tqdm, desc="Building requests", leave=False, disable=None)):
+        with transient_progress_bars():
+            # Not `simple_evaluate`, which imports torch wherever it is installed.
             results = evaluate(
                 lm=TokenseamLM(runner, seed=settings.seeds.sampling),
                 task_dict=self._loaded,
                 limit=settings.limit,
-                log_samples=keep_samples or self._has_bypass(),
+                log_samples=keep_samples or any(map(only_records_outputs, self._loaded["tasks"].values())),
                 system_instruction=settings.system_instruction,
                 apply_chat_template=settings.apply_chat_template,
                 fewshot_as_multiturn=settings.apply_chat_template and settings.fewshot_as_multiturn,
@@ -52,10 +48,6 @@ class TaskSuite:
         samples = results.pop("samples", {})
         results |= {"requests": runner.request_counts(), "lm_eval_version": version("lm_eval")}
         return SuiteResult(results, samples, self._measures(results["results"]))
-
-    def _has_bypass(self) -> bool:
-        """A task with this metric only records its outputs, and lm-eval runs it only with samples."""
-        return any("bypass" in getattr(task, "_metric_fn_list", ()) for task in self._loaded["tasks"].values())
 
     def _measures(self, scores: Mapping[str, Mapping[str, Any]]) -> list[Measure]:
         """Each group comes before its members."""
@@ -81,20 +73,6 @@ class TaskSuite:
         }
         by_size = next(each.weight_by_size for each in group.aggregate_metric_list if each.metric == metric)
         return Measure(name, metric, filter_name, tasks, by_size)
-
-
-def read_keywords(option: str, texts: Sequence[str]) -> dict[str, Any]:
-    """As lm-eval reads them: JSON objects, or `key=value` pairs with commas between."""
-    keywords: dict[str, Any] = {}
-    for text in texts:
-        try:
-            parsed = try_parse_json(text)
-            keywords |= parsed if isinstance(parsed, dict) else key_val_to_dict(text)
-        except (ValueError, RecursionError) as error:
-            raise TokenseamError(
-                f"cannot read {option} ({first_line(error)[:200]}): give key=value,key=value or a JSON object"
-            ) from error
-    return keywords
 
 
 def _is_score(key: str, value: Any) -> bool:

@@ -1,11 +1,7 @@
 """The OpenVINO runtime: an exported IR, or a graph built straight from safetensors, with paged attention."""
 
-import os
+from tokenseam.patching import patched_environment, restored_environment
 
-# Importing openvino reports usage unless this is set first.
-os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-
-# Each size of step gets kernels of its own, about 1 MiB in bfloat16, and they are quick to make again. OpenVINO and
-# oneDNN both keep them, and oneDNN's limit can be set only here.
-KERNELS_KEPT = 256
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(KERNELS_KEPT))
+# Importing openvino reports usage unless this is set. Nothing else that we call in it does.
+with restored_environment(), patched_environment({"OPENVINO_TELEMETRY_OPTOUT": "1"}):
+    import openvino  # noqa: F401

@@ -10,9 +10,10 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from tokenseam.errors import TokenseamError
+from tokenseam.patching import patched_environment
 from tokenseam.runtimes.interface import Chunk, ChunkResult
 from tokenseam.runtimes.logprobs import reduce_targets
-from tokenseam.runtimes.openvino import KERNELS_KEPT, huge_pages
+from tokenseam.runtimes.openvino import huge_pages
 from tokenseam.runtimes.openvino.exported import Exported
 from tokenseam.runtimes.openvino.graph import Graph
 from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE
@@ -23,6 +24,9 @@ from tokenseam.runtimes.paged import BlockPool
 _PAGE_OUT_EVERY_MS = 50
 # Moving the weights costs about as much as 20 steps, which a short run would not win back.
 STEPS_BEFORE_HUGE_PAGES = 100
+# Each size of step gets kernels of its own, about 1 MiB in bfloat16, and they are quick to make again.
+KERNELS_KEPT = 256
+_ONEDNN_LIMIT = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
 
 
 class OpenVinoRuntime(BlockPool):
@@ -42,7 +46,9 @@ class OpenVinoRuntime(BlockPool):
         if threads and threads < (os.cpu_count() or 1):
             # OpenVINO pins to the first cores, so processes that each take a part of the machine would share those.
             settings["ENABLE_CPU_PINNING"] = False
-        compiled = ov.Core().compile_model(graph.model, "CPU", settings)
+        # oneDNN keeps the kernels too. It reads its limit from the environment once, as the first model is compiled.
+        with patched_environment({_ONEDNN_LIMIT: os.environ.get(_ONEDNN_LIMIT, str(KERNELS_KEPT))}):
+            compiled = ov.Core().compile_model(graph.model, "CPU", settings)
         self._request = compiled.create_infer_request()
         by_shape = defaultdict(list)
         for name, shape in graph.cache_shapes.items():

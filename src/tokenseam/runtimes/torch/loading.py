@@ -6,13 +6,23 @@ import torch
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.errors import UnsupportedError
+from tokenseam.patching import restored_environment
 from tokenseam.runtimes.interface import Runtime, SizeCache
 from tokenseam.runtimes.torch.detect_method import choose_method
-from tokenseam.runtimes.torch.model import Model, choose_device, choose_dtype, quiet, read_config, read_window
+from tokenseam.runtimes.torch.model import (
+    Model,
+    choose_device,
+    choose_dtype,
+    no_hub_kernels,
+    quiet,
+    read_config,
+    read_window,
+)
 
 log = logging.getLogger(__name__)
 
 
+@restored_environment()
 def load(
     checkpoint: Checkpoint,
     dtype: str,
@@ -26,7 +36,7 @@ def load(
     dtype = choose_dtype(dtype, device)
     if threads:
         torch.set_num_threads(threads)
-    with quiet():
+    with quiet(), no_hub_kernels():
         config = read_config(checkpoint, trust_remote_code)
         window = read_window(config, max_model_len)
         model = Model(checkpoint, config, dtype, device, trust_remote_code)

@@ -2,8 +2,9 @@
 
 import inspect
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pickle import UnpicklingError
 from typing import Any
 
@@ -18,6 +19,7 @@ from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.weights import weight_paths
 from tokenseam.checkpoint.window import WINDOW_NAMES, asked_window, stated_window
 from tokenseam.errors import TokenseamError, UnsupportedError, first_line
+from tokenseam.patching import patched_environment
 from tokenseam.runtimes.torch.adapter import merge_adapter
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -103,6 +105,9 @@ class Model:
         self.device = device
         self.parameters: int = module.num_parameters()
         self.arguments = inspect.signature(module.forward).parameters.keys()
+        # These settings make transformers look for kernels in each forward pass, not only as the model loads.
+        stated = str(checkpoint.config("config.json"))
+        self._seeks_kernels = "quantization_config" in stated or "experts_implementation" in stated
 
     def run(self, ids: list[int], rows: list[int], **inputs: Any) -> tuple[Tensor, Any]:
         """The logits of the given rows, in float32 and on the device, and the model's whole output."""
@@ -111,7 +116,8 @@ class Model:
         selects = "logits_to_keep" in self.arguments
         if selects:
             inputs["logits_to_keep"] = kept
-        output = self.module(input_ids=torch.tensor([ids], device=self.device), return_dict=True, **inputs)
+        with no_hub_kernels() if self._seeks_kernels else nullcontext():
+            output = self.module(input_ids=torch.tensor([ids], device=self.device), return_dict=True, **inputs)
         logits = output.logits[0] if selects else output.logits[0, kept]
         return logits[: len(rows)].float(), output
 
@@ -166,6 +172,11 @@ def quiet() -> Iterator[None]:
         settings.set_verbosity(verbosity)
         if bars:
             settings.enable_progress_bar()
+
+
+def no_hub_kernels() -> AbstractContextManager[None]:
+    """Otherwise transformers downloads code from the Hub and runs it."""
+    return patched_environment({"USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "0")})
 
 
 @contextmanager

@@ -9,8 +9,9 @@ from typing import Any
 from tokenseam.checkpoint.files import Checkpoint, given_path, read_text
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import TokenseamError
+from tokenseam.params import Location
 from tokenseam.text.chat.builtin import NAMES, builtin_template, identified_template
-from tokenseam.text.model_files import Location, ModelFiles
+from tokenseam.text.model_files import ModelFiles
 
 HOW_TO_SUPPLY = f"give a Jinja file or one of {', '.join(NAMES)} with --chat-template or chat_template="
 # Neither those of a checkpoint in a folder below, nor macOS's hidden files.

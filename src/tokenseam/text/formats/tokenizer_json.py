@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
@@ -26,13 +26,23 @@ from tokenseam.text.markers import Part
 
 
 def load_tokenizer_json(source: Checkpoint, file: str, config: TokenizerConfig) -> Vocabulary:
-    tokenizer = Tokenizer.from_str(read_text(source.path(file)))
+    return _vocabulary(_parse(read_text(source.path(file))))
+
+
+def lm_eval_encoder(saved: str, bos: str | None) -> Callable[[str], list[int]]:
+    """Encode with another program's tokenizer.json as lm-eval does: with special tokens, unless a text has BOS."""
+    tokenizer = _parse(saved)
+    return lambda text: _encode(tokenizer, text, add_special_tokens=bos is None or not text.startswith(bos))
+
+
+def _parse(saved: str) -> Tokenizer:
+    tokenizer: Tokenizer = Tokenizer.from_str(saved)
     # Settings left over from training would cut, pad or scramble a prompt.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if isinstance(tokenizer.model, models.BPE) and tokenizer.model.dropout:
         tokenizer.model.dropout = None
-    return _vocabulary(tokenizer)
+    return tokenizer
 
 
 def load_vocab_and_merges(source: Checkpoint, file: str, config: TokenizerConfig) -> Vocabulary:
@@ -78,9 +88,9 @@ def _vocabulary(tokenizer: Tokenizer) -> Vocabulary:
     )
 
 
-def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
     # Unlike `encode`, this call releases the interpreter's lock and tracks no offsets.
-    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return ids
 
 

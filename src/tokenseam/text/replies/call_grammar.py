@@ -1,11 +1,11 @@
 """Writes the Lark grammar that holds a reply's calls to the model's own form and to each tool's schema."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from tokenseam.text.markers import Markers
 from tokenseam.text.replies.call_form import ID_PATTERN, TYPE_KEY, CallForm, Slot
 
 # One line, as templates write arguments. This also replaces any options that a schema brings.
@@ -57,7 +57,5 @@ def _sequence(parts: Sequence[str | Slot], markers: Mapping[str, int], arguments
 
 def _fixed(text: str, markers: Mapping[str, int]) -> str:
     """A marker is its control id, never its spelling."""
-    parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
-    return " ".join(
-        f"<[{markers[part]}]>" if part in markers else json.dumps(part, ensure_ascii=False) for part in parts if part
-    )
+    parts = Markers(markers).split(text)
+    return " ".join(f"<[{part}]>" if isinstance(part, int) else json.dumps(part, ensure_ascii=False) for part in parts)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from tokenseam.text.reply import Reply
+from tokenseam.text.reply import CONTINUATION, Reply
 from tokenseam.text.watch.bans import Scan, TextSpan
 from tokenseam.text.watch.detokenizer import hidden_ids, prompt_ending, spell
 from tokenseam.text.watch.reasoning import Phase, Place, first_place, follow, ids_that_open, ids_that_overrun
@@ -30,7 +30,6 @@ REWINDS_PER_TOKEN = 4
 TOKENS_PER_REWIND = 16
 """A rewind counts once more for every so many tokens that it withdraws: whitespace can stretch a phrase without end."""
 
-_CONTINUATION = Reply()
 _END = attrgetter("end")
 
 
@@ -58,7 +57,7 @@ class _Step(NamedTuple):
 
 
 class TextWatcher:
-    def __init__(self, rules: Rules, prompt_ids: Sequence[int], max_tokens: int, reply: Reply = _CONTINUATION) -> None:
+    def __init__(self, rules: Rules, prompt_ids: Sequence[int], max_tokens: int, reply: Reply = CONTINUATION) -> None:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None if max_tokens else "length"
         self.stop_reason: int | str | None = None

@@ -1,0 +1,66 @@
+"""Loading and running a model leaves the user's process as it was."""
+
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from byte_model import write_byte_model
+
+from tokenseam.patching import patched_attributes, patched_environment, restored_environment
+
+SETTINGS = ("OPENVINO_TELEMETRY_OPTOUT", "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "USE_HUB_KERNELS")
+# Telemetry is noted in place of being sent. It would be, in a process that has not opted out and has a user's consent.
+LOAD = """
+import json, logging, os, sys
+import openvino_telemetry
+
+events = []
+def note(self, *_, **__):
+    events.append(self.opted_out_by_env())
+for name in ("init", "send_event", "start_session", "end_session"):
+    setattr(openvino_telemetry.Telemetry, name, note)
+
+logging.disable(logging.DEBUG)
+before = dict(os.environ)
+from tokenseam import LLM, SamplingParams
+
+llm = LLM(sys.argv[1], sys.argv[2], "float32", threads=1, cache_size=0.01)
+llm.generate("Hi", SamplingParams(max_tokens=2))
+changed = sorted({name for name, _ in before.items() ^ dict(os.environ).items()})
+print(json.dumps({"changed": changed, "disabled": logging.root.manager.disable, "opted_out": events}))
+"""
+
+
+@pytest.mark.parametrize("backend", ["native", "openvino", "torch"])
+def test_loading_changes_neither_the_environment_nor_logging(backend, tmp_path):
+    if backend == "torch":
+        pytest.importorskip("transformers", reason="needs the torch extra")
+    environment = {name: value for name, value in os.environ.items() if name not in SETTINGS}
+    command = [sys.executable, "-c", LOAD, write_byte_model(tmp_path), backend]
+    state = json.loads(subprocess.check_output(command, env=environment))
+    assert (state["changed"], state["disabled"]) == ([], 10)
+    assert all(state["opted_out"])
+    assert state["opted_out"] or backend != "openvino"
+
+
+def test_blocks_that_overlap_leave_the_users_value(monkeypatch):
+    monkeypatch.setenv("TOKENSEAM_TEST", "user")
+    first, second = (patched_environment({"TOKENSEAM_TEST": "ours"}) for _ in range(2))
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert os.environ["TOKENSEAM_TEST"] == "ours"
+    second.__exit__(None, None, None)
+    assert os.environ["TOKENSEAM_TEST"] == "user"
+
+
+def test_a_block_that_fails_is_undone_too(monkeypatch):
+    monkeypatch.setenv("TOKENSEAM_KEPT", "user")
+    before, owner = dict(os.environ), SimpleNamespace(value=1)
+    with pytest.raises(KeyError), restored_environment(), patched_attributes(owner, value=2):
+        os.environ.update(TOKENSEAM_KEPT="library", TOKENSEAM_ADDED="library")
+        raise KeyError(owner.value)
+    assert (dict(os.environ), owner.value) == (before, 1)
