@@ -19,7 +19,7 @@ from tokenseam.checkpoint.files import find_checkpoint
 from tokenseam.checkpoint.gguf_file_type import file_type
 from tokenseam.checkpoint.gguf_header import Header, read_header
 from tokenseam.errors import UnsupportedError
-from tokenseam.model.gguf_parts import open_gguf_parts
+from tokenseam.model.gguf.parts import open_gguf_parts
 from tokenseam.runtimes import backends
 from tokenseam.runtimes.loading import load_runtime
 

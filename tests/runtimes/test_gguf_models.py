@@ -24,7 +24,7 @@ from tokenseam.checkpoint.gguf_header import read_header
 from tokenseam.checkpoint.gguf_types import block_type, value_shape
 from tokenseam.checkpoint.weights import as_float32
 from tokenseam.errors import UnsupportedError
-from tokenseam.model.gguf_parts import open_gguf_parts
+from tokenseam.model.gguf.parts import open_gguf_parts
 
 # A file does not keep Gemma's attention scale, nor which layers slide where that is the family's usual pattern.
 GEMMA2 = {"query_pre_attn_scalar": 32}

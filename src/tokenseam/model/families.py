@@ -6,7 +6,7 @@ from typing import Any
 from tokenseam.checkpoint.settings import number
 from tokenseam.model import family_rules as rules
 from tokenseam.model import part_names as names
-from tokenseam.model.family import Config, Family, InGguf, Names
+from tokenseam.model.family import Config, Family, Names
 
 WRAPPERS = ("mistral3", "lfm2_vl")
 """Models with an image encoder whose `text_config` names the family."""
@@ -18,17 +18,15 @@ _EXPERT_COUNT = {"num_local_experts": "num_experts", "n_routed_experts": "num_ex
 _SIGMOID_ROUTER = {"routed_scaling_factor": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
 _GRANITE = dict.fromkeys(("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"), 1)
 _MISTRAL = {"num_key_value_heads": 8, "sliding_window": None, "rms_norm_eps": 1e-5}
-_GEMMA_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern", "final_logit_softcapping")
 
 
 def _experts(count: int | None, chosen: int | None, **defaults: Any) -> Config:
     return {"num_experts": count, "num_experts_per_tok": chosen, **defaults}
 
 
-def _qwen(gguf: InGguf, parts: Names, **defaults: Any) -> Family:
+def _qwen(parts: Names, **defaults: Any) -> Family:
     shared = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28, "layer_types": None}
     return Family(
-        gguf=gguf,
         parts=parts,
         defaults=shared | defaults,
         layer_type=rules.sliding_if(
@@ -37,11 +35,10 @@ def _qwen(gguf: InGguf, parts: Names, **defaults: Any) -> Family:
     )
 
 
-def _gemma(gguf: InGguf | None, parts: Names, **defaults: Any) -> Family:
+def _gemma(parts: Names, **defaults: Any) -> Family:
     shared: Config = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
     shared |= {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True, "final_logit_softcapping": None}
     return Family(
-        gguf=gguf,
         parts=parts,
         norm="rms around one",
         defaults=shared | {"layer_types": None} | defaults,
@@ -70,11 +67,6 @@ def _delta_net(parts: Names, **defaults: Any) -> Family:
 
 
 _GEMMA3 = _gemma(
-    InGguf(
-        "gemma3",
-        keys=(*_GEMMA_KEYS, "rope.freq_base_swa"),
-        implied=lambda config: {"sliding_window": 0} | rules.gemma_scale_in_gguf(config, 62),
-    ),
     names.GEMMA | names.QK_NORMS,
     vocab_size=262_208,
     max_position_embeddings=131_072,
@@ -85,7 +77,6 @@ _GEMMA3 = _gemma(
 )
 _GEMMA4 = replace(
     _gemma(
-        None,
         names.GEMMA4,
         **_experts(None, None, enable_moe_block=False, moe_intermediate_size=None),
         sliding_window=512,
@@ -115,8 +106,7 @@ _QWEN3_5_MOE = replace(
 )
 
 FAMILIES = {
-    "llama": Family(gguf=InGguf("llama", interleaved=True), parts=names.LLAMA),
-    # In GGUF it is a Llama, with no sliding window.
+    "llama": Family(parts=names.LLAMA),
     "mistral": Family(
         parts=names.LLAMA,
         defaults={"sliding_window": 4096, "num_key_value_heads": 8, "layer_types": None},
@@ -128,10 +118,9 @@ FAMILIES = {
         derived=lambda config: {"scales_queries": True},
         layer_type=_ALWAYS_SLIDES,
     ),
-    "qwen2": _qwen(InGguf("qwen2"), names.LLAMA),
-    "qwen3": _qwen(InGguf("qwen3"), names.LLAMA | names.QK_NORMS, head_dim=128),
+    "qwen2": _qwen(names.LLAMA),
+    "qwen3": _qwen(names.LLAMA | names.QK_NORMS, head_dim=128),
     "phi3": Family(
-        gguf=InGguf("phi3", keys=("attention.sliding_window",)),
         parts=names.LLAMA
         | names.stacked("self_attn.qkv_proj", *names.QKV)
         | names.stacked("mlp.gate_up_proj", "gate", "up"),
@@ -139,11 +128,6 @@ FAMILIES = {
         layer_type=_ALWAYS_SLIDES,
     ),
     "gemma2": _gemma(
-        InGguf(
-            "gemma2",
-            keys=(*_GEMMA_KEYS, "attn_logit_softcapping"),
-            implied=lambda config: rules.gemma_scale_in_gguf(config, 46),
-        ),
         names.GEMMA,
         query_pre_attn_scalar=256,
         sliding_window_pattern=2,
@@ -171,12 +155,10 @@ FAMILIES = {
     ),
     "granite": Family(parts=names.LLAMA, defaults=_GRANITE),
     "baichuan": Family(
-        gguf=InGguf("baichuan", interleaved=True),
         parts=names.LLAMA | names.stacked("self_attn.W_pack", *names.QKV),
         derived=rules.baichuan,
     ),
     "gpt2": Family(
-        gguf=InGguf("gpt2"),
         parts=names.GPT2,
         prefixes=("transformer.", ""),
         transposed=(*names.QKV, "mix", "up", "down"),

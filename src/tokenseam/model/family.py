@@ -10,22 +10,8 @@ Config = dict[str, Any]
 Names = Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class InGguf:
-    """How llama.cpp's converter writes a family."""
-
-    architecture: str
-    interleaved: bool = False
-    keys: tuple[str, ...] = ()
-    """The keys of its metadata that only some families have."""
-    implied: Callable[[Config], Config] = lambda config: {}
-    """What llama.cpp assumes where the metadata is silent."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    gguf: InGguf | None = None
-
     parts: Names
     """Each part that it has, and the name of its tensors. `{}` is the layer's number, and a second one the expert's.
 

@@ -31,12 +31,6 @@ def scaled_embedding(config: Config) -> Config:
     return {"embedding_multiplier": size(config, "hidden_size") ** 0.5}
 
 
-def gemma_scale_in_gguf(config: Config, layers_of_27b: int) -> Config:
-    """GGUF does not keep the attention scale. Only the 27B models, known by their depth, have an unusual one."""
-    is_27b = config["num_hidden_layers"] == layers_of_27b
-    return {"query_pre_attn_scalar": config["hidden_size"] // config["num_attention_heads"]} if is_27b else {}
-
-
 def baichuan(config: Config) -> Config:
     """One model type covers four models, and the difference is in their remote code.
 

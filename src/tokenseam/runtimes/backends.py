@@ -97,7 +97,7 @@ def _check_plain_family(checkpoint: "Checkpoint", max_model_len: int | None) -> 
 def _check_gguf_family(checkpoint: "Checkpoint", max_model_len: int | None) -> None:
     from tokenseam.checkpoint.gguf_header import read_gguf
     from tokenseam.checkpoint.gguf_metadata import require_gguf_file
-    from tokenseam.model.gguf_architecture import read_gguf_architecture
+    from tokenseam.model.gguf.architecture import read_gguf_architecture
 
     file = require_gguf_file(checkpoint)
     read_gguf_architecture(file, read_gguf(checkpoint, file), max_model_len)

@@ -10,7 +10,7 @@ from tokenseam.checkpoint.gguf_metadata import require_gguf_file
 from tokenseam.checkpoint.weights import FLOATS
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.model.architecture import read_architecture
-from tokenseam.model.gguf_parts import open_gguf_parts
+from tokenseam.model.gguf.parts import open_gguf_parts
 from tokenseam.model.parts import Parts, open_parts
 from tokenseam.runtimes.gguf_dtype import choose_cache_type, dtype_name
 from tokenseam.runtimes.interface import Runtime, SizeCache

@@ -10,15 +10,15 @@ from tokenseam.checkpoint.settings import number, size
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.model.architecture import Architecture, architecture_of
 from tokenseam.model.families import FAMILIES
-from tokenseam.model.family import Config, Family, InGguf
-from tokenseam.model.gguf_rope import ROPE_KEYS, rope_config
+from tokenseam.model.family import Config, Family
+from tokenseam.model.gguf.families import ARCHITECTURES, InGguf
+from tokenseam.model.gguf.rope import ROPE_KEYS, rope_config
 from tokenseam.model.layer_settings import MAX_LAYERS
 from tokenseam.params import check_number
 
 # It is far above any real model's, and bounds the work that a damaged header can ask for.
 _MAX_HEAD_SIZE = 4096
 
-_FAMILIES = {family.gguf.architecture: (family, family.gguf) for family in FAMILIES.values() if family.gguf}
 _TENSORS = {
     "embedding": "token_embd",
     "positions": "position_embd",
@@ -75,7 +75,7 @@ def read_gguf_architecture(name: str, header: Header, max_model_len: int | None 
     """Its family names the tensors as the file does."""
     try:
         family, in_gguf = _family(header)
-        keys = under_prefix(header.metadata, f"{in_gguf.architecture}.")
+        keys = under_prefix(header.metadata, f"{in_gguf.family}.")
         _check_depth(keys, header)
         _refuse_unknown(keys, in_gguf)
         keys |= {key: _same_in_all_layers(keys, key) for key in _LAYER_SIZES}
@@ -94,11 +94,12 @@ def _family(header: Header) -> tuple[Family, InGguf]:
         raise UnsupportedError(f"it is {'a LoRA adapter' if kind == 'adapter' else f'of the type {kind!r:.40}'}")
     if header.is_big_endian:
         raise UnsupportedError("its big-endian numbers are not supported")
-    if str(architecture := metadata.get("general.architecture")) not in _FAMILIES:
-        raise UnsupportedError(f"its architecture {architecture!r:.40} is none of {', '.join(_FAMILIES)}")
+    if str(architecture := metadata.get("general.architecture")) not in ARCHITECTURES:
+        raise UnsupportedError(f"its architecture {architecture!r:.40} is none of {', '.join(ARCHITECTURES)}")
     if key := next((key for key in metadata if key.startswith(_TRANSFORMS)), None):
         raise UnsupportedError(f"its key {key!r:.80} is not supported")
-    return _FAMILIES[str(architecture)]
+    in_gguf = ARCHITECTURES[str(architecture)]
+    return FAMILIES[in_gguf.family], in_gguf
 
 
 def _check_depth(keys: Config, header: Header) -> None:
@@ -113,7 +114,7 @@ def _check_depth(keys: Config, header: Header) -> None:
 def _refuse_unknown(keys: Config, in_gguf: InGguf) -> None:
     for key, value in keys.items():
         if key not in _KEYS and key not in in_gguf.keys and value != _MUST_BE_OFF.get(key):
-            whole = f"{in_gguf.architecture}.{key}"
+            whole = f"{in_gguf.family}.{key}"
             raise UnsupportedError(f"its key {whole!r:.80}, set to {value!r:.40}, is not supported")
 
 

@@ -6,8 +6,8 @@ from tokenseam.checkpoint.gguf_header import Header
 from tokenseam.checkpoint.gguf_weights import GgufWeights
 from tokenseam.checkpoint.weights import FLOATS
 from tokenseam.errors import UnsupportedError
-from tokenseam.model.gguf_architecture import read_gguf_architecture
-from tokenseam.model.gguf_rope import ROPE_TENSORS
+from tokenseam.model.gguf.architecture import read_gguf_architecture
+from tokenseam.model.gguf.rope import ROPE_TENSORS
 from tokenseam.model.parts import Parts
 
 

@@ -1,0 +1,1 @@
+"""Models as llama.cpp's converter writes them."""
