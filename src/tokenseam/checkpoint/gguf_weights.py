@@ -51,8 +51,8 @@ class GgufWeights:
 
 
 def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Writers differ in how many outer dimensions of 1 they list."""
-    return _without_ones(shape[:-1]) if shape[-1:] == (1,) else shape
+    """Writers differ in which dimensions of 1 they list."""
+    return tuple(each for each in shape if each != 1)
 
 
 def _map(path: Path) -> mmap.mmap:
