@@ -2,7 +2,7 @@
 
     python benchmarks/random_models.py qwen35 FOLDER
 
-llama.cpp's converter takes the folder. Ids beyond the borrowed tokenizer's own have no text.
+llama.cpp's converter takes the folder, qwen35's with --no-mtp. Ids beyond the borrowed tokenizer's own have no text.
 """
 
 import argparse

@@ -1,67 +1,23 @@
 """Each family as a GGUF file, against transformers' float32 logits. llama.cpp's show that the files are faithful."""
 
+import math
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
-from architectures import (
-    GEMMA3_ROPE,
-    IDS,
-    TRAINED,
-    assert_close,
-    edit_config,
-    expected_logits,
-    load,
-    our_logits,
-    save_random,
-)
-from byte_model import BOS, END, SIZE, write_byte_model
+from architectures import GEMMA3_ROPE, IDS, NATIVE_MODELS, assert_close, expected_logits, load, our_logits
+from byte_model import SIZE
 from gguf import GGMLQuantizationType, dequantize
+from gguf_cases import CASES, native_logits, save
 from gguf_models import stored_as, write_gguf_model
 
 from tokenseam.checkpoint.gguf_header import read_header
 from tokenseam.checkpoint.gguf_types import block_type, value_shape
 from tokenseam.checkpoint.weights import as_float32
-from tokenseam.errors import UnsupportedError
+from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.model.gguf.parts import open_gguf_parts
-
-# A file does not keep Gemma's attention scale, nor which layers slide where that is the family's usual pattern.
-GEMMA2 = {"query_pre_attn_scalar": 32}
-GEMMA3 = GEMMA2 | {"num_hidden_layers": 7, "layer_types": None}
-AS_27B = {"query_pre_attn_scalar": 16}
-BAICHUAN = {"num_hidden_layers": 32, "num_key_value_heads": 4, "tie_word_embeddings": False}
-YARN = {"rope_type": "yarn", "factor": 8.0, "beta_fast": 2.0, "beta_slow": 0.1, **TRAINED}
-# Each is a row of `architectures.MODELS`, and changes to its config.
-CASES = {
-    "llama": ("llama", {}),
-    "llama with biases": ("llama with biases", {"hidden_act": "silu"}),
-    "llama with linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
-    "llama 3": ("llama 3", {}),
-    "mistral": ("mistral", {"sliding_window": None}),
-    "qwen2": ("qwen2", {"use_sliding_window": False}),
-    "qwen2 with yarn": ("qwen2 with yarn", {}),
-    "qwen2 with its own yarn band": ("qwen2 with yarn", {"rope_parameters": YARN}),
-    "qwen3": ("qwen3", {}),
-    "phi3": ("phi3", {}),
-    "phi3 with longrope": ("phi3 with longrope", {}),
-    "gemma2": ("gemma2", GEMMA2),
-    "gemma2 27b": ("gemma2", AS_27B | {"num_hidden_layers": 46}),
-    "gemma3": ("gemma3", GEMMA3),
-    "gemma3 27b": ("gemma3", GEMMA3 | AS_27B | {"num_hidden_layers": 62}),
-    "baichuan": ("llama", BAICHUAN),
-    "gpt2": ("gpt2", {}),
-}
-
-
-def save(folder, case, **changes):
-    name, settings = CASES[case]
-    settings = {"vocab_size": SIZE, "bos_token_id": BOS, "eos_token_id": END} | settings | changes
-    (write_byte_model(folder) / "config.json").unlink()
-    model = save_random(folder, name, **settings)
-    if case == "baichuan":
-        edit_config(folder, model_type="baichuan")
-    return model
 
 
 @pytest.fixture(scope="module")
@@ -74,10 +30,6 @@ def source(tmp_path_factory):
         return folder, expected_logits(save(folder, case))
 
     return build
-
-
-def native_logits(file, ids=IDS, **options):
-    return our_logits(load(file, backend="native", cache_size=0.1, **options), ids)
 
 
 def assert_llama_cpp_agrees(file, expected, has_gelu=False):
@@ -93,9 +45,9 @@ def test_logits_equal_transformers(source, tmp_path, case):
     assert_close(native_logits(write_gguf_model(folder, tmp_path / "model.gguf")), expected)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "band" not in case])
+@pytest.mark.parametrize("case", [case for case in CASES if "band" not in case and "mxfp4" not in case])
 def test_llama_cpp_reads_the_same_model_from_the_file(source, tmp_path, case):
-    """It ignores the band of YaRN, and Phi-3's sliding window."""
+    """It ignores the band of YaRN and Phi-3's sliding window, and rounds the rows that it multiplies by MXFP4."""
     folder, expected = source(case)
     file = write_gguf_model(folder, tmp_path / "model.gguf")
     assert_llama_cpp_agrees(file, expected[:47] if case == "phi3" else expected, case.startswith(("gemma", "gpt2")))
@@ -142,17 +94,77 @@ def test_keys_that_no_config_leads_to_mean_what_they_do_in_llama_cpp(source, tmp
     assert_llama_cpp_agrees(file, native_logits(file))
 
 
-def test_a_llama_whose_query_key_and_value_are_stacked(source, tmp_path):
-    def stack(tensors):
-        for name in [name for name in tensors if ".attn_q." in name]:
-            three = [tensors.pop(name.replace("_q.", f"_{part}.")) for part in "qkv"]
-            tensors[name.replace("_q.", "_qkv.")] = np.concatenate(three)
+def stacking(name, *parts, axis=0):
+    def edit(tensors):
+        for first in [each for each in tensors if f".{parts[0]}." in each]:
+            together = [tensors.pop(first.replace(parts[0], part)) for part in parts]
+            tensors[first.replace(parts[0], name)] = np.concatenate(together, axis)
         return tensors
 
-    folder, expected = source("llama with biases")
-    file = write_gguf_model(folder, tmp_path / "model.gguf", edit=stack)
+    return edit
+
+
+def unstacking(tensors):
+    """As the converter wrote Qwen3.5 at first."""
+    for name in [name for name in tensors if ".attn_qkv_gate." in name]:
+        block = name.removesuffix("attn_qkv_gate.weight")
+        values = tensors[f"{block}ssm_out.weight"].shape[1]
+        tensors[f"{block}attn_qkv.weight"], tensors[f"{block}attn_gate.weight"] = np.split(tensors.pop(name), [-values])
+        rates = np.split(tensors.pop(f"{block}ssm_beta_alpha.weight"), 2)
+        tensors[f"{block}ssm_beta.weight"], tensors[f"{block}ssm_alpha.weight"] = rates
+    return tensors
+
+
+def by_key_head(tensors):
+    """As the converter wrote Qwen3-Next at first: each key head's query, key, values and gates lie together."""
+    for name in [name for name in tensors if ".attn_qkv." in name]:
+        parts = *np.split(tensors.pop(name), [64, 128]), tensors.pop(name.replace("_qkv", "_gate"))
+        together = np.concatenate([each.reshape(2, -1, 64) for each in parts], 1)
+        tensors[name.replace("attn_qkv", "ssm_in")] = together.reshape(-1, 64)
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("case", "edit"),
+    [
+        ("llama with biases", stacking("attn_qkv", "attn_q", "attn_k", "attn_v")),
+        ("granitemoehybrid", stacking("attn_qkv", "attn_q", "attn_k", "attn_v")),
+        ("qwen3_5_moe", stacking("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1)),
+        ("qwen3_5", unstacking),
+        ("qwen3_next", by_key_head),
+    ],
+)
+def test_matrices_that_are_stacked_otherwise(source, tmp_path, case, edit):
+    folder, expected = source(case)
+    file = write_gguf_model(folder, tmp_path / "model.gguf", edit=edit)
     assert_close(native_logits(file), expected)
     assert_llama_cpp_agrees(file, expected)
+
+
+def test_layers_that_guess_further_tokens_are_not_run(source, tmp_path):
+    folder, expected = source("qwen3_5")
+    keys = {"block_count": 4, "nextn_predict_layers": 1, "attention.head_count_kv": 2}
+    keys["attention.recurrent_layers"] = [True, False, True, False]
+
+    def add_layer(tensors):
+        last = {name.replace("blk.1.", "blk.3."): each for name, each in tensors.items() if "blk.1." in name}
+        return tensors | last | {"blk.3.nextn.enorm.weight": np.ones(64, np.float32)}
+
+    metadata = {f"qwen35.{key}": value for key, value in keys.items()}
+    assert_close(native_logits(write_gguf_model(folder, tmp_path / "model.gguf", metadata, add_layer)), expected)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if CASES[case][0] in NATIVE_MODELS])
+def test_a_wild_value_of_any_key_gives_a_model_or_a_clear_error(source, tmp_path, case):
+    header, refused = read_header(write_gguf_model(source(case)[0], tmp_path / "model.gguf")), 0
+    own = [key for key in header.metadata if not key.startswith(("general.", "tokenizer."))]
+    for key, value in product(own, [None, 0, 1, -1, 4_000_000_000, 0.5, math.nan, "x", [], [1], ["x"] * 4, [0] * 4]):
+        metadata = {name: each for name, each in (header.metadata | {key: value}).items() if each is not None}
+        try:
+            open_gguf_parts("model.gguf", header._replace(metadata=metadata), None, {"F32", "MXFP4"})
+        except TokenseamError as error:
+            refused += "model.gguf" in str(error)
+    assert refused > 6 * len(own)
 
 
 def test_baichuan_2_has_its_head_normalized(tmp_path):

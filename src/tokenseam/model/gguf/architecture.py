@@ -11,7 +11,7 @@ from tokenseam.model.families import FAMILIES
 from tokenseam.model.family import Config, Family
 from tokenseam.model.gguf.description import Description
 from tokenseam.model.gguf.families import ARCHITECTURES, InGguf
-from tokenseam.model.gguf.part_names import FUSED_QKV, USUAL
+from tokenseam.model.gguf.part_names import USUAL
 from tokenseam.model.gguf.rope import rope_config
 from tokenseam.model.gguf.settings import layer_settings, model_settings, refuse_unknown
 from tokenseam.model.layer_settings import MAX_LAYERS
@@ -71,8 +71,8 @@ def _as_stored(family: Family, in_gguf: InGguf, model: Description, config: Conf
     for stack in in_gguf.fused:
         if model.has_anywhere(next(iter(stack.values()))):
             names |= stack
-    # The converter sorts the rows that took turns in these two.
-    sorted_parts = {"expert_gate"} | ({"state_query"} if names["state_query"] == FUSED_QKV["query"] else set())
+    # Where the converter takes a stack apart, its parts' rows take turns no more.
+    sorted_parts = {"expert_gate"} | ({"state_query"} if names["state_gate"] != names["state_query"] else set())
     layers = layer_settings(model, config)
     return replace(
         family,

@@ -27,7 +27,7 @@ def gemma_scale(model: Description, layers_of_27b: int) -> Config:
 
 def gemma4_layer(model: Description, kind: str, layer: int) -> Config:
     own: Config = {"shared_intermediate_size": model.counts("feed_forward_length")[layer]}
-    own["value_is_key"] = not model.has(USUAL["value"], layer) and not model.has("blk.{}.attn_qkv", layer)
+    own["value_is_key"] = not model.has(USUAL["value"], layer)
     if kind == "sliding_attention":
         own["head_dim"] = head_size = bounded(model.keys, "attention.key_length_swa", MAX_HEAD_SIZE)
         for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
