@@ -21,6 +21,7 @@ GPT_OSS = {"swiglu_limit": 7.0, "intermediate_size": 64}
 # llama.cpp needs keys and values of one size in a delta net.
 DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 MAMBA = {"mamba_n_heads": 2, "mamba_d_state": 16}
+NO_MAMBA = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
 NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 48}
 NEMOTRON_H = {"mamba_head_dim": 32, "ssm_state_size": 16, "num_nextn_predict_layers": 0}
 # Each is a row of `architectures.MODELS` or `NATIVE_MODELS`, and changes to its config.
@@ -59,6 +60,8 @@ CASES = {
     "lfm2": ("lfm2", {}),
     "granitemoehybrid": ("granitemoehybrid", MAMBA),
     "granitemoehybrid without experts": ("granitemoehybrid", MAMBA | NO_EXPERTS),
+    "granitemoehybrid without mamba": ("granitemoehybrid", MAMBA | NO_MAMBA),
+    "granitemoehybrid with neither": ("granitemoehybrid", MAMBA | NO_MAMBA | NO_EXPERTS),
     "nemotron_h": ("nemotron_h", NEMOTRON_H | {"hybrid_override_pattern": "M-*-M"}),
     "nemotron_h with experts": ("nemotron_h", NEMOTRON_H | {"hybrid_override_pattern": "ME*EM"}),
     "nemotron_h with a latent": ("nemotron_h with a latent", NEMOTRON_H),
@@ -79,7 +82,7 @@ def save(folder, case, **changes):
 
 
 def native_logits(file, ids=IDS, **options):
-    """In float32 throughout: the rows that meet a quantized matrix are not rounded to 8 bits, as they otherwise are."""
+    """In float32 throughout, where the runtime would round rows to 8 bits. It is for block types with no offset."""
     with patch("tokenseam.runtimes.native.runtime.Packer", lambda *arguments: Packer(*arguments[:2], "float32")):
         return our_logits(load(file, backend="native", cache_size=0.1, **options), ids)
 

@@ -49,7 +49,8 @@ _KEYS = {
     "ssm.time_step_rank": "time_step_rank mamba_num_heads mamba_n_heads linear_num_value_heads",
     "ssm.group_count": "n_groups mamba_n_groups linear_num_key_heads",
 }
-_INTERLEAVED = ("llama", "baichuan", "smollm3", "mistral3", "granite", "granitehybrid", "nemotron_h", "nemotron_h_moe")
+_GRANITES = ("granite", "granitemoe", "granitehybrid")
+_INTERLEAVED = ("llama", "baichuan", "smollm3", "mistral3", *_GRANITES, "nemotron_h", "nemotron_h_moe")
 _DELTA_NETS = ("qwen35", "qwen35moe", "qwen3next")
 # What gives a tensor a name that the `gguf` package knows.
 _RENAMED = {
@@ -81,6 +82,8 @@ def convert(folder):
     if kinds := config.get("layers_block_type"):
         config |= {"layer_types": kinds, "num_hidden_layers": len(kinds)}
         family += "_moe" * ("moe" in kinds)
+    if family == "granitehybrid" and "linear_attention" not in config["layer_types"]:
+        family = "granitemoe" if config["num_local_experts"] else "granite"
     tensors = _tensors(folder, config, family)
     keys = {"context_length": 1024, "attention.head_count": 0, "feed_forward_length": 0}
     keys |= {key: config[name] for key, names in _KEYS.items() for name in names.split() if config.get(name)}
@@ -212,8 +215,7 @@ def _name(names, name):
         name = re.sub(pattern, replacement, name)
     if (match := re.search(r"layers\.(\d+)\.(.*)", name)) and match[2] in _OWN_NAMES:
         return f"blk.{match[1]}.{_OWN_NAMES[match[2]]}"
-    assert (ours := names.get_name(name, (".weight", ".bias"))), name
-    return ours
+    return names.get_type_and_name(name, (".weight", ".bias"))[1]
 
 
 def _with_whole_experts(stored):

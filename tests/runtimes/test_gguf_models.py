@@ -70,6 +70,14 @@ def test_gemma3_without_a_sliding_window_sees_everything(tmp_path):
     assert_llama_cpp_agrees(file, expected, has_gelu=True)
 
 
+def test_olmo_2_is_olmo_3_without_a_sliding_window(tmp_path):
+    expected = expected_logits(save(tmp_path, "olmo3", layer_types=["full_attention"] * 4))
+    keys = "attention.sliding_window", "attention.sliding_window_pattern", "rope.freq_base_swa"
+    file = write_gguf_model(tmp_path, tmp_path / "model.gguf", {f"olmo2.{key}": None for key in keys})
+    assert_close(native_logits(file), expected)
+    assert_llama_cpp_agrees(file, expected)
+
+
 def test_longrope_takes_its_short_factors_in_a_short_window(tmp_path):
     expected = expected_logits(save(tmp_path, "phi3 with longrope"), IDS[:32])
     file = write_gguf_model(tmp_path, tmp_path / "model.gguf")

@@ -22,7 +22,7 @@ MODELS = {
     "gpt_oss": ("MXFP4", {}),
     "qwen3_5": ("Q8_0", {}),
     "qwen3_next": ("Q4_0", WIDTHS | {"shared_expert_intermediate_size": 32}),
-    "nemotron_h with experts": ("Q5_1", WIDTHS | {"moe_shared_expert_intermediate_size": 32}),
+    "nemotron_h with experts": ("Q5_0", WIDTHS | {"moe_shared_expert_intermediate_size": 32}),
     "gemma4 with inputs for each layer": ("Q8_0", {"hidden_size_per_layer_input": 32}),
 }
 _STAY_FLOATS = re.compile(r"conv|norm|ffn_gate_inp|bias|ssm_[ad]$")
@@ -58,8 +58,7 @@ def test_logits_are_those_of_the_dequantized_weights(files):
     assert_close(native_logits(quantized), expected)
     # Rounding rows to 8 bits now and then changes which expert is chosen, and such a row moves more.
     errors = np.sqrt(np.square(our_logits(native(quantized)) - expected).mean(1)) / expected.std()
-    print("ERR", np.median(errors), errors.max())
-    assert 0 < np.median(errors) < 0.1
+    assert 0 < np.median(errors) < 0.06
 
 
 def test_matrices_stay_quantized_in_memory(case, files, monkeypatch):
