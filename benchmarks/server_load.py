@@ -26,7 +26,7 @@ from fakes import run
 from serving import PATIENCE_SECONDS, serve_pipeline
 
 from tokenseam import SamplingParams
-from tokenseam.engine.engine import TOKEN_BUDGET
+from tokenseam.engine.local import TOKEN_BUDGET
 from tokenseam.pipeline import load_pipeline
 
 # Memory is read after each part. The first fills the cache and the allocator's pools.

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from tokenseam import LLM
-from tokenseam.engine.engine import Engine
+from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.pipeline import Pipeline
 from tokenseam.runtimes.hybrid import HybridPool
@@ -175,5 +175,5 @@ def fake_llm(codec, logits_of, draft_logits_of=None, prompt_lookup=False, window
         draft = FakeRuntime(draft_logits_of, len(draft_logits_of([0])), parameters=1)
         speculator = DraftModel(draft, window, runtime, "float32")
     llm = LLM.__new__(LLM)
-    llm._attach(Pipeline("fake", codec, Engine(runtime, speculator), window, "fake", "float32"))
+    llm._attach(Pipeline("fake", codec, LocalEngine(runtime, speculator), window, "fake", "float32"))
     return llm

@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 from fakes import FakeRuntime
 
-from tokenseam.engine.engine import Engine
+from tokenseam.engine.local import LocalEngine
 from tokenseam.pipeline import Pipeline
 from tokenseam.server.listening import bind, create_server, url_of
 from tokenseam.server.service import ServerSettings
@@ -99,7 +99,7 @@ def serve_model(*arguments):
 
 def fake_pipeline(codec, logits_of, window=2048, vocab_size=None):
     runtime = FakeRuntime(logits_of, vocab_size or len(codec.table.token_bytes))
-    return Pipeline("fake", codec, Engine(runtime), window, "fake", "float32")
+    return Pipeline("fake", codec, LocalEngine(runtime), window, "fake", "float32")
 
 
 class Script:

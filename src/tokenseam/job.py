@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenseam.engine.generation import Completion, Prompted
+from tokenseam.engine.completion import Completion
+from tokenseam.engine.generation import PromptRequest
 from tokenseam.results import Output, Result, TokenLogprob
 from tokenseam.runtimes.interface import Logprob
 from tokenseam.text.table import TokenTable
@@ -12,7 +13,7 @@ from tokenseam.text.watch.watcher import TextWatcher
 
 
 class Job:
-    def __init__(self, request: Prompted[TextWatcher], table: TokenTable, prompt_index: int) -> None:
+    def __init__(self, request: PromptRequest[TextWatcher], table: TokenTable, prompt_index: int) -> None:
         self.request = request
         self.done = False
         """Whether `take` has given the end of every output."""
@@ -23,10 +24,10 @@ class Job:
 
     def take(self) -> Result | None:
         """What has become final since the last call."""
-        request, prompt = self.request, self.request.prompt_track
+        request, prompt = self.request, self.request.prompt_seq
         if request.error:
             raise request.error
-        if self.done or len(prompt.answers) < len(prompt.targets):
+        if self.done or len(prompt.target_logprobs) < len(prompt.targets):
             return None
         is_first = not self._taken
         outputs = [output for completion in request.completions if (output := self._news(completion))]
@@ -35,7 +36,7 @@ class Job:
             return None
         prompt_logprobs = None
         if is_first and prompt.targets_own_ids:
-            prompt_logprobs = [None, *map(self._with_bytes, request.prompt[1:], prompt.answers)]
+            prompt_logprobs = [None, *map(self._with_bytes, request.prompt[1:], prompt.target_logprobs)]
         return Result(request.prompt, outputs, prompt_logprobs, prompt.reused or 0, self._prompt_index)
 
     def _news(self, completion: Completion[TextWatcher]) -> Output | None:

@@ -9,8 +9,9 @@ from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from tokenseam.engine.engine import MAX_TRACKS
-from tokenseam.engine.requests import Request, Stats
+from tokenseam.engine.interface import Stats
+from tokenseam.engine.local import MAX_SEQUENCES
+from tokenseam.engine.requests import Request
 from tokenseam.engine.scoring import Scoring
 from tokenseam.errors import TokenseamError
 from tokenseam.job import Job, join_results
@@ -75,7 +76,7 @@ class LLM:
         max_model_len: int | None = None,
         threads: int | None = None,
         cache_size: float | None = None,
-        max_num_seqs: int = MAX_TRACKS,
+        max_num_seqs: int = MAX_SEQUENCES,
         draft_model: Location | None = None,
         prompt_lookup: bool | None = None,
         trust_remote_code: bool = False,
@@ -120,7 +121,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         with self._turn():
-            self._pipeline.engine.forget_prefixes()
+            self._pipeline.engine.reset_prefix_cache()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

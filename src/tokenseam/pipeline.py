@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.ir import MODEL_XML
@@ -17,9 +17,10 @@ from tokenseam.checkpoint.settings import text_settings
 from tokenseam.checkpoint.weights import has_weights
 from tokenseam.defaults import read_defaults, resolve, resolve_sampling
 from tokenseam.engine.beams import BeamOptions, BeamSearch
-from tokenseam.engine.engine import MAX_TRACKS, Engine, Speculator
-from tokenseam.engine.generation import Completion, Generation, Prompted
-from tokenseam.engine.remote.generation import RemoteGeneration, refuse_inexact
+from tokenseam.engine.completion import Completion
+from tokenseam.engine.generation import Generation, Limits, PromptRequest
+from tokenseam.engine.interface import Engine
+from tokenseam.engine.local import MAX_SEQUENCES, LocalEngine, Speculator
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.engine.state_policy import message_ends
 from tokenseam.errors import TokenseamError
@@ -33,13 +34,11 @@ from tokenseam.text.table import TokenTable
 from tokenseam.text.watch.rules import compile_rules
 from tokenseam.text.watch.watcher import TextWatcher
 
-# These import an HTTP client, which a local model does not wait for.
+# This imports an HTTP client, which a local model does not wait for.
 if TYPE_CHECKING:
-    from tokenseam.engine.remote.connecting import Expected
-    from tokenseam.engine.remote.engine import RemoteEngine
+    from tokenseam.remote.connecting import ExpectedModel
 
 Location = str | os.PathLike[str]
-AnyEngine: TypeAlias = "Engine | RemoteEngine"
 CONTINUATION = Reply()
 # Encoding takes hundreds of bytes a character, so text that is far too long is refused before it is encoded.
 MAX_CHARACTERS_PER_TOKEN = 32
@@ -52,17 +51,15 @@ log = logging.getLogger(__name__)
 class Pipeline:
     name: str
     codec: Codec
-    engine: AnyEngine
+    engine: Engine
     window: int
     backend: str
     dtype: str
     defaults: dict[str, Any] = field(default_factory=dict)
-    speculates_unasked: bool = False
-    """Beam search never speculates, which is an error only where speculation was asked for."""
 
     @property
     def vocab_size(self) -> int:
-        return (self.engine.runtime if isinstance(self.engine, Engine) else self.engine).vocab_size
+        return self.engine.vocab_size
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
         self.check_text_size(len(prompt))
@@ -84,32 +81,27 @@ class Pipeline:
         prompt = self.checked_ids("the prompt", prompt_ids)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.checked_ids(name, getattr(params, name) or ())
-        speculates = isinstance(self.engine, Engine) and self.engine.speculator
-        if params.num_beams > 1 and speculates and not self.speculates_unasked:
-            raise TokenseamError("num_beams cannot work with draft_model or prompt_lookup: drop one of them")
         eos_ids = self.codec.require_stop_ids() if max_tokens and not params.ignore_eos else self.codec.stop_token_ids
         rules = compile_rules(self.codec, params, eos_ids)
         watcher = TextWatcher(rules, prompt, max_tokens, reply)
         completions = [Completion(index, watcher.copy()) for index in range(params.n)]
         sampling = resolve_sampling(params, self.defaults, self.vocab_size)
-        limits = (max_tokens, params.logprobs, params.prompt_logprobs)
-        request: Prompted[TextWatcher]
-        if not isinstance(self.engine, Engine):
-            refuse_inexact(params, sampling)
-            request = RemoteGeneration(prompt, sampling, completions, *limits)
-            request.stop_ids = [token for token in rules.stop_ids if token < self.vocab_size]
-        elif params.num_beams > 1 and max_tokens:
+        self.engine.check_options(params, sampling)
+        limits = Limits(max_tokens, params.logprobs, params.prompt_logprobs)
+        request: PromptRequest[TextWatcher]
+        if params.num_beams > 1 and max_tokens:
             length_penalty = resolve(params, self.defaults, "length_penalty")
             beams = BeamOptions(
                 params.num_beams, params.n, params.num_beam_groups, params.diversity_penalty, length_penalty
             )
-            request = BeamSearch(prompt, sampling, watcher, beams, *limits)
+            request = BeamSearch(prompt, sampling, watcher, beams, limits)
         else:
-            request = Generation(prompt, sampling, completions, *limits)
+            request = Generation(prompt, sampling, completions, limits)
             request.can_rewind = rules.bans is not None
-        if isinstance(self.engine, Engine) and not self.engine.runtime.resumes_anywhere:
+            request.stop_ids = [token for token in rules.stop_ids if token < self.vocab_size]
+        if self.engine.keeps_states:
             markers = self.codec.table.control_ids | self.codec.stop_token_ids
-            request.prompt_track.keep.update(message_ends(prompt, markers, is_chat=reply.fresh))
+            request.prompt_seq.keep.update(message_ends(prompt, markers, is_chat=reply.fresh))
         return Job(request, self.codec.table, prompt_index)
 
     def checked_ids(self, what: str, ids: Iterable[int]) -> list[int]:
@@ -149,7 +141,7 @@ def load_pipeline(
     max_model_len: int | None = None,
     threads: int | None = None,
     cache_size: float | None = None,
-    max_num_seqs: int = MAX_TRACKS,
+    max_num_seqs: int = MAX_SEQUENCES,
     draft_model: Location | None = None,
     prompt_lookup: bool | None = None,
     trust_remote_code: bool = False,
@@ -179,7 +171,7 @@ def load_pipeline(
         log.info("An export's tokenizer may split text otherwise than its source's, which --tokenizer can name.")
     defaults = read_defaults(checkpoint)
     if is_remote:
-        from tokenseam.engine.remote.connecting import connect
+        from tokenseam.remote.connecting import connect
 
         remote, window = connect(
             backend,
@@ -199,12 +191,12 @@ def load_pipeline(
     target = load(checkpoint, backend, dtype, max_model_len=max_model_len)
     # Elsewhere a step that checks guesses rounds otherwise, and so may change an output.
     unasked = prompt_lookup is None and draft_model is None and BACKENDS[target.backend].batch_invariant
-    speculator: Speculator | None = PromptLookup(target.dtype) if prompt_lookup or unasked else None
+    speculator: Speculator | None = PromptLookup(target.dtype, unasked) if prompt_lookup or unasked else None
     if draft_checkpoint:
         draft = load(draft_checkpoint, backend, dtype)
         speculator = DraftModel(draft.runtime, draft.window, target.runtime, target.dtype)
-    engine = Engine(target.runtime, speculator, max_tracks=max_num_seqs)
-    return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults, unasked)
+    engine = LocalEngine(target.runtime, speculator, max_sequences=max_num_seqs)
+    return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults)
 
 
 def is_url(backend: str) -> bool:
@@ -217,9 +209,9 @@ def _refuse(backend: str, **options: object) -> None:
             raise TokenseamError(f"{name} cannot work with {backend}: leave it out")
 
 
-def _expected(checkpoint: Checkpoint, codec: Codec) -> "Expected":
+def _expected(checkpoint: Checkpoint, codec: Codec) -> "ExpectedModel":
     """The tokens that every decoder spells alike: whole characters, and for added tokens only ASCII."""
-    from tokenseam.engine.remote.connecting import Expected
+    from tokenseam.remote.connecting import ExpectedModel
 
     config, table = text_settings(checkpoint.config("config.json")), codec.table
     vocab_size = read_size(config, "vocab_size", len(table.token_bytes))
@@ -230,7 +222,7 @@ def _expected(checkpoint: Checkpoint, codec: Codec) -> "Expected":
         text = data.decode(errors="replace")
         if text and "\ufffd" not in text and (token not in added or text.isascii()):
             (special if token in table.control_ids else plain)[token] = text
-    return Expected(checkpoint.name, vocab_size, plain, special, ADAPTER_CONFIG in checkpoint.files)
+    return ExpectedModel(checkpoint.name, vocab_size, plain, special, ADAPTER_CONFIG in checkpoint.files)
 
 
 def _check_same_tokens(target: TokenTable, draft: TokenTable, draft_name: str) -> None:

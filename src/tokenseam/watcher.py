@@ -28,10 +28,10 @@ class Watcher(Protocol):
         """The output so far, with the stop id if one ended it. Callers only read it."""
 
     def mask(self) -> NDArray[np.bool_] | None:
-        """Which ids may come next, or None for all. Ids past the mask's end may not. Callers only read it."""
+        """Which ids may come next, or None for all. Ids past its end are forbidden. Callers only read it."""
 
     def push(self, token: int) -> Verdict:
-        """Take the next id. At the token limit the answer is STOP or REWIND."""
+        """Take the next id. At the token limit the verdict is STOP or REWIND."""
 
     def finish(self) -> None:
         """End the output because no id can come next."""

@@ -17,8 +17,8 @@ from tokenseam.audit.checked_model import open_checked_model
 from tokenseam.audit.findings import Report
 from tokenseam.audit.probes import Abort, probes_of, run_probes
 from tokenseam.audit.server.client import CHAT, CheckedServer, open_server
-from tokenseam.engine.remote.transport import KEY_VARIABLE
-from tokenseam.engine.remote.wire import COMPLETIONS
+from tokenseam.remote.transport import KEY_VARIABLE
+from tokenseam.remote.wire import COMPLETIONS
 
 MOST_REQUESTS = 100
 CODES = sorted({each.code for each in probes_of("server")})

@@ -6,8 +6,8 @@ import pytest
 from fakes import FakeHybridRuntime, random_model
 from traffic import LONGEST, MODEL, VOCABULARY, beams, generation, scoring
 
-from tokenseam.engine.engine import Engine
-from tokenseam.engine.generation import Generation, Prompted
+from tokenseam.engine.generation import Generation, PromptRequest
+from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 
 KINDS = ("recurrent", "sliding", "both")
@@ -31,12 +31,12 @@ def drive(seed, kind):
     runtime = tiny_runtime(rng, kind, MODEL, budget, 100)
     draft = tiny_runtime(rng, kind, rng.choice([MODEL, random_model(VOCABULARY, 1)]), LONGEST, 1)
     speculator = rng.choice([None, PromptLookup("bfloat16"), DraftModel(draft, LONGEST, runtime, "bfloat16")])
-    engine = Engine(runtime, speculator, token_budget=budget, max_tracks=rng.choice([1, 3, 16]))
+    engine = LocalEngine(runtime, speculator, token_budget=budget, max_sequences=rng.choice([1, 3, 16]))
     stems = [rng.choices(range(VOCABULARY), k=24) for _ in range(2)]
     arriving = [rng.choice([generation, generation, beams, scoring])(rng, stems) for _ in range(10)]
     for request, _ in arriving:
-        if isinstance(request, Prompted):
-            request.prompt_track.keep.update(rng.choices(range(len(request.prompt)), k=2))
+        if isinstance(request, PromptRequest):
+            request.prompt_seq.keep.update(rng.choices(range(len(request.prompt)), k=2))
         if isinstance(request, Generation):
             request.can_rewind = rng.random() < 0.7
     checks = {}
@@ -59,7 +59,7 @@ def drive(seed, kind):
         check()
     assert max(runtime.step_sizes, default=0) <= budget
     assert sum(runtime.step_sizes) == engine.stats.computed_tokens
-    engine.forget_prefixes()
+    engine.reset_prefix_cache()
     runtime.check_integrity([])
     return engine.stats
 

@@ -8,8 +8,9 @@ from fakes import FakeHybridRuntime, IdWatcher, fake_llm, random_model, run
 
 from tokenseam import Codec, SamplingParams
 from tokenseam.engine.beams import BeamOptions, BeamSearch
-from tokenseam.engine.engine import Engine
-from tokenseam.engine.generation import Completion, Generation
+from tokenseam.engine.completion import Completion
+from tokenseam.engine.generation import Generation, Limits
+from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.scoring import Scoring
 from tokenseam.engine.speculation import DraftModel
@@ -29,12 +30,12 @@ def pools(request):
 
 
 def engine_with(pools, model=MODEL, **options):
-    return Engine(FakeHybridRuntime(model, 64, **pools), **options)
+    return LocalEngine(FakeHybridRuntime(model, 64, **pools), **options)
 
 
 def generation(prompt, max_tokens=1, n=1, **rules):
     completions = [Completion(index, IdWatcher(max_tokens, **rules)) for index in range(n)]
-    return Generation(prompt, Sampling(temperature=1), completions, max_tokens)
+    return Generation(prompt, Sampling(temperature=1), completions, Limits(max_tokens))
 
 
 def computed(engine, *requests):
@@ -73,7 +74,7 @@ def test_chats_that_take_turns_keep_their_latest_states_in_few_slots():
         for chat in chats:
             chat += [*rng.choices(PROMPT, k=30), 0]
             request = generation([*chat, 61, 62, 63], 10)
-            request.prompt_track.keep.update(message_ends(request.prompt, {0}, is_chat=True))
+            request.prompt_seq.keep.update(message_ends(request.prompt, {0}, is_chat=True))
             assert computed(engine, request) <= 21 + 34 + 9 or not turn
             chat += [*rng.choices(PROMPT, k=20), 0]
 
@@ -113,7 +114,7 @@ def test_the_same_prompt_runs_its_last_token_again(pools):
 
 def test_samples_and_beams_run_their_prompt_once(pools):
     assert computed(engine_with(pools), generation(PROMPT, 5, n=20)) == len(PROMPT) + 20 * 4
-    search = BeamSearch(PROMPT, Sampling(), IdWatcher(5), BeamOptions(8), 5)
+    search = BeamSearch(PROMPT, Sampling(), IdWatcher(5), BeamOptions(8), Limits(5))
     assert computed(engine_with(pools), search) == len(PROMPT) + 8 * 4
 
 
@@ -141,7 +142,7 @@ def test_a_replay_counts_in_the_budget_of_its_steps():
 def test_a_rejected_guess_replays_nothing_but_accepted_ones_where_chunks_are_split(pools, splits_chunks):
     runtime = FakeHybridRuntime(MODEL, 64, splits_chunks=splits_chunks, **pools)
     draft = FakeHybridRuntime(lambda ids: MODEL(ids) if sum(ids) % 4 else -MODEL(ids), 64, parameters=1, **pools)
-    engine = Engine(runtime, DraftModel(draft, 999, runtime, "bfloat16"))
+    engine = LocalEngine(runtime, DraftModel(draft, 999, runtime, "bfloat16"))
     run(engine, generation(PROMPT, 100))
     stats = engine.stats
     assert 0 < stats.accepted_tokens < stats.drafted_tokens

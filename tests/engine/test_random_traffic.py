@@ -6,7 +6,7 @@ import pytest
 from fakes import FakeRuntime, random_model
 from traffic import LONGEST, MODEL, VOCABULARY, beams, generation, scoring
 
-from tokenseam.engine.engine import Engine
+from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 
 
@@ -15,7 +15,7 @@ def tiny_engine(rng):
     runtime = FakeRuntime(MODEL, VOCABULARY, -(-LONGEST * rng.choice([1, 1, 2, 8]) // block_size), block_size)
     draft = FakeRuntime(rng.choice([MODEL, random_model(VOCABULARY, 1)]), VOCABULARY, 8, 8, parameters=1)
     speculator = rng.choice([None, PromptLookup("bfloat16"), DraftModel(draft, LONGEST, runtime, "bfloat16")])
-    return Engine(runtime, speculator, token_budget=rng.choice([1, 7, 64]), max_tracks=rng.choice([1, 3, 16]))
+    return LocalEngine(runtime, speculator, token_budget=rng.choice([1, 7, 64]), max_sequences=rng.choice([1, 3, 16]))
 
 
 def drive(seed):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from fakes import FakeRuntime, IdWatcher, random_model, run
 
-from tokenseam.engine.engine import Engine
-from tokenseam.engine.generation import Completion, Generation
-from tokenseam.engine.requests import Track
+from tokenseam.engine.completion import Completion
+from tokenseam.engine.generation import Generation, Limits
+from tokenseam.engine.local import LocalEngine
+from tokenseam.engine.requests import SequenceState
 from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 
@@ -20,9 +21,11 @@ MODEL = random_model(SIZE)
 
 def stats_with(draft_model, streams=1, temperature=0.0, draft_size=SIZE, dtype="bfloat16"):
     runtime = FakeRuntime(MODEL, SIZE)
-    engine = Engine(runtime, DraftModel(FakeRuntime(draft_model, draft_size, parameters=10), 999, runtime, dtype))
+    engine = LocalEngine(runtime, DraftModel(FakeRuntime(draft_model, draft_size, parameters=10), 999, runtime, dtype))
     sampling = Sampling(temperature=temperature)
-    run(engine, *(Generation([n], sampling, [Completion(0, IdWatcher(LENGTH))], LENGTH) for n in range(streams)))
+    run(
+        engine, *(Generation([n], sampling, [Completion(0, IdWatcher(LENGTH))], Limits(LENGTH)) for n in range(streams))
+    )
     assert engine.stats.generated_tokens == streams * LENGTH
     return engine.stats
 
@@ -57,8 +60,8 @@ def test_a_draft_may_be_padded_differently():
 
 
 def test_prompt_lookup_copies_in_long_strides():
-    engine = Engine(FakeRuntime(lambda ids: np.eye(SIZE)[(ids[-1] + 1) % SIZE], SIZE), PromptLookup("float32"))
-    request = Generation([*range(SIZE), 0], Sampling(), [Completion(0, IdWatcher(LENGTH))], LENGTH)
+    engine = LocalEngine(FakeRuntime(lambda ids: np.eye(SIZE)[(ids[-1] + 1) % SIZE], SIZE), PromptLookup("float32"))
+    request = Generation([*range(SIZE), 0], Sampling(), [Completion(0, IdWatcher(LENGTH))], Limits(LENGTH))
     run(engine, request)
     assert request.completions[0].watcher.token_ids == list(range(1, LENGTH + 1))
     assert engine.stats.steps < LENGTH / 5
@@ -66,13 +69,13 @@ def test_prompt_lookup_copies_in_long_strides():
 
 def decoding(prompt):
     completion = Completion(0, IdWatcher(10**6))
-    return Track(Generation(prompt, Sampling(), [completion], 10**6), list(prompt), completion)
+    return SequenceState(Generation(prompt, Sampling(), [completion], Limits(10**6)), list(prompt), completion)
 
 
-def guess(track):
-    track.draft, track.computed = [], len(track.ids) - 1
-    PromptLookup("bfloat16").propose([track])
-    return track.draft
+def guess(seq):
+    seq.draft, seq.computed = [], len(seq.ids) - 1
+    PromptLookup("bfloat16").propose([seq])
+    return seq.draft
 
 
 def what_followed(ids):
@@ -88,24 +91,24 @@ def test_prompt_lookup_takes_the_latest_of_the_longest_matches_after_any_rewind(
     draw = random.Random(seed)
     # As characters these are of every width, a surrogate, and beyond the last.
     alphabet = draw.sample([0, 1, 256, 0xD800, 0xDC00, 70_000, 2_000_000], 3)
-    track = decoding(draw.choices(alphabet, k=draw.randint(1, 30)))
-    output = track.state.watcher.token_ids
+    seq = decoding(draw.choices(alphabet, k=draw.randint(1, 30)))
+    output = seq.data.watcher.token_ids
     for _ in range(200):
         if output and draw.random() < 0.2:
             count = draw.randint(1, min(len(output), 5))
-            del output[-count:], track.ids[-count:]
-            track.state.rewinds += 1
+            del output[-count:], seq.ids[-count:]
+            seq.data.rewinds += 1
         more = draw.choices(alphabet, k=draw.randint(0, 4))
         output += more
-        track.ids += more
-        draft, expected = guess(track), what_followed(track.ids)
+        seq.ids += more
+        draft, expected = guess(seq), what_followed(seq.ids)
         assert (draft, bool(draft)) == (expected[: len(draft)], bool(expected))
 
 
 def test_prompt_lookup_keeps_a_few_bytes_for_each_id():
-    track = decoding(list(range(100_000)))
+    seq = decoding(list(range(100_000)))
     tracemalloc.start()
-    guess(track)
+    guess(seq)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < 5 * len(track.ids)
+    assert held < 5 * len(seq.ids)

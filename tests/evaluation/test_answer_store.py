@@ -6,8 +6,8 @@ from datetime import date
 
 import pytest
 from byte_model import SIZE
-from engine.remote.stand_in import StandIn
 from fakes import random_model
+from remote.stand_in import StandIn
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.evaluation.execution.answer_store import FILE, AnswerStore, first_date, open_database, weights_stamp

@@ -183,7 +183,7 @@ def test_a_wrong_draft_costs_a_recurrent_model_only_the_accepted_ids(tiny):
     runtime, ids = model.runtime(8192), IDS[:50]
     model.step(runtime, (only := runtime.new_cache(), [], ids))
     for token in range(5):
-        model.step(runtime, (only, ids[: only.length], [*ids[only.length :], token, 8, 9]), guesses=2)
+        model.step(runtime, (only, ids[: only.length], [*ids[only.length :], token, 8, 9]), draft_tokens=2)
         runtime.truncate(only, runtime.resumable(only, len(ids := [*ids, token])))
         assert len(ids) - only.length == 1
         model.step(runtime, (only, ids[:-1], [token]))

@@ -1,1 +1,1 @@
-"""Generation and scoring, ids in and ids out."""
+"""Generation and scoring on token ids: the requests, the interface of an engine, and the local engine."""

@@ -1,4 +1,4 @@
-"""Beam search, plain or in diverse groups. Beams are tracks that fork one another's caches."""
+"""Beam search, plain or in diverse groups. Beams are sequences that fork one another's caches."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,8 +7,9 @@ from typing import Generic
 
 import numpy as np
 
-from tokenseam.engine.generation import Completion, Prompted, W
-from tokenseam.engine.requests import Track
+from tokenseam.engine.completion import Completion, W
+from tokenseam.engine.generation import Limits, PromptRequest
+from tokenseam.engine.requests import SequenceState
 from tokenseam.engine.sampling import Sampling, adjust, best_id
 from tokenseam.engine.scheduler import Scheduler
 from tokenseam.runtimes.interface import Logits, Logprob
@@ -31,7 +32,7 @@ class BeamOptions:
 
 @dataclass(eq=False)
 class _Beam(Generic[W]):
-    track: Track
+    seq: SequenceState
     watcher: W
     total: float = 0.0
     logprobs: list[Logprob] = field(default_factory=list)
@@ -43,28 +44,19 @@ class _Group(Generic[W]):
     finished: list[tuple[float, _Beam[W]]] = field(default_factory=list)
 
 
-class BeamSearch(Prompted[W]):
-    def __init__(
-        self,
-        prompt: list[int],
-        sampling: Sampling,
-        watcher: W,
-        options: BeamOptions,
-        max_tokens: int,
-        logprobs: int | None = None,
-        prompt_logprobs: int | None = None,
-    ) -> None:
-        super().__init__(prompt, sampling, max_tokens, logprobs, prompt_logprobs)
+class BeamSearch(PromptRequest[W]):
+    def __init__(self, prompt: list[int], sampling: Sampling, watcher: W, options: BeamOptions, limits: Limits) -> None:
+        super().__init__(prompt, sampling, limits)
         self._options = options
         self._width = options.beams // options.groups
-        self._groups = [_Group([_Beam(self.prompt_track, watcher)]) for _ in range(options.groups)]
-        self._rows: dict[Track, Logits] = {}
+        self._groups = [_Group([_Beam(self.prompt_seq, watcher)]) for _ in range(options.groups)]
+        self._rows: dict[SequenceState, Logits] = {}
         self._expected = 1
 
-    def decode(self, track: Track, logits: Logits, scheduler: Scheduler) -> None:
-        if track is not self.prompt_track:
-            scheduler.park(track)
-        self._rows[track] = logits[0] - scheduler.log_normalizer(logits[0])
+    def decode(self, seq: SequenceState, logits: Logits, scheduler: Scheduler) -> None:
+        if seq is not self.prompt_seq:
+            scheduler.park(seq)
+        self._rows[seq] = logits[0] - scheduler.runtime.log_normalizer(logits[0])
         if len(self._rows) < self._expected:
             return
         chosen: Counter[int] = Counter()
@@ -73,11 +65,11 @@ class BeamSearch(Prompted[W]):
             children = self._step_group(group, chosen) if group.live else []
             group.live = [child for _, child in children]
             for parent, child in children:
-                scheduler.branch(parent.track, child.track)
+                scheduler.branch(parent.seq, child.seq)
             self._expected += len(children)
         scheduler.stats.generated_tokens += self._expected
-        for parent_track in self._rows:
-            scheduler.retire(parent_track, remember=not self._expected)
+        for parent_seq in self._rows:
+            scheduler.retire(parent_seq, cache_prefix=not self._expected)
         self._rows = {}
         if not self._expected:
             best = sorted((each for group in self._groups for each in group.finished), key=lambda each: -each[0])
@@ -88,13 +80,13 @@ class BeamSearch(Prompted[W]):
             self.done = True
 
     def _step_group(self, group: _Group[W], chosen: Counter[int]) -> list[tuple[_Beam[W], _Beam[W]]]:
-        """The (parent, child) pairs that go on. `chosen` gains their ids, which cost the later groups more.
+        """The (parent, child) pairs that continue. Their ids are added to `chosen`, which penalizes later groups.
 
         As in transformers, penalties act on log-probabilities.
         """
         totals = np.stack(
             [
-                adjust(self._rows[beam.track], self.sampling, beam.track.ids, len(self.prompt), beam.watcher.mask())
+                adjust(self._rows[beam.seq], self.sampling, beam.seq.ids, len(self.prompt), beam.watcher.mask())
                 + np.float32(beam.total)
                 for beam in group.live
             ]
@@ -112,9 +104,9 @@ class BeamSearch(Prompted[W]):
             if verdict is Verdict.REWIND:
                 rewound.setdefault(parent, watcher)
                 continue
-            child = _Beam(Track(self, [*parent.track.ids, token]), watcher, float(totals[row, token]))
+            child = _Beam(SequenceState(self, [*parent.seq.ids, token]), watcher, float(totals[row, token]))
             if self.top is not None:
-                child.logprobs = parent.logprobs + logprobs_of(self._rows[parent.track], [token], self.top, _NORMALIZED)
+                child.logprobs = parent.logprobs + logprobs_of(self._rows[parent.seq], [token], self.top, _NORMALIZED)
             chosen[token] += verdict is Verdict.GO_ON or length == self.max_tokens
             if verdict is Verdict.GO_ON:
                 children.append((parent, child))
@@ -125,8 +117,8 @@ class BeamSearch(Prompted[W]):
                 break
         if not children and not group.finished:
             for beam in group.live:
-                # Where a ban left no way on, the rewound watcher ends before the match, and says why.
-                ended = _Beam(beam.track, rewound.get(beam) or beam.watcher.copy(), beam.total, beam.logprobs)
+                # If a ban ruled out every id, the rewound watcher is used, since it ends before the banned phrase.
+                ended = _Beam(beam.seq, rewound.get(beam) or beam.watcher.copy(), beam.total, beam.logprobs)
                 ended.watcher.finish()
                 self._finish(group, ended, max(length - 1, 1))
         full = len(group.finished) == self._width
@@ -144,7 +136,7 @@ class BeamSearch(Prompted[W]):
 
 
 def _best_first(totals: Logits, count: int) -> Iterator[tuple[int, int]]:
-    """The allowed (row, id) pairs, best first, struck out as they go. Past `count`, they are sorted on demand."""
+    """The allowed (row, id) pairs, best first. Each is then set to -inf. Only `count` are sorted at first."""
     flat, tries = totals.ravel(), [0] * len(totals)
     while best_id(flat) is not None:
         for index in best_ids(flat, count).tolist():

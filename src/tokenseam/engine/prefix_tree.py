@@ -1,8 +1,8 @@
-"""The prefix cache: a radix tree over ids, exact to the token, that forgets its least recently used leaves first.
+"""The prefix cache: a radix tree over ids, exact to the token, that evicts its least recently used leaves first.
 
-Only a leaf holds a cache, which covers its whole path. A prefix is served by forking any leaf below it. Where a model
-cannot resume at every position, that leaf may lack a state that another sequence kept, so each kept position has a
-cache too.
+Only a leaf holds a cache, which covers its whole path. A prefix is served by forking any leaf below it. A recurrent or
+sliding-window model resumes only where its state was saved, and that leaf may lack a state that another sequence saved.
+So for such a model each saved position has a cache too.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ class _Node:
     parent: _Node | None
     children: dict[int, _Node] = field(default_factory=dict)
     logprobs: list[Logprob | None] = field(default_factory=list)
-    """Of the first of `ids`, as far as they are known. The very first token of a sequence has None."""
+    """The log-probabilities of `ids`, as far as they are known. A sequence's first token has None."""
     kept: dict[int, Cache] = field(default_factory=dict)
-    """By the position within `ids` at which each ends and has a state."""
+    """Caches that end within this node at a saved state, by their length."""
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -63,7 +63,7 @@ class PrefixTree:
         return self._runtime.fork(cache, len(ids))
 
     def known_logprobs(self, ids: list[int], top: int) -> list[Logprob]:
-        """Those of `ids[1:]`, as far as they are stored with at least `top` alternatives."""
+        """The log-probabilities of `ids[1:]`, as far as they are stored with at least `top` alternatives."""
         path, length = self._walk(ids)
         stored: list[Logprob | None] = []
         for node in path:
@@ -101,7 +101,7 @@ class PrefixTree:
                 node.logprobs[: len(known)] = known
 
     def evict(self) -> bool:
-        """Forget one leaf, or answer False if there is none."""
+        """Drop one leaf, or return False if there is none."""
         if not self._leaves:
             return False
         leaf, cache = self._leaves.popitem(last=False)

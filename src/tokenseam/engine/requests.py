@@ -1,48 +1,53 @@
-"""What the scheduler runs. A request (sampling, beam search, scoring) is one or more tracks of ids."""
+"""A request (sampling, beam search or scoring), and the sequences of ids as which the scheduler runs it."""
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
-from tokenseam.runtimes.interface import Cache, Logits, Logprob
+from tokenseam.errors import TokenseamError
+from tokenseam.runtimes.interface import Cache, Logprob
 
-if TYPE_CHECKING:
-    from tokenseam.engine.scheduler import Scheduler
+
+class Request:
+    prompt_tokens: int
+    done = False
+    error: BaseException | None = None
+
+    def abort(self, cause: Exception | None) -> None:
+        self.done = True
+        self.error = cause or TokenseamError("the engine was interrupted or reset: send the request again")
 
 
 @dataclass(slots=True, eq=False)
-class Track:
-    """One sequence of ids. Its request hears of it whenever all of them have been run."""
+class SequenceState:
+    """One sequence of ids. Its request is called back whenever the model has run all of them."""
 
     request: Request
     ids: list[int]
-    state: Any = None
-    """The request's own."""
+    data: Any = None
+    """Whatever the request attaches to it, such as the output that it belongs to."""
     wants_logits: bool = True
     targets: Sequence[tuple[int, int]] = ()
     """The (position, id) pairs whose log-probability after that position is wanted, in the order of positions."""
     top: int = 0
     targets_own_ids: bool = False
-    """Whether the targets are the track's own ids from the second on, which the prefix tree can store."""
-    answers: list[Logprob] = field(default_factory=list)
+    """Whether the targets are the sequence's own ids from the second on, which the prefix tree can store."""
+    target_logprobs: list[Logprob] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)
-    """Guesses at the next ids, run after the last one."""
+    """Speculative ids, which run after the last real one."""
     cache: Cache | None = None
     computed: int = 0
     """How many of the ids the cache holds."""
     reused: int | None = None
-    """How many of them the prefix tree supplied when the track was first admitted."""
+    """How many of the ids the prefix tree supplied when the sequence was first admitted."""
     keep: set[int] = field(default_factory=set)
-    """The positions at which a state is worth keeping."""
+    """The positions at which the model's state is worth saving."""
     rewinds_to: int | None = None
-    """The earliest position to which a ban can take it back, if one can."""
+    """The earliest position to which a banned phrase can rewind it, or None if nothing is banned."""
     replays_to: int = 0
-    """The ids before this position have been run before, and run again only for want of a state."""
-    parent: Track | None = None
-    """A parked track that holds the state from which this one will start."""
+    """The ids before this position have run before, and run again only because no state was saved."""
+    parent: Self | None = None
+    """A parked sequence that holds the state from which this one will start."""
     waiting_children: int = 0
 
     @property
@@ -51,34 +56,6 @@ class Track:
 
     @property
     def first_wanted(self) -> int:
-        """The first position whose output is still wanted. A cached prefix counts only up to it."""
-        return self.targets[len(self.answers)][0] if len(self.answers) < len(self.targets) else len(self.ids) - 1
-
-
-class Request(ABC):
-    done = False
-    error: BaseException | None = None
-
-    @abstractmethod
-    def start(self, scheduler: Scheduler) -> None:
-        """Queue the first tracks."""
-
-    @abstractmethod
-    def advance(self, track: Track, logits: Logits, scheduler: Scheduler) -> None:
-        """Extend, branch, park or retire a track. `logits` has a row for its last id and for each drafted one."""
-
-
-@dataclass
-class Stats:
-    steps: int = 0
-    computed_tokens: int = 0
-    """Run through the model, drafted and recomputed ones included."""
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    """Those of the prompt tokens that came from the prefix cache."""
-    generated_tokens: int = 0
-    preemptions: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    replayed_tokens: int = 0
-    """Those of the computed tokens that were cached, but after the last position at which the model could resume."""
+        """The first position whose output is still wanted. A cached prefix can be reused only up to it."""
+        answered = len(self.target_logprobs)
+        return self.targets[answered][0] if answered < len(self.targets) else len(self.ids) - 1

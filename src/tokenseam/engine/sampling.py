@@ -12,7 +12,7 @@ from tokenseam.runtimes.interface import Logits
 
 _RACE_WIDTH = 256
 # Below this, dividing by the temperature overflows long before sampling differs from greedy decoding.
-_COLDEST = 1e-5
+_MIN_TEMPERATURE = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,16 +72,16 @@ def best_id(logits: Logits) -> int | None:
 def sample(logits: Logits, sampling: Sampling, noise_key: tuple[int, int, int]) -> int | None:
     """One id, or None if none is allowed. The noise depends only on the seed and (sample, position, retry)."""
     best = best_id(logits)
-    if best is None or sampling.temperature < _COLDEST:
+    if best is None or sampling.temperature < _MIN_TEMPERATURE:
         return best
     weights = np.zeros(-(-len(logits) // _RACE_WIDTH) * _RACE_WIDTH, np.float32)
     scaled = np.subtract(logits, logits[best], out=weights[: len(logits)])
     scaled /= np.float32(sampling.temperature)
     np.exp(scaled, out=scaled)
-    if floor := _lightest_kept(weights, sampling):
+    if floor := _min_kept_weight(weights, sampling):
         weights *= weights >= floor
-    # Each candidate draws a time, and the first to arrive wins. Unlike a draw along the cumulative sum, that survives
-    # rounding, and a draft model with the same noise mostly agrees. Racing groups first saves drawing for every id.
+    # An exponential race, as in Gumbel-max sampling. Unlike a draw along the cumulative sum it is robust to rounding,
+    # so a draft with the same noise mostly agrees. Picking a group of ids first saves drawing a number for every id.
     noise = np.random.default_rng([sampling.seed % 2**64, *noise_key])
     groups = weights.reshape(-1, _RACE_WIDTH)
     times = noise.standard_exponential(_RACE_WIDTH + len(groups))
@@ -89,8 +89,8 @@ def sample(logits: Logits, sampling: Sampling, noise_key: tuple[int, int, int]) 
     return group * _RACE_WIDTH + int((groups[group] / times[:_RACE_WIDTH]).argmax())
 
 
-def _lightest_kept(weights: Logits, sampling: Sampling) -> float:
-    """The least weight that top-k, then top-p and min-p, leave in. The best id weighs 1."""
+def _min_kept_weight(weights: Logits, sampling: Sampling) -> float:
+    """The smallest weight that passes top-k, then top-p and min-p. The best id has weight 1."""
     floor = 0.0
     if 0 < sampling.top_k < len(weights):
         floor = float(np.partition(weights, -sampling.top_k)[-sampling.top_k])

@@ -1,89 +1,89 @@
-"""Continuous batching: which tokens run in the next step, and who gives way when the cache is full."""
+"""Continuous batching: picks the tokens of the next step, and preempts sequences when the cache is full."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 from itertools import islice
 
+from tokenseam.engine.interface import Stats
 from tokenseam.engine.prefix_tree import PrefixTree, shared_length
-from tokenseam.engine.requests import Request, Stats, Track
+from tokenseam.engine.requests import Request, SequenceState
 from tokenseam.engine.state_policy import MIN_GAP, branch_points, rewind_points
-from tokenseam.runtimes.interface import Chunk, Runtime
-from tokenseam.runtimes.logprobs import normalizer_for
+from tokenseam.runtimes.interface import Chunk, Logits, Runtime
 
-# A track waits a step for another that is computing its prefix, if that saves at least this many tokens.
+# A sequence waits a step for another that is computing its prefix, if that saves at least this many tokens.
 WORTH_WAITING_FOR = 4
-# How many waiting tracks are searched for prefixes that they share with a running one.
+# How many waiting sequences are searched for prefixes that they share with a running one.
 LOOKAHEAD = 64
 
 
 class Scheduler:
-    def __init__(self, runtime: Runtime, stats: Stats, token_budget: int, max_tracks: int) -> None:
+    def __init__(self, runtime: Runtime, stats: Stats, token_budget: int, max_sequences: int) -> None:
         self.runtime = runtime
-        self.log_normalizer = normalizer_for(runtime)
         self.stats = stats
         self.token_budget = token_budget
-        self.max_tracks = max_tracks
+        self.max_sequences = max_sequences
         self._has_states = not runtime.resumes_anywhere
         self.tree = PrefixTree(runtime)
-        self._waiting: deque[Track] = deque()
+        self._waiting: deque[SequenceState] = deque()
         self._holds_dropped = False
         # Dictionaries as ordered sets, oldest first.
-        self.running: dict[Track, None] = {}
-        self.parked: dict[Track, None] = {}
+        self.running: dict[SequenceState, None] = {}
+        self.parked: dict[SequenceState, None] = {}
 
     @property
-    def waiting(self) -> deque[Track]:
-        # Swept here, so that dropping many requests takes one pass and not one for each.
+    def waiting(self) -> deque[SequenceState]:
+        # Cancelled requests are removed here, so that cancelling many takes one pass over the queue.
         if self._holds_dropped:
-            self._waiting = deque(track for track in self._waiting if not track.request.done)
+            self._waiting = deque(seq for seq in self._waiting if not seq.request.done)
             self._holds_dropped = False
         return self._waiting
 
-    def schedule(self) -> list[tuple[Track, Chunk]]:
-        """The next step. Running tracks go first, so that a long prompt holds up a stream for one step at most."""
-        counts: dict[Track, int] = {}
+    def schedule(self) -> list[tuple[SequenceState, Chunk]]:
+        """The next step. Running sequences go first, so that a long prompt holds up a stream for one step at most."""
+        counts: dict[SequenceState, int] = {}
         budget = self.token_budget
         preemptions = self.stats.preemptions
-        for track in list(self.running):
-            if budget and track in self.running and self._reserve_or_preempt(track, budget):
-                counts[track] = min(track.pending, budget)
-                budget -= counts[track]
+        for seq in list(self.running):
+            if budget and seq in self.running and self._reserve_or_preempt(seq, budget):
+                counts[seq] = min(seq.pending, budget)
+                budget -= counts[seq]
         if self.stats.preemptions == preemptions or not counts:
             budget = self._admit(counts, budget)
-        guesses = min(budget, self.runtime.max_guesses)
-        for track, count in counts.items():
-            # A draft is a luxury: it gets what is left of the budget, and preempts nobody.
-            del track.draft[guesses if count == track.pending else 0 :]
-            if track.draft and not self._reserve_draft(track):
-                track.draft.clear()
-            guesses -= len(track.draft)
+        draft_tokens = min(budget, self.runtime.max_draft_tokens)
+        for seq, count in counts.items():
+            # A draft gets only what is left of the budget, and never preempts a sequence.
+            del seq.draft[draft_tokens if count == seq.pending else 0 :]
+            if seq.draft and not self._reserve_draft(seq):
+                seq.draft.clear()
+            draft_tokens -= len(seq.draft)
             if self._has_states:
-                self.stats.replayed_tokens += min(max(track.replays_to - track.computed, 0), count)
+                self.stats.replayed_tokens += min(max(seq.replays_to - seq.computed, 0), count)
                 if count >= WORTH_WAITING_FOR:
-                    first, last = track.computed + WORTH_WAITING_FOR, track.computed + count
-                    track.keep |= branch_points(track, first, last, islice(self.waiting, LOOKAHEAD))
-        return [(track, self._chunk(track, count, track.draft)) for track, count in counts.items()]
+                    first, last = seq.computed + WORTH_WAITING_FOR, seq.computed + count
+                    seq.keep |= branch_points(seq, first, last, islice(self.waiting, LOOKAHEAD))
+        return [(seq, self._chunk(seq, count, seq.draft)) for seq, count in counts.items()]
 
-    def queue(self, tracks: Iterable[Track], first: bool = False) -> None:
+    def queue(self, seqs: Iterable[SequenceState], first: bool = False) -> None:
         if first:
-            self.waiting.extendleft(reversed(list(tracks)))
+            self.waiting.extendleft(reversed(list(seqs)))
         else:
-            self.waiting.extend(tracks)
+            self.waiting.extend(seqs)
 
-    def branch(self, parent: Track, child: Track) -> None:
-        """Start a track whose ids continue the parent's."""
-        if parent.cache is None or len(self.running) >= self.max_tracks:
+    def branch(self, parent: SequenceState, child: SequenceState) -> None:
+        """Start a sequence whose ids continue the parent's."""
+        if parent.cache is None or len(self.running) >= self.max_sequences:
             self.waiting.appendleft(child)
         else:
             child.cache, child.computed = self.runtime.fork(parent.cache, parent.computed), parent.computed
             self.running[child] = None
 
-    def hand_over(self, parent: Track, children: list[Track]) -> None:
-        """Retire a track, and queue those that continue it at the front, while its ids are sure to be cached."""
+    def hand_over(self, parent: SequenceState, children: list[SequenceState]) -> None:
+        """Retire a sequence and queue its continuations first, so that they start while its ids are still cached."""
         if children and self._has_states:
-            # The prefix cache may lose a state at any time, and a parked track's is the last to go.
-            self.remember(parent)
+            # The prefix cache may lose a state at any time, so the parent is parked until its children start.
+            self.cache_prefix(parent)
             self.park(parent)
             parent.waiting_children = len(children)
             for child in children:
@@ -92,142 +92,156 @@ class Scheduler:
             self.retire(parent)
         self.queue(children, first=True)
 
-    def rewind(self, track: Track, length: int) -> None:
-        """Keep at most `length` ids in the track's cache. Those after the position where it resumes run again."""
-        if length < track.computed:
-            self._resume(track, length)
+    def rewind(self, seq: SequenceState, length: int) -> None:
+        """Keep at most `length` ids in the sequence's cache. Those after the position where it resumes run again."""
+        if length < seq.computed:
+            self._resume(seq, length)
 
-    def park(self, track: Track) -> None:
-        """Keep the cache for a later branch, for as long as nobody needs the room."""
-        del self.running[track]
-        self.parked[track] = None
+    def park(self, seq: SequenceState) -> None:
+        """Stop running a sequence, but keep its cache for a later branch until the room is needed."""
+        del self.running[seq]
+        self.parked[seq] = None
 
-    def remember(self, track: Track) -> None:
-        if track.cache is not None:
-            self.tree.insert(track.ids[: track.computed], track.cache, track.answers if track.targets_own_ids else ())
+    def cache_prefix(self, seq: SequenceState) -> None:
+        if seq.cache is not None:
+            self.tree.insert(seq.ids[: seq.computed], seq.cache, seq.target_logprobs if seq.targets_own_ids else ())
 
-    def retire(self, track: Track, remember: bool = True) -> None:
-        if remember:
-            self.remember(track)
-        if track.cache is not None:
-            self.runtime.release(track.cache)
-        track.cache, track.computed = None, 0
-        track.draft.clear()
-        self.running.pop(track, None)
-        self.parked.pop(track, None)
+    def retire(self, seq: SequenceState, cache_prefix: bool = True) -> None:
+        if cache_prefix:
+            self.cache_prefix(seq)
+        if seq.cache is not None:
+            self.runtime.release(seq.cache)
+        seq.cache, seq.computed = None, 0
+        seq.draft.clear()
+        self.running.pop(seq, None)
+        self.parked.pop(seq, None)
 
     def drop(self, request: Request) -> None:
         request.done = self._holds_dropped = True
-        for track in [*self.running, *self.parked]:
-            if track.request is request:
-                self.retire(track)
+        for seq in [*self.running, *self.parked]:
+            if seq.request is request:
+                self.retire(seq)
 
-    def _resume(self, track: Track, length: int) -> None:
-        position = self.runtime.resumable(track.cache, length)
-        if position < track.computed:
-            self.runtime.truncate(track.cache, position)
-            track.computed, track.replays_to = position, length
+    def _resume(self, seq: SequenceState, length: int) -> None:
+        position = self.runtime.resumable(seq.cache, length)
+        if position < seq.computed:
+            self.runtime.truncate(seq.cache, position)
+            seq.computed, seq.replays_to = position, length
 
-    def _admit(self, counts: dict[Track, int], budget: int) -> int:
-        prefilling = [track for track in counts if track.pending >= WORTH_WAITING_FOR]
-        deferred: list[Track] = []
+    def _admit(self, counts: dict[SequenceState, int], budget: int) -> int:
+        prefilling = [seq for seq in counts if seq.pending >= WORTH_WAITING_FOR]
+        deferred: list[SequenceState] = []
         is_first = True
-        while self.waiting and budget and len(self.running) < self.max_tracks and len(deferred) < self.max_tracks:
-            # Past this, tracks start one a step, so that a wide trie is finished depth first and loses no state.
+        while self.waiting and budget and len(self.running) < self.max_sequences and len(deferred) < self.max_sequences:
+            # When state slots are scarce, one sequence starts a step, so that a wide trie is scored depth first.
             if not is_first and 2 * (len(self.running) + len(self.parked)) >= 3 * self.runtime.max_sequences:
                 break
-            track = self.waiting.popleft()
-            matched = self._matched(track)
-            reusable = self.tree.resumable(track.ids[:matched]) if self._has_states else matched
-            if any(_saves_work(leader, track, reusable, matched) for leader in prefilling):
-                deferred.append(track)
+            seq = self.waiting.popleft()
+            matched = self._matched(seq)
+            reusable = self.tree.resumable(seq.ids[:matched]) if self._has_states else matched
+            if any(_saves_work(leader, seq, reusable, matched) for leader in prefilling):
+                deferred.append(seq)
                 continue
-            track.cache, track.computed, track.replays_to = self.tree.fork(track.ids[:reusable]), reusable, matched
+            seq.cache, seq.computed, seq.replays_to = self.tree.fork(seq.ids[:reusable]), reusable, matched
             if matched - reusable >= MIN_GAP:
-                track.keep.add(matched)
-            # Room for all its ids is taken now. A prompt that could not finish would only be preempted.
-            if not (self._reserve(track, len(track.ids)) and self._reserve_chunk(track, budget, is_first)):
-                self.retire(track, remember=False)
-                deferred.append(track)
+                seq.keep.add(matched)
+            # Room for the whole prompt is reserved now, since one that did not fit would only be preempted later.
+            if not (self._reserve(seq, len(seq.ids)) and self._reserve_chunk(seq, budget, is_first)):
+                self.retire(seq, cache_prefix=False)
+                deferred.append(seq)
                 break
-            if track.reused is None:
-                track.reused = reusable
-            self._leave_parent(track)
-            self.running[track] = None
-            prefilling.append(track)
-            counts[track] = min(track.pending, budget)
-            budget -= counts[track]
+            if seq.reused is None:
+                seq.reused = reusable
+            self._leave_parent(seq)
+            self.running[seq] = None
+            prefilling.append(seq)
+            counts[seq] = min(seq.pending, budget)
+            budget -= counts[seq]
             is_first = False
         self.queue(deferred, first=True)
         return budget
 
-    def _matched(self, track: Track) -> int:
-        """How many of its ids the prefix tree has, and need not run for their outputs."""
-        if track.targets_own_ids and len(track.answers) < len(track.targets):
-            known = self.tree.known_logprobs(track.ids, track.top)
-            track.answers += known[len(track.answers) : len(track.targets)]
-        return min(self.tree.match(track.ids), track.first_wanted)
+    def _matched(self, seq: SequenceState) -> int:
+        """How many of its ids need not run: the prefix tree has them, and any log-probabilities wanted of them."""
+        if seq.targets_own_ids and len(seq.target_logprobs) < len(seq.targets):
+            known = self.tree.known_logprobs(seq.ids, seq.top)
+            seq.target_logprobs += known[len(seq.target_logprobs) : len(seq.targets)]
+        return min(self.tree.match(seq.ids), seq.first_wanted)
 
-    def _leave_parent(self, track: Track) -> None:
-        parent, track.parent = track.parent, None
+    def _leave_parent(self, seq: SequenceState) -> None:
+        parent, seq.parent = seq.parent, None
         if parent:
             parent.waiting_children -= 1
             if not parent.waiting_children:
-                self.retire(parent, remember=False)
+                self.retire(parent, cache_prefix=False)
 
-    def _reserve(self, track: Track, length: int) -> bool:
-        while not self.runtime.reserve(track.cache, length):
+    def _reserve(self, seq: SequenceState, length: int) -> bool:
+        while not self.runtime.reserve(seq.cache, length):
             if not self.tree.evict():
                 if not self.parked:
                     return False
                 self.retire(next(reversed(self.parked)))
         return True
 
-    def _reserve_chunk(self, track: Track, budget: int, may_unpark: bool = True) -> bool:
-        """The runtime evicts the prefix tree's states by itself, so only parked tracks are left to give way."""
-        while self._has_states and not self.runtime.reserve_chunk(self._chunk(track, min(track.pending, budget), [])):
+    def _reserve_chunk(self, seq: SequenceState, budget: int, may_unpark: bool = True) -> bool:
+        """Reserve state slots. The runtime evicts the prefix tree's states itself, so this frees only parked ones."""
+        while self._has_states and not self.runtime.reserve_chunk(self._chunk(seq, min(seq.pending, budget), [])):
             if not (self.parked and may_unpark):
                 return False
             self.retire(next(reversed(self.parked)))
         return True
 
-    def _reserve_draft(self, track: Track) -> bool:
-        return self._reserve(track, len(track.ids) + len(track.draft)) and (
-            not self._has_states or self.runtime.reserve_chunk(self._chunk(track, track.pending, track.draft))
+    def _reserve_draft(self, seq: SequenceState) -> bool:
+        return self._reserve(seq, len(seq.ids) + len(seq.draft)) and (
+            not self._has_states or self.runtime.reserve_chunk(self._chunk(seq, seq.pending, seq.draft))
         )
 
-    def _reserve_or_preempt(self, track: Track, budget: int) -> bool:
-        """The youngest gives way, and runs again later from whatever the prefix tree has kept of it."""
+    def _reserve_or_preempt(self, seq: SequenceState, budget: int) -> bool:
+        """Preempt the youngest sequences until this one fits. They resume later from the prefix cache."""
         if self._has_states:
-            # Since a rewind, other tracks may have overwritten the sliding window that it went back to.
-            self._resume(track, track.computed)
-        while not (self._reserve(track, len(track.ids)) and self._reserve_chunk(track, budget)):
+            # After a rewind, other sequences may have overwritten the sliding window that this one returned to.
+            self._resume(seq, seq.computed)
+        while not (self._reserve(seq, len(seq.ids)) and self._reserve_chunk(seq, budget)):
             youngest = next(reversed(self.running))
             self.retire(youngest)
             self.waiting.appendleft(youngest)
             self.stats.preemptions += 1
-            if youngest is track:
+            if youngest is seq:
                 return False
         return True
 
-    def _chunk(self, track: Track, count: int, draft: list[int]) -> Chunk:
-        start, end = track.computed, track.computed + count
-        chunk = Chunk(track.cache, track.ids[start:end] + draft, top=track.top, guesses=len(draft))
+    def _chunk(self, seq: SequenceState, count: int, draft: list[int]) -> Chunk:
+        start, end = seq.computed, seq.computed + count
+        chunk = Chunk(seq.cache, seq.ids[start:end] + draft, top=seq.top, draft_tokens=len(draft))
         if self._has_states:
-            chunk.keep, chunk.keep_recent = track.keep, rewind_points(track)
-        if track.wants_logits and count == track.pending:
+            chunk.keep, chunk.keep_recent = seq.keep, rewind_points(seq)
+        if seq.wants_logits and count == seq.pending:
             chunk.logit_rows = 1 + len(draft)
-        if len(track.answers) < len(track.targets):
-            last = bisect_left(track.targets, (end, 0))
-            chunk.targets = [(position - start, token) for position, token in track.targets[len(track.answers) : last]]
+        if len(seq.target_logprobs) < len(seq.targets):
+            last = bisect_left(seq.targets, (end, 0))
+            chunk.targets = [
+                (position - start, token) for position, token in seq.targets[len(seq.target_logprobs) : last]
+            ]
         return chunk
 
 
-def _saves_work(leader: Track, track: Track, reusable: int, matched: int) -> bool:
+class ScheduledRequest(Request, ABC):
+    """A request's side of the scheduling. The local engine calls these, and they call the scheduler."""
+
+    @abstractmethod
+    def start(self, scheduler: Scheduler) -> None:
+        """Queue the first sequences."""
+
+    @abstractmethod
+    def advance(self, seq: SequenceState, logits: Logits, scheduler: Scheduler) -> None:
+        """Extend, branch, park or retire a sequence. `logits` has a row for its last id and for each drafted one."""
+
+
+def _saves_work(leader: SequenceState, seq: SequenceState, reusable: int, matched: int) -> bool:
     end = reusable + WORTH_WAITING_FOR
-    if end >= len(track.ids) or leader.ids[reusable:end] != track.ids[reusable:end]:
+    if end >= len(seq.ids) or leader.ids[reusable:end] != seq.ids[reusable:end]:
         return False
-    shares_answers = track.targets_own_ids and leader.targets_own_ids and leader.top >= track.top
-    if track.targets and end > matched and not shares_answers:
+    shares_answers = seq.targets_own_ids and leader.targets_own_ids and leader.top >= seq.top
+    if seq.targets and end > matched and not shares_answers:
         return False
-    return shared_length(leader.ids, track.ids) >= end
+    return shared_length(leader.ids, seq.ids) >= end

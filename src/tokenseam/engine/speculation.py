@@ -1,16 +1,17 @@
-"""Guesses at an output's next ids, from a draft model or from its own earlier ids.
+"""Speculative decoding: drafts an output's next ids, with a smaller model or by looking up its own earlier ids.
 
-A guess only decides which logits the next step computes. Every id is still sampled from the target's logits with
-the noise of its position, so the output is the same with any guesses or none.
+A draft only decides which logits the next step computes. Every id is still sampled from the target's logits with
+the random numbers of its position, so the output is the same with any draft or none.
 """
 
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from tokenseam.engine.engine import Engine
-from tokenseam.engine.generation import Completion, Generation
-from tokenseam.engine.requests import Track
+from tokenseam.engine.completion import Completion
+from tokenseam.engine.generation import Generation, Limits
+from tokenseam.engine.local import LocalEngine, Speculator
+from tokenseam.engine.requests import SequenceState
 from tokenseam.runtimes.interface import Runtime
 from tokenseam.watcher import Watcher
 
@@ -25,22 +26,22 @@ _NGRAM_SIZES = (2, 3, 6)
 
 
 @dataclass
-class Guesses:
-    """How guessing has gone for one output, the recent steps weighing most."""
+class DraftHistory:
+    """How often one output's drafts were accepted, with recent steps weighing most."""
 
     right: float = 0.0
     wrong: float = 0.0
     packed: str = ""
     """For prompt lookup: the ids as a character each, which is small, and which `str.rfind` searches quickly."""
     rewinds: int = 0
-    """How many the output had when they were packed."""
+    """How many rewinds the output had when `packed` was last updated."""
 
     def record(self, drafted: int, accepted: int) -> None:
         self.right += accepted
         self.wrong += accepted < drafted
 
     def acceptance(self, prior: float) -> float:
-        """The chance that the next guess is right. Asking fades the record, so that guessing is tried again in time."""
+        """The chance that a drafted id is accepted. Each call decays the counts, so drafting is retried in time."""
         self.right *= 0.9
         self.wrong *= 0.9
         return (self.right + 2 * prior) / (self.right + self.wrong + 2)
@@ -62,33 +63,33 @@ def draft_length(acceptance: float, load: int, draft_cost: float, limit: int, dt
     return max(range(min(limit, MAX_DRAFT) + 1), key=speed)
 
 
-class PromptLookup:
-    """Guesses that the ids which followed the last few ids before will follow them again."""
+class PromptLookup(Speculator):
+    """Finds the last few ids earlier in the sequence, and drafts what followed them there."""
 
-    def __init__(self, dtype: str) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: str, is_default: bool = False) -> None:
+        self._dtype, self.is_default = dtype, is_default
 
-    def propose(self, tracks: Iterable[Track]) -> None:
-        for track, guesses, load, room in _decoding(tracks):
-            _pack(track, guesses)
-            if match := _latest_match(guesses.packed):
+    def propose(self, seqs: Iterable[SequenceState]) -> None:
+        for seq, history, load, room in _decoding(seqs):
+            _pack(seq, history)
+            if match := _latest_match(history.packed):
                 size, end = match
                 # The longer the match, the likelier that it goes on.
-                length = draft_length(guesses.acceptance(prior=1 - 1.4 / size), load, 0, room, self._dtype)
-                track.draft = track.ids[end : end + length]
+                length = draft_length(history.acceptance(prior=1 - 1.4 / size), load, 0, room, self._dtype)
+                seq.draft = seq.ids[end : end + length]
 
-    def forget_prefixes(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """It keeps nothing between outputs."""
 
 
-def _pack(track: Track, guesses: Guesses) -> None:
-    completion: Completion[Watcher] = track.state
-    if guesses.rewinds != completion.rewinds:
+def _pack(seq: SequenceState, history: DraftHistory) -> None:
+    completion: Completion[Watcher] = seq.data
+    if history.rewinds != completion.rewinds:
         # The output may have grown back since, so only the prompt is known to be as it was.
-        prompt_length = len(track.ids) - len(completion.watcher.token_ids)
-        guesses.packed, guesses.rewinds = guesses.packed[:prompt_length], completion.rewinds
+        prompt_length = len(seq.ids) - len(completion.watcher.token_ids)
+        history.packed, history.rewinds = history.packed[:prompt_length], completion.rewinds
     # Ids beyond the last character share one with another id, which costs a wrong guess at worst.
-    guesses.packed += "".join([chr(token % sys.maxunicode) for token in track.ids[len(guesses.packed) :]])
+    history.packed += "".join([chr(token % sys.maxunicode) for token in seq.ids[len(history.packed) :]])
 
 
 def _latest_match(packed: str) -> tuple[int, int] | None:
@@ -103,55 +104,55 @@ def _latest_match(packed: str) -> tuple[int, int] | None:
     return match
 
 
-class DraftModel:
-    """Guesses by generating with a smaller model, under the same rules and with the same noise."""
+class DraftModel(Speculator):
+    """Drafts by generating with a smaller model, under the same rules and with the same random numbers."""
 
     def __init__(self, draft: Runtime, window: int, target: Runtime, dtype: str) -> None:
         self._dtype = dtype
-        self._engine = Engine(draft)
+        self._engine = LocalEngine(draft)
         self._window = window
         self._cost = draft.parameters / target.parameters
-        # A draft runs in one state and keeps two for the next, and without them it would replay its whole past.
+        # Each draft needs three state slots: one to run in, and two saved so that the next need not start over.
         self._max_load = max(2 * draft.max_sequences // 3, 1)
-        self._max_guesses = target.max_guesses
+        self._max_draft_tokens = target.max_draft_tokens
         self._shared_ids = min(draft.vocab_size, target.vocab_size)
 
-    def propose(self, tracks: Iterable[Track]) -> None:
-        drafts: dict[Track, Generation[Watcher]] = {}
-        for track, guesses, load, room in _decoding(tracks):
+    def propose(self, seqs: Iterable[SequenceState]) -> None:
+        drafts: dict[SequenceState, Generation[Watcher]] = {}
+        for seq, history, load, room in _decoding(seqs):
             if load > self._max_load:
                 break
-            room = min(room, max(self._window - len(track.ids), 0), self._max_guesses // load)
-            length = draft_length(guesses.acceptance(prior=0.7), load, self._cost, room, self._dtype)
-            assert isinstance(track.request, Generation)
-            sampling = track.request.sampling
-            # An id in the target's padding is one that the draft cannot run.
-            if length and max(track.ids) < self._shared_ids:
+            room = min(room, max(self._window - len(seq.ids), 0), self._max_draft_tokens // load)
+            length = draft_length(history.acceptance(prior=0.7), load, self._cost, room, self._dtype)
+            assert isinstance(seq.request, Generation)
+            sampling = seq.request.sampling
+            # The target's vocabulary may be padded with ids that the draft model cannot run.
+            if length and max(seq.ids) < self._shared_ids:
                 if sampling.logit_bias:
                     tokens, biases = sampling.logit_bias
                     known = tokens < self._shared_ids
                     sampling = replace(sampling, logit_bias=(tokens[known], biases[known]))
-                completion = replace(track.state, watcher=track.state.watcher.copy(), logprobs=[], guesses=None)
-                drafts[track] = Generation(list(track.ids), sampling, [completion], length)
+                completion = replace(seq.data, watcher=seq.data.watcher.copy(), logprobs=[], draft_history=None)
+                drafts[seq] = Generation(list(seq.ids), sampling, [completion], Limits(length))
                 # The next draft's prompt goes on from this one's end, so no earlier state is of use.
-                drafts[track].prompt_track.keep.clear()
-                self._engine.add(drafts[track])
+                drafts[seq].prompt_seq.keep.clear()
+                self._engine.add(drafts[seq])
         while self._engine.busy:
             self._engine.step()
-        for track, draft in drafts.items():
-            guessed = draft.completions[0].watcher.token_ids[len(track.state.watcher.token_ids) :]
-            track.draft = guessed if all(token < self._shared_ids for token in guessed) else []
+        for seq, draft in drafts.items():
+            guessed = draft.completions[0].watcher.token_ids[len(seq.data.watcher.token_ids) :]
+            seq.draft = guessed if all(token < self._shared_ids for token in guessed) else []
 
-    def forget_prefixes(self) -> None:
-        self._engine.forget_prefixes()
+    def reset_prefix_cache(self) -> None:
+        self._engine.reset_prefix_cache()
 
 
-def _decoding(tracks: Iterable[Track]) -> Iterator[tuple[Track, Guesses, int, int]]:
-    """The tracks that can take a draft, each with its record, the step's load, and the most ids worth guessing."""
-    tracks = list(tracks)
-    load = sum(track.pending for track in tracks)
-    for track in tracks:
-        if isinstance(track.request, Generation) and track.state is not None and track.pending == 1:
-            completion: Completion[Watcher] = track.state
-            completion.guesses = completion.guesses or Guesses()
-            yield track, completion.guesses, load, track.request.max_tokens - len(completion.watcher.token_ids) - 1
+def _decoding(seqs: Iterable[SequenceState]) -> Iterator[tuple[SequenceState, DraftHistory, int, int]]:
+    """The sequences that can take a draft, each with its history, the step's token count, and its longest draft."""
+    seqs = list(seqs)
+    load = sum(seq.pending for seq in seqs)
+    for seq in seqs:
+        if isinstance(seq.request, Generation) and seq.data is not None and seq.pending == 1:
+            completion: Completion[Watcher] = seq.data
+            completion.draft_history = completion.draft_history or DraftHistory()
+            yield seq, completion.draft_history, load, seq.request.tokens_left(completion) - 1

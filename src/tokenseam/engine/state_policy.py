@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from tokenseam.engine.prefix_tree import shared_length
-from tokenseam.engine.requests import Track
+from tokenseam.engine.requests import SequenceState
 
 # States nearer to one another than this save too little to pay for a slot.
 MIN_GAP = 8
@@ -17,7 +17,7 @@ REWIND_STRIDE = 4
 
 
 def message_ends(prompt: list[int], markers: Collection[int], is_chat: bool) -> list[int]:
-    """The positions after the first of each cluster of markers. The next turn may rewrite what follows the last."""
+    """Where a prompt's messages end, judged by its markers. A chat's next turn can resume at one of these."""
     ends = [0]
     for position, token in enumerate(prompt, 1):
         if token in markers and position - ends[-1] >= MIN_GAP:
@@ -27,20 +27,20 @@ def message_ends(prompt: list[int], markers: Collection[int], is_chat: bool) -> 
     return ends[1:2] + ends[2:][-LAST_MESSAGES:]
 
 
-def branch_points(track: Track, first: int, last: int, others: Iterable[Track]) -> set[int]:
-    """Those from `first` to `last` at which the others could leave the track's ids."""
+def branch_points(seq: SequenceState, first: int, last: int, others: Iterable[SequenceState]) -> set[int]:
+    """The positions from `first` to `last` at which other sequences diverge from this one."""
     points = set()
-    start = track.ids[:first]
+    start = seq.ids[:first]
     for other in others:
         if other.ids[first - 1 : first] == start[-1:] and other.ids[:first] == start:
-            shared = first + shared_length(track.ids[first : last + 1], other.ids[first : last + 1])
+            shared = first + shared_length(seq.ids[first : last + 1], other.ids[first : last + 1])
             points.add(min(shared, other.first_wanted))
     return {point for point in points if first <= point <= last}
 
 
-def rewind_points(track: Track) -> range:
+def rewind_points(seq: SequenceState) -> range:
     """The recent positions of an output, newest first."""
-    if track.rewinds_to is None:
+    if seq.rewinds_to is None:
         return range(0)
-    newest = len(track.ids) // REWIND_STRIDE * REWIND_STRIDE
-    return range(newest, max(len(track.ids) - REWIND_TOKENS - REWIND_STRIDE, track.rewinds_to), -REWIND_STRIDE)
+    newest = len(seq.ids) // REWIND_STRIDE * REWIND_STRIDE
+    return range(newest, max(len(seq.ids) - REWIND_TOKENS - REWIND_STRIDE, seq.rewinds_to), -REWIND_STRIDE)

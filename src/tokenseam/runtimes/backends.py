@@ -37,13 +37,13 @@ class LoadOptions:
 class Backend:
     formats: tuple[str, ...]
     packages: tuple[str, ...]
-    """Those that compute. A resumed evaluation notices an upgrade of them."""
+    """The packages that do its arithmetic. A resumed evaluation notices when one was upgraded."""
     import_loader: Callable[[str, LoadOptions], Loader]
     check_config: "Callable[[Checkpoint, int | None], None]" = lambda checkpoint, max_model_len: None
-    """Refuses a model in transformers' layout from its config, without the second that importing the loader takes."""
+    """Refuses a model in transformers' layout from its config, before the slow import of the loader."""
     check_header: "Callable[[Checkpoint, int | None], None]" = lambda checkpoint, max_model_len: None
     """The same for a GGUF model."""
-    reason_to_lead: Callable[[], str | None] = lambda: None
+    reason_to_prefer: Callable[[], str | None] = lambda: None
     """Why `auto` tries it before the earlier rows on this machine, if it does."""
     quantizes: bool = False
     batch_invariant: bool = False
@@ -119,7 +119,7 @@ def _torch_has_cuda() -> bool:
 
 
 def _llamacpp_has_gpu_library() -> bool:
-    # Its files tell, so a build for the CPU is spared the import.
+    # The names of its libraries show this, which saves importing a build for the CPU.
     spec = find_spec("llama_cpp")
     if not spec or not spec.origin:
         return False
@@ -137,14 +137,14 @@ BACKENDS = {
         ("openvino",),
         _openvino,
         _check_plain_family,
-        reason_to_lead=lambda: "it uses this processor's AMX" if _has_amx() else None,
+        reason_to_prefer=lambda: "it uses this processor's AMX" if _has_amx() else None,
         quantizes=True,
     ),
     "torch": Backend(
         (WEIGHTS,),
         ("torch", "transformers"),
         _torch,
-        reason_to_lead=lambda: "it has a GPU" if _torch_has_cuda() else None,
+        reason_to_prefer=lambda: "it has a GPU" if _torch_has_cuda() else None,
         uses_gpu=True,
         needs_extra=True,
     ),
@@ -152,11 +152,11 @@ BACKENDS = {
         (GGUF,),
         ("llama-cpp-python",),
         _llamacpp,
-        reason_to_lead=lambda: "it is built for a GPU" if _llamacpp_has_gpu_library() else None,
+        reason_to_prefer=lambda: "it is built for a GPU" if _llamacpp_has_gpu_library() else None,
         needs_extra=True,
     ),
 }
-# An evaluation that the first release began goes on with this in place of `auto`, or it would find no stored answer.
+# An evaluation begun by the first release resumes with this order, or `auto` would not match its stored answers.
 AUTO_BEFORE_NATIVE = "auto before native"
 AUTOS = {"auto": tuple(BACKENDS), AUTO_BEFORE_NATIVE: ("openvino", "torch", "llamacpp")}
 

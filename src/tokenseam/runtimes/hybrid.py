@@ -4,47 +4,22 @@ A cache holds what it needs to go on from its end. To go on from an earlier posi
 that position's slot and sliding blocks. Snapshots are evicted for room, and what a running cache holds never is.
 """
 
-from __future__ import annotations
-
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from tokenseam.runtimes.allocator import PinningAllocator
 from tokenseam.runtimes.interface import Chunk
-from tokenseam.runtimes.paged import Allocator, BlockPool, PagedCache
+from tokenseam.runtimes.paged import BlockPool
+from tokenseam.runtimes.snapshots import (
+    SUPERSEDING_TOKENS,
+    HybridCache,
+    Snapshot,
+    SnapshotStore,
+    held_blocks,
+    held_slots,
+)
 
 MAX_SNAPSHOTS = 1024
-# A state is far less likely to be needed once its sequence keeps another this many tokens further on.
-_SUPERSEDING_TOKENS = 16
-_SUPERSEDED_PENALTY = 4
-
-
-@dataclass(slots=True, eq=False)
-class HybridCache(PagedCache):
-    slot: int | None = None
-    """Of the state after its last token."""
-    sliding_blocks: list[int] = field(default_factory=list)
-    """Indexed like `blocks`, with -1 for those that have left the window."""
-    snapshots: dict[int, Snapshot] = field(default_factory=dict)
-    """By position."""
-    reserved_slots: list[int] = field(default_factory=list)
-    is_stored: bool = False
-    """A stored cache never runs, and has slots and sliding blocks only through its snapshots."""
-
-
-@dataclass(slots=True, eq=False)
-class Snapshot:
-    length: int
-    slot: int | None
-    sliding_blocks: list[int]
-    is_brief: bool
-    """Whether it serves only its own cache's rewinds."""
-    last_used: int
-    caches: dict[HybridCache, None]
-    uses: int = 0
-    is_superseded: bool = False
 
 
 class StatePlan(NamedTuple):
@@ -54,48 +29,12 @@ class StatePlan(NamedTuple):
     """The (row, slot) after which the state is written, by row. Only the last row's slot may be `start`."""
 
 
-class PinningAllocator(Allocator):
-    """Also counts the holders that are running caches, since only snapshots can be made to let go."""
-
-    def __init__(self, count: int, name: str) -> None:
-        super().__init__(count, name)
-        self.pins: Counter[int] = Counter()
-
-    @property
-    def obtainable(self) -> int:
-        return len(self.holders) - len(self.pins)
-
-    def allocate(self) -> int:
-        number = super().allocate()
-        self.pins[number] = 1
-        return number
-
-    def pin(self, numbers: Sequence[int]) -> None:
-        self.hold(numbers)
-        self.pins.update(numbers)
-
-    def unpin(self, numbers: Sequence[int]) -> None:
-        self.release(numbers)
-        for number in numbers:
-            self.pins[number] -= 1
-            if not self.pins[number]:
-                del self.pins[number]
-
-    def check_holders(self, pinned: list[int], kept: Iterable[int]) -> None:
-        self.check_integrity(chain(pinned, kept))
-        if self.pins != Counter(pinned):
-            raise AssertionError(f"the pinned {self.name} are not those of the running caches")
-
-
 class HybridPool(BlockPool):
     """A runtime's `forward` calls `plan_states`, runs the model, and calls `advance`.
 
-    A token in a sliding layer sees `sliding_window` tokens, itself included. A runtime that `splits_chunks` pays
-    a pass for each state that it keeps. It keeps only the one before a chunk with guesses, and accepted ones run again.
+    A token in a sliding layer sees `sliding_window` tokens, itself included. A runtime that `splits_chunks` needs a
+    pass for each state that it saves, so it saves only the state before a draft, and accepted ids run again.
     """
-
-    _clock: int
-    """The usefulness of the last snapshot that was evicted."""
 
     def __init__(
         self,
@@ -111,11 +50,11 @@ class HybridPool(BlockPool):
         self.sliding_block_count = sliding_block_count
         self.sliding_window = sliding_window if sliding_block_count else 0
         self.resumes_anywhere = not state_slots and not sliding_block_count
-        # A fork needs one to read and one to write, and afterwards the other half is left for snapshots.
+        # A forked sequence reads one slot and writes another, so only half as many can run side by side.
         for count in filter(None, (state_slots, sliding_block_count)):
             self.max_sequences = min(self.max_sequences, max(count // 2, 1))
         if state_slots and not splits_chunks:
-            self.max_guesses = max(state_slots // 3, 1)
+            self.max_draft_tokens = max(state_slots // 3, 1)
         super().__init__(block_count, block_size)
 
     def copy_sliding_block(self, source: int, target: int, tokens: int) -> None:
@@ -125,13 +64,15 @@ class HybridPool(BlockPool):
         """Whether a slot that has seen `slot_length` tokens can go on after the first `length` of them."""
         return length == slot_length
 
-    def guess_positions(self, chunk: Chunk) -> Sequence[int]:
-        """Where the state must be kept for a chunk's guesses."""
+    def draft_positions(self, chunk: Chunk) -> Sequence[int]:
+        """The positions at which the state must be saved, so that the chunk's draft can be rejected."""
         end = chunk.cache.length + len(chunk.ids)
-        return [chunk.cache.length] if chunk.guesses and self._splits_chunks else range(end - chunk.guesses, end)
+        return (
+            [chunk.cache.length] if chunk.draft_tokens and self._splits_chunks else range(end - chunk.draft_tokens, end)
+        )
 
     def wanted_positions(self, chunk: Chunk) -> list[int]:
-        """Where else it is worth keeping, the most useful first."""
+        """The other positions at which the state is worth saving, the most useful first."""
         return [*sorted(chunk.keep, reverse=True), *chunk.keep_recent]
 
     def new_cache(self) -> HybridCache:
@@ -167,15 +108,15 @@ class HybridPool(BlockPool):
             else:
                 self._resume(cache, self._require_source(cache, length) if length else HybridCache(), length)
             for position in [position for position in cache.snapshots if position > length]:
-                self._forget(cache, position)
+                self.snapshots.remove(cache, position)
         super().truncate(cache, length)
 
     def reserve_chunk(self, chunk: Chunk) -> bool:
         cache: HybridCache = chunk.cache
         for position, snapshot in list(cache.snapshots.items()):
             if snapshot.is_brief and position not in chunk.keep_recent:
-                self._forget(cache, position)
-        guessed = self.guess_positions(chunk)
+                self.snapshots.remove(cache, position)
+        guessed = self.draft_positions(chunk)
         may_overwrite = cache.slot is not None and self._slots.pins[cache.slot] == 1 and cache.length not in guessed
         needed = sum(position > cache.length for position in guessed) + (not may_overwrite)
         if self.state_slots and needed - len(cache.reserved_slots) > self._slots.obtainable:
@@ -190,10 +131,10 @@ class HybridPool(BlockPool):
         return True
 
     def plan_states(self, chunks: Sequence[Chunk]) -> list[StatePlan]:
-        """Also completes each cache's `sliding_blocks`. Without state slots, a plan has no writes."""
+        """Choose the slots that each chunk reads and writes, if any, and complete each cache's `sliding_blocks`."""
         if not self.resumes_anywhere:
-            while len(self._snapshots) > MAX_SNAPSHOTS:
-                self.evict_snapshot()
+            while len(self.snapshots.all) > MAX_SNAPSHOTS:
+                self.snapshots.evict()
             if not all(self.reserve_chunk(chunk) for chunk in chunks):
                 raise ValueError("a step has more sequences than there are state slots or sliding blocks for")
         return [self._plan(chunk) if self.state_slots else StatePlan(None, []) for chunk in chunks]
@@ -208,54 +149,30 @@ class HybridPool(BlockPool):
     def slot_lengths(self) -> dict[int, int]:
         """For each slot that holds a state, the most tokens of it that a cache or a snapshot needs."""
         lengths: dict[int, int] = {}
-        holders: list[HybridCache | Snapshot] = [*self._running, *self._snapshots]
+        holders: list[HybridCache | Snapshot] = [*self._running, *self.snapshots.all]
         for holder in holders:
             if holder.slot is not None:
                 lengths[holder.slot] = max(holder.length, lengths.get(holder.slot, 0))
         return lengths
 
-    def evict_snapshot(self, helps: Callable[[Snapshot], bool] = lambda _: True) -> bool:
-        """Evict the least useful of those whose eviction `helps`, or answer False if there is none."""
-        victim = min(filter(helps, self._snapshots), key=_usefulness, default=None)
-        if victim is None:
-            return False
-        self._clock = max(self._clock, _usefulness(victim))
-        for cache in list(victim.caches):
-            self._forget(cache, victim.length)
-        return True
-
     def release_all(self) -> None:
         super().release_all()
         self._slots = PinningAllocator(self.state_slots, "state slots")
         self._sliding = PinningAllocator(self.sliding_block_count, "sliding blocks")
-        self._snapshots: dict[Snapshot, None] = {}
+        self.snapshots = SnapshotStore(self._slots, self._sliding)
         self._running: set[HybridCache] = set()
         """The caches that hold a slot."""
-        self._clock = 0
 
     def check_integrity(self, caches: Sequence[HybridCache]) -> None:
         super().check_integrity(caches)
-        links = {(cache, snapshot) for cache in caches for snapshot in cache.snapshots.values()}
-        known = {(cache, snapshot) for snapshot in self._snapshots for cache in snapshot.caches}
-        if links != known or not all(snapshot.caches for snapshot in self._snapshots):
-            raise AssertionError("snapshots are leaked or used after their eviction")
-        if any(snapshot.length > cache.length for cache, snapshot in links):
-            raise AssertionError("a cache has a snapshot beyond its end")
-        self._slots.check_holders(
-            [slot for cache in caches for slot in [*_slots(cache.slot), *cache.reserved_slots]],
-            (slot for snapshot in self._snapshots for slot in _slots(snapshot.slot)),
-        )
-        self._sliding.check_holders(
-            [block for cache in caches for block in _held(cache.sliding_blocks)],
-            (block for snapshot in self._snapshots for block in _held(snapshot.sliding_blocks)),
-        )
+        self.snapshots.check_integrity(caches)
 
     def _plan(self, chunk: Chunk) -> StatePlan:
         cache: HybridCache = chunk.cache
         start, end = cache.length, cache.length + len(chunk.ids)
-        guessed = [position for position in self.guess_positions(chunk) if position > start]
+        guessed = [position for position in self.draft_positions(chunk) if position > start]
         # Where no slot was reserved for the end, the cache's own is overwritten.
-        slots = dict(zip([*guessed, end], [*cache.reserved_slots, *_slots(cache.slot)], strict=False))
+        slots = dict(zip([*guessed, end], [*cache.reserved_slots, *held_slots(cache.slot)], strict=False))
         for position in self.wanted_positions(chunk):
             if start < position < end and position not in slots and self._slots.obtainable:
                 slots[position] = self._allocate_slot()
@@ -268,24 +185,25 @@ class HybridPool(BlockPool):
         slots: dict[int, int | None] = {start + row + 1: slot for row, slot in plan.writes}
         if slots.get(end) != plan.start:
             slots[start] = plan.start
-        for position in [*self.wanted_positions(chunk), *self.guess_positions(chunk)]:
+        for position in [*self.wanted_positions(chunk), *self.draft_positions(chunk)]:
             if max(start, 1) <= position <= end and (position in slots or not self.state_slots):
-                self._keep(cache, position, slots.get(position), cache.sliding_blocks, position not in chunk.keep)
+                window = self._window(cache.sliding_blocks, position)
+                self.snapshots.add(cache, position, slots.get(position), window, position not in chunk.keep)
         if kept := [position for position in chunk.keep if start < position <= end and position in cache.snapshots]:
             for snapshot in cache.snapshots.values():
-                snapshot.is_superseded |= snapshot.length < max(kept) - _SUPERSEDING_TOKENS
+                snapshot.is_superseded |= snapshot.length < max(kept) - SUPERSEDING_TOKENS
         self._pin(cache, slots.get(end), self._window(cache.sliding_blocks, end))
 
     def _first_sliding_block(self, length: int) -> int:
         return max(length + 1 - self.sliding_window, 0) // self.block_size
 
     def _window(self, blocks: list[int], length: int) -> list[int]:
-        """Only those that the token after `length` others sees."""
+        """`blocks` with -1 for those that are outside the window of the token at position `length`."""
         first = self._first_sliding_block(length) if blocks else 0
         return [-1] * first + blocks[first : self.blocks_for(length)]
 
     def _source(self, cache: HybridCache, length: int) -> HybridCache | Snapshot | None:
-        """What has the state and the sliding blocks with which the cache can go on from `length`."""
+        """The cache itself or the snapshot from which it can resume at `length`, if there is one."""
         if not cache.is_stored and self._resumes_at(cache, length):
             return cache
         if (exact := cache.snapshots.get(length)) and self._resumes_at(exact, length):
@@ -307,19 +225,19 @@ class HybridPool(BlockPool):
 
     def _resume(self, cache: HybridCache, source: HybridCache | Snapshot, length: int) -> None:
         if isinstance(source, Snapshot):
-            source.last_used = self._clock
+            source.last_used = self.snapshots.clock
             source.uses += 1
         self._pin(cache, source.slot, self._window(source.sliding_blocks, length))
 
     def _pin(self, cache: HybridCache, slot: int | None, sliding_blocks: list[int]) -> None:
-        """Replace all that the cache runs on."""
-        self._slots.pin(_slots(slot))
-        self._slots.unpin([*_slots(cache.slot), *cache.reserved_slots])
+        """Give the cache this slot and these sliding blocks, and release those that it had."""
+        self._slots.pin(held_slots(slot))
+        self._slots.unpin([*held_slots(cache.slot), *cache.reserved_slots])
         cache.slot, cache.reserved_slots = slot, []
         (self._running.discard if slot is None else self._running.add)(cache)
         if sliding_blocks != cache.sliding_blocks:
-            self._sliding.pin(_held(sliding_blocks))
-            self._sliding.unpin(_held(cache.sliding_blocks))
+            self._sliding.pin(held_blocks(sliding_blocks))
+            self._sliding.unpin(held_blocks(cache.sliding_blocks))
             cache.sliding_blocks = sliding_blocks
 
     def _share(self, cache: HybridCache, length: int) -> HybridCache:
@@ -331,38 +249,21 @@ class HybridPool(BlockPool):
 
     def _keep_if_resumable(self, cache: HybridCache, length: int) -> None:
         if length and not self.resumes_anywhere and (source := self._source(cache, length)):
-            self._keep(cache, length, source.slot, source.sliding_blocks, is_brief=False)
-
-    def _keep(self, cache: HybridCache, length: int, slot: int | None, blocks: list[int], is_brief: bool) -> None:
-        if length in cache.snapshots:
-            cache.snapshots[length].is_brief &= is_brief
-            return
-        snapshot = Snapshot(length, slot, self._window(blocks, length), is_brief, self._clock, {cache: None})
-        cache.snapshots[length], self._snapshots[snapshot] = snapshot, None
-        self._slots.hold(_slots(slot))
-        self._sliding.hold(_held(snapshot.sliding_blocks))
-
-    def _forget(self, cache: HybridCache, position: int) -> None:
-        snapshot = cache.snapshots.pop(position)
-        del snapshot.caches[cache]
-        if not snapshot.caches:
-            del self._snapshots[snapshot]
-            self._slots.release(_slots(snapshot.slot))
-            self._sliding.release(_held(snapshot.sliding_blocks))
+            self.snapshots.add(cache, length, source.slot, self._window(source.sliding_blocks, length), is_brief=False)
 
     def _allocate_slot(self) -> int:
-        while not self._slots.free and self.evict_snapshot(lambda snapshot: snapshot.slot not in self._slots.pins):
+        while not self._slots.free and self.snapshots.evict(lambda snapshot: snapshot.slot not in self._slots.pins):
             pass
         return self._slots.allocate()
 
     def _spare_own_snapshots(self, cache: HybridCache) -> None:
-        """Reserve another slot than the cache's own, unless the snapshots that share it are the least useful."""
+        """Reserve a new slot, to spare the snapshots in the cache's own. If they are the least useful, evict them."""
         assert cache.slot is not None
         while self._slots.holders[cache.slot] > 1:
             if self._slots.free:
                 cache.reserved_slots.append(self._slots.allocate())
                 return
-            self.evict_snapshot(lambda snapshot: snapshot.slot == cache.slot or snapshot.slot not in self._slots.pins)
+            self.snapshots.evict(lambda snapshot: snapshot.slot == cache.slot or snapshot.slot not in self._slots.pins)
 
     def _reserve_sliding(self, cache: HybridCache, length: int) -> bool:
         blocks, sliding = cache.sliding_blocks, self._sliding
@@ -376,9 +277,9 @@ class HybridPool(BlockPool):
 
         def helps(snapshot: Snapshot) -> bool:
             shares_last = filled > 0 and snapshot.sliding_blocks[last : last + 1] == [blocks[last]]
-            return shares_last or any(block not in sliding.pins for block in _held(snapshot.sliding_blocks))
+            return shares_last or any(block not in sliding.pins for block in held_blocks(snapshot.sliding_blocks))
 
-        while missing + must_copy() > len(sliding.free) and self.evict_snapshot(helps):
+        while missing + must_copy() > len(sliding.free) and self.snapshots.evict(helps):
             pass
         if must_copy():
             shared, blocks[last] = blocks[last], sliding.allocate()
@@ -386,20 +287,3 @@ class HybridPool(BlockPool):
             self.copy_sliding_block(shared, blocks[last], filled)
         blocks += [sliding.allocate() for _ in range(missing)]
         return True
-
-
-def _usefulness(snapshot: Snapshot) -> int:
-    """As in GreedyDual: when it was last used, plus a credit that grows with the tokens that it saves replaying."""
-    positions = next(iter(snapshot.caches)).snapshots
-    earlier = max((position for position in positions if position < snapshot.length), default=0)
-    # A chat leaves each turn's state behind, and a prefix that several have used will be used again.
-    penalty = _SUPERSEDED_PENALTY if snapshot.is_superseded and snapshot.uses < 2 else 0
-    return snapshot.last_used + max((snapshot.length - earlier).bit_length() - penalty, 0)
-
-
-def _slots(slot: int | None) -> list[int]:
-    return [] if slot is None else [slot]
-
-
-def _held(sliding_blocks: list[int]) -> list[int]:
-    return sliding_blocks[sliding_blocks.count(-1) :]

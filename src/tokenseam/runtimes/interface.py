@@ -1,8 +1,9 @@
 """What the engine asks of a runtime: one forward pass over any mix of sequences, and caches that fork."""
 
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,9 +38,9 @@ class Chunk:
     keep: Collection[int] = ()
     """Lengths of the sequence at which to keep its state if there is room, so that it can resume there."""
     keep_recent: Collection[int] = ()
-    """The same, for as long as every chunk names them again. Forks do not get these."""
-    guesses: int = 0
-    """How many of the last ids may be truncated before the next step."""
+    """Like `keep`, but dropped as soon as a chunk no longer names them. Forks do not inherit these states."""
+    draft_tokens: int = 0
+    """How many of the last ids are speculative, and so may be truncated before the next step."""
 
 
 class ChunkResult(NamedTuple):
@@ -49,15 +50,17 @@ class ChunkResult(NamedTuple):
 
 
 class Runtime(Protocol):
+    """The defaults suit a model whose layers all keep every token."""
+
     vocab_size: int
     parameters: int
     """The weights read per token, which is what a step costs."""
-    resumes_anywhere: bool
+    resumes_anywhere: bool = True
     """False where a layer has a recurrent state, or gives back what has left its sliding window."""
-    max_sequences: int
+    max_sequences: int = sys.maxsize
     """How many caches can grow side by side."""
-    max_guesses: int
-    """Of all the chunks of one step."""
+    max_draft_tokens: int = sys.maxsize
+    """The limit for all the chunks of one step together."""
 
     @property
     def capacity(self) -> int:
@@ -68,28 +71,35 @@ class Runtime(Protocol):
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]: ...
 
+    def log_normalizer(self, logits: Logits) -> np.float32:
+        """The log-sum-exp as this runtime's scoring computes it, so that generated and scored tokens agree exactly."""
+
     def new_cache(self) -> Cache: ...
 
     def reserve(self, cache: Cache, length: int) -> bool:
-        """Make room for the cache to grow to `length`, or change nothing and answer False."""
+        """Make room for the cache to grow to `length`, or change nothing and return False."""
 
     def reserve_chunk(self, chunk: Chunk) -> bool:
-        """Make room for the states and sliding windows of the cache's next chunk, or answer False.
+        """Make room for the states and sliding windows of the cache's next chunk, or return False.
 
-        Kept states give way to it, so `resumable` may answer less afterwards.
+        Saved states may be evicted for it, so `resumable` may return less afterwards.
         """
+        return True
 
     def resumable(self, cache: Cache, length: int) -> int:
         """The greatest position up to `length` from which the cache can go on. The caller replays the rest."""
+        return length
 
     def kept_positions(self, cache: Cache) -> list[int]:
-        """Those of its chunks' `keep` whose states are still there."""
+        """The positions in its chunks' `keep` whose states have not been evicted."""
+        return []
 
     def fork(self, cache: Cache, length: int) -> Cache:
         """A cache that shares the first `length` tokens, which must be resumable. It takes no room until it grows."""
 
     def store(self, cache: Cache, length: int) -> Cache:
-        """A fork of any length for the prefix cache. It never runs, so all its states may give way."""
+        """A fork of any length for the prefix cache. It never runs, so all its states may be evicted."""
+        return self.fork(cache, length)
 
     def truncate(self, cache: Cache, length: int) -> None:
         """The length must be resumable, unless the cache is a stored one."""
@@ -100,10 +110,3 @@ class Runtime(Protocol):
 
     def check_integrity(self, caches: Sequence[Cache]) -> None:
         """Raise AssertionError unless these caches account for all the room in use."""
-
-
-@runtime_checkable
-class Normalizing(Protocol):
-    """A runtime that sums over the vocabulary in its own way. A generated token then gets the bits of a scored one."""
-
-    def log_normalizer(self, logits: Logits) -> np.float32: ...

@@ -57,7 +57,7 @@ def load_runtime(
     try:
         return _load(backend, checkpoint, kind, options)
     except UnsupportedError as error:
-        raise TokenseamError(f"{error}: {_way_out(backend, checkpoint, kind, options)}") from error
+        raise TokenseamError(f"{error}: {_advice(backend, checkpoint, kind, options)}") from error
 
 
 def formats_in(checkpoint: Checkpoint) -> list[str]:
@@ -89,10 +89,10 @@ def choose_format(checkpoint: Checkpoint, backend: str) -> str:
 
 
 def _load_fastest(auto: str, checkpoint: Checkpoint, kind: str, options: LoadOptions) -> LoadedRuntime:
-    order = _able(auto, kind, options)
+    order = _capable_backends(auto, kind, options)
     why = "it is the fastest on a CPU" if kind == WEIGHTS or len(order) > 1 else f"it is {kind}"
     for name in order[1:]:
-        if reason := BACKENDS[name].reason_to_lead():
+        if reason := BACKENDS[name].reason_to_prefer():
             order, why = [name, *(other for other in order if other != name)], reason
     refusals: dict[str, list[str]] = {}
     for name in order:
@@ -101,7 +101,7 @@ def _load_fastest(auto: str, checkpoint: Checkpoint, kind: str, options: LoadOpt
         except UnsupportedError as error:
             refusals.setdefault(str(error), []).append(name)
             continue
-        # A first choice from the base install is no news.
+        # The choice is worth a message only after a refusal, or if the backend is an extra.
         level = logging.INFO if refusals or BACKENDS[name].needs_extra else logging.DEBUG
         log.log(
             level, "%s runs on %s in %s, because %s.", checkpoint.name, name, loaded.dtype, _refused(refusals) or why
@@ -110,8 +110,8 @@ def _load_fastest(auto: str, checkpoint: Checkpoint, kind: str, options: LoadOpt
     raise TokenseamError(f"{_refused(refusals)}: {_SEE_DOCS}")
 
 
-def _able(auto: str, kind: str, options: LoadOptions) -> list[str]:
-    """An export is quantized already, so its own loader judges the dtype."""
+def _capable_backends(auto: str, kind: str, options: LoadOptions) -> list[str]:
+    """Only plain weights need a backend that quantizes. An export's own loader checks the dtype."""
     must_quantize = kind == WEIGHTS and options.dtype == "int8"
     return [name for name in backends_for(kind, auto) if BACKENDS[name].quantizes or not must_quantize]
 
@@ -121,15 +121,15 @@ def _refused(refusals: dict[str, list[str]]) -> str:
     return ", and ".join(f"{' and '.join(names)} cannot run the model ({why})" for why, names in refusals.items())
 
 
-def _way_out(backend: str, checkpoint: Checkpoint, kind: str, options: LoadOptions) -> str:
-    """The later rows run more models than the earlier ones, so those that accept the config are worth a try."""
-    names, hopeful = list(BACKENDS), []
-    for name in _able("auto", kind, options):
+def _advice(backend: str, checkpoint: Checkpoint, kind: str, options: LoadOptions) -> str:
+    """Suggest the later backends that accept the config, since they run more models than the earlier ones."""
+    names, candidates = list(BACKENDS), []
+    for name in _capable_backends("auto", kind, options):
         if names.index(name) > names.index(backend):
             with suppress(UnsupportedError):
                 BACKENDS[name].check_config(checkpoint, options.max_model_len)
-                hopeful.append(f"--backend {name}")
-    return f"try {' or '.join(hopeful)}" if hopeful else _SEE_DOCS
+                candidates.append(f"--backend {name}")
+    return f"try {' or '.join(candidates)}" if candidates else _SEE_DOCS
 
 
 def _load(name: str, checkpoint: Checkpoint, kind: str, options: LoadOptions, refused: str = "") -> LoadedRuntime:

@@ -1,22 +1,18 @@
 """Reduces a row of logits to the few log-probabilities that are wanted."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenseam.runtimes.interface import Logits, Logprob, Normalizing, Runtime
+from tokenseam.runtimes.interface import Logits, Logprob
 
 
 def log_normalizer(logits: Logits) -> np.float32:
     best = logits.max()
     shifted = logits - best
     return np.float32(best + np.log(np.exp(shifted, out=shifted).sum()))
-
-
-def normalizer_for(runtime: Runtime) -> Callable[[Logits], np.float32]:
-    return runtime.log_normalizer if isinstance(runtime, Normalizing) else log_normalizer
 
 
 def best_ids(values: Logits, count: int) -> NDArray[np.intp]:
@@ -33,7 +29,7 @@ def best_ids(values: Logits, count: int) -> NDArray[np.intp]:
 def logprobs_of(
     logits: Logits, tokens: Iterable[int], top: int, normalizer: np.float32 | None = None, greedy: int | None = None
 ) -> list[Logprob]:
-    """The last two are found here unless they are known."""
+    """`normalizer` and `greedy` are computed here unless the caller already has them."""
     normalizer = log_normalizer(logits) if normalizer is None else normalizer
     greedy = int(logits.argmax()) if greedy is None else greedy
     best = tuple((int(token), float(logits[token] - normalizer)) for token in best_ids(logits, top))

@@ -1,60 +1,25 @@
 """The bookkeeping of a paged cache: fixed-size blocks, shared between sequences and copied on write."""
 
-import heapq
-import sys
-from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tokenseam.runtimes.interface import Cache, Chunk
-
-
-class Allocator:
-    """Numbers for blocks or slots, each of which is free once nothing holds it."""
-
-    def __init__(self, count: int, name: str) -> None:
-        self.name = name
-        self.holders = [0] * count
-        # The lowest is used first, so that memory is touched only as far as it was ever needed.
-        self.free = list(range(count))
-
-    def allocate(self) -> int:
-        number = heapq.heappop(self.free)
-        self.holders[number] = 1
-        return number
-
-    def hold(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            self.holders[number] += 1
-
-    def release(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            self.holders[number] -= 1
-            if not self.holders[number]:
-                heapq.heappush(self.free, number)
-
-    def check_integrity(self, numbers: Iterable[int]) -> None:
-        held = Counter(numbers)
-        wrong = [number for number, holders in enumerate(self.holders) if held[number] != holders]
-        if wrong:
-            raise AssertionError(f"{self.name} {wrong[:10]} are leaked or used after their release")
-        if sorted(self.free) != [number for number, holders in enumerate(self.holders) if not holders]:
-            raise AssertionError(f"the free list is not the {self.name} that nothing holds")
+from tokenseam.runtimes.allocator import Allocator
+from tokenseam.runtimes.interface import Cache, Runtime
+from tokenseam.runtimes.logprobs import log_normalizer
 
 
 @dataclass(slots=True, eq=False)
 class PagedCache:
     blocks: list[int] = field(default_factory=list)
-    """Those that hold its tokens, then those reserved."""
+    """The blocks that hold its tokens, then the reserved ones."""
     length: int = 0
 
 
-class BlockPool(ABC):
-    """The cache half of a runtime whose layers all keep every token. The other half owns the blocks' contents."""
+class BlockPool(Runtime):
+    """Manages which blocks each cache holds. A subclass stores their contents and runs the model."""
 
-    resumes_anywhere = True
-    max_sequences = max_guesses = sys.maxsize
+    log_normalizer = staticmethod(log_normalizer)
 
     def __init__(self, block_count: int, block_size: int) -> None:
         self.block_count = block_count
@@ -91,23 +56,11 @@ class BlockPool(ABC):
         cache.blocks += [self._blocks.allocate() for _ in range(missing)]
         return True
 
-    def reserve_chunk(self, chunk: Chunk) -> bool:
-        return True
-
-    def resumable(self, cache: Cache, length: int) -> int:
-        return length
-
-    def kept_positions(self, cache: Cache) -> list[int]:
-        return []
-
     def fork(self, cache: Cache, length: int) -> Cache:
         fork = self.new_cache()
         fork.blocks, fork.length = cache.blocks[: self.blocks_for(length)], length
         self._blocks.hold(fork.blocks)
         return fork
-
-    def store(self, cache: Cache, length: int) -> Cache:
-        return self.fork(cache, length)
 
     def truncate(self, cache: Cache, length: int) -> None:
         cache.length = length

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate
 
-from tokenseam.engine.engine import Load
-from tokenseam.engine.requests import Stats
+from tokenseam.engine.interface import Load, Stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, math.inf)

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 
+from tokenseam.engine.interface import Engine
 from tokenseam.engine.requests import Request
 from tokenseam.job import Job
-from tokenseam.pipeline import AnyEngine
 from tokenseam.results import Result
 
 # uvicorn's, which keeps a traceback's lines.
@@ -40,7 +40,7 @@ class Submission:
 
 
 class Worker:
-    def __init__(self, engine: AnyEngine) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._open: dict[Request, tuple[Job, Submission]] = {}

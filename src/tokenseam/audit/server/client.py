@@ -10,9 +10,9 @@ from typing import Any
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import Chat
 from tokenseam.audit.probes import Abort, Skip
-from tokenseam.engine.remote.connecting import base_url
-from tokenseam.engine.remote.transport import Transport, Unreachable
-from tokenseam.engine.remote.wire import COMPLETIONS, Object, PassingError, Refusal, ServerError, expecting
+from tokenseam.remote.connecting import base_url
+from tokenseam.remote.transport import Transport, UnreachableError
+from tokenseam.remote.wire import COMPLETIONS, JsonObject, RefusedError, ServerError, TransientError, expecting
 
 TIMEOUT_SECONDS = 120
 CHAT = "/v1/chat/completions"
@@ -39,7 +39,7 @@ class ServerReply:
     prompt_ids: list[int] | None
     count: int | None
     prompt_count: int | None
-    logprobs: Object | None
+    logprobs: JsonObject | None
 
     @property
     def text(self) -> str:
@@ -55,7 +55,7 @@ class CheckedServer:
             if self._name not in cards:
                 served = list(cards)[:20]
                 raise Abort(f"{url} serves {served}, and not {self._name!r}: name one of them with --server-model")
-            self.card: Object = cards[self._name]
+            self.card: JsonObject = cards[self._name]
         self.engine = str(self.card.get("owned_by"))
         self.obeys_bias: bool | None = None
         """Found out by the first probe that forces a token."""
@@ -64,7 +64,7 @@ class CheckedServer:
         """The engines are `vllm` and `llamacpp`."""
         return by_engine.get(self.engine, other)
 
-    def ask(self, path: str, body: Object | None = None) -> list[Object]:
+    def ask(self, path: str, body: JsonObject | None = None) -> list[JsonObject]:
         """The answer, or each event of its stream. There is a second try, as a kept connection may have been closed."""
         body = None if body is None else {"model": self._name, **body}
         for is_last in (False, True):
@@ -74,19 +74,19 @@ class CheckedServer:
             *events, error = news
             if error is None:
                 return events
-            if isinstance(error, Unreachable):
+            if isinstance(error, UnreachableError):
                 raise Abort(f"{self.url} {error}")
             if time.monotonic() - start >= TIMEOUT_SECONDS:
                 raise Abort(f"{self.url} gave no answer in {TIMEOUT_SECONDS} s: check its load")
-            if is_last or not isinstance(error, PassingError):
+            if is_last or not isinstance(error, TransientError):
                 break
-        if isinstance(error, Refusal):
+        if isinstance(error, RefusedError):
             raise Refused(f"the server {error}")
         if not isinstance(error, ServerError):
             raise error
         # The transport ends most messages with a way out that is meant for a backend.
         cause = str(error) if "API key" in str(error) else str(error).rpartition(": ")[0]
-        raise (Failed if isinstance(error, PassingError) else Skip)(f"the server {cause}")
+        raise (Failed if isinstance(error, TransientError) else Skip)(f"the server {cause}")
 
     def generate(self, prompt: Prompt, max_tokens: int, **options: Any) -> ServerReply:
         """A greedy completion, or a chat's reply."""
@@ -113,7 +113,7 @@ class CheckedServer:
         return reply.prompt_count
 
     @cached_property
-    def _id_options(self) -> Object:
+    def _id_options(self) -> JsonObject:
         option = {"return_token_ids": True}
         try:
             self.ask(COMPLETIONS, {"prompt": "a", "max_tokens": 1, **option})
@@ -166,11 +166,11 @@ def readable(what: str) -> AbstractContextManager[None]:
     return expecting(what, lambda cause: Skip(f"the server {cause}"))
 
 
-def _reply(events: list[Object]) -> ServerReply:
+def _reply(events: list[JsonObject]) -> ServerReply:
     texts: dict[int, str] = {}
-    first: Object = {}
+    first: JsonObject = {}
     ids: list[int] = []
-    usage: Object = {}
+    usage: JsonObject = {}
     for event in events:
         usage = event.get("usage") or usage
         for choice in event["choices"]:

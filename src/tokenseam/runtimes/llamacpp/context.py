@@ -24,15 +24,15 @@ _NO_ROOM = 1
 Ids = NDArray[np.int32]
 
 
-class Run(NamedTuple):
+class BatchEntry(NamedTuple):
     sequence: int
     start: int
     ids: Ids
     rows: Sequence[int] = ()
-    """Those of the ids whose logits are wanted."""
+    """The indices of the ids whose logits are wanted."""
 
 
-class Context:
+class LlamaContext:
     def __init__(self, model: GgufModel, cells: int, sequences: int, cache_type: str, threads: int) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = -(-cells // _CELL_STEP) * _CELL_STEP
@@ -61,18 +61,18 @@ class Context:
         self.is_recurrent = is_recurrent(model)
         self.sliding_window: int = llama_cpp.llama_model_n_swa(model.handle)
 
-    def decode(self, runs: Sequence[Run]) -> Logits | None:
-        """The wanted rows, valid until the next call. If the cells are too few, nothing changes and it answers None."""
-        ids = np.concatenate([run.ids for run in runs], dtype=np.int32)
+    def decode(self, entries: Sequence[BatchEntry]) -> Logits | None:
+        """The wanted rows, valid until the next call. If the cells are too few, nothing changes and it returns None."""
+        ids = np.concatenate([entry.ids for entry in entries], dtype=np.int32)
         if not 0 < len(ids) <= self.batch_size:
             raise AssertionError(f"llama.cpp would abort on a batch of {len(ids)} ids")
-        lengths = [len(run.ids) for run in runs]
-        positions = np.concatenate([np.arange(len(run.ids)) + run.start for run in runs], dtype=np.int32)
+        lengths = [len(entry.ids) for entry in entries]
+        positions = np.concatenate([np.arange(len(entry.ids)) + entry.start for entry in entries], dtype=np.int32)
         wanted = np.zeros(len(ids), np.int8)
-        for run, offset in zip(runs, np.cumsum([0, *lengths]), strict=False):
-            wanted[offset:][list(run.rows)] = 1
+        for entry, offset in zip(entries, np.cumsum([0, *lengths]), strict=False):
+            wanted[offset:][list(entry.rows)] = 1
         # Each token has a list of the sequences that it joins.
-        owners = np.repeat(np.array([run.sequence for run in runs], np.int32), lengths)
+        owners = np.repeat(np.array([entry.sequence for entry in entries], np.int32), lengths)
         lists = np.arange(len(ids), dtype=np.uintp) * owners.itemsize + owners.ctypes.data
         arrays: dict[str, NDArray[Any]]
         arrays = {"token": ids, "pos": positions, "n_seq_id": np.ones_like(ids), "seq_id": lists, "logits": wanted}

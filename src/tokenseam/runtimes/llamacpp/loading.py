@@ -14,24 +14,19 @@ from tokenseam.checkpoint.window import asked_window, cut_window
 from tokenseam.errors import UnsupportedError
 from tokenseam.runtimes.gguf_dtype import choose_cache_type, dtype_name
 from tokenseam.runtimes.interface import Runtime, SizeCache
-from tokenseam.runtimes.llamacpp.context import MAX_SEQUENCES, Context, Run, is_recurrent
+from tokenseam.runtimes.llamacpp.context import MAX_SEQUENCES, BatchEntry, LlamaContext, is_recurrent
 from tokenseam.runtimes.llamacpp.runtime import LlamaCppRuntime
 
 # A recurrent state has its full size from the first token. The cache holds one for this many tokens of its capacity.
 TOKENS_PER_STATE = 1024
 MIN_STATES = 4
-# Stands for the ids and the bookkeeping.
+# A lower bound, which covers the ids and the bookkeeping.
 _MIN_BYTES_PER_TOKEN = 64
 
 
 def load(
-    checkpoint: Checkpoint,
-    dtype: str,
-    max_model_len: int | None,
-    threads: int | None,
-    size_cache: SizeCache,
+    checkpoint: Checkpoint, dtype: str, max_model_len: int | None, threads: int | None, size_cache: SizeCache
 ) -> tuple[Runtime, str, int]:
-    """The runtime, its dtype and its window."""
     cache_type, threads = choose_cache_type(dtype), threads or _count_cores()
     file = require_gguf_file(checkpoint)
     header = read_gguf(checkpoint, file)
@@ -46,7 +41,7 @@ def load(
     # llama.cpp picks LongRoPE's factors by the size of its cache, and it is the window that must decide.
     if (short_window := _short_rope_window(header)) and window <= short_window:
         capacity = min(capacity, short_window)
-    context = Context(model, capacity, sequences, cache_type, threads)
+    context = LlamaContext(model, capacity, sequences, cache_type, threads)
     runtime = LlamaCppRuntime(context, capacity, llama_cpp.llama_model_n_params(model.handle))
     return runtime, dtype_name(header, dtype), window
 
@@ -76,11 +71,11 @@ def _window(name: str, model: GgufModel, header: Header, max_model_len: int | No
 
 def _bytes_per_token(model: GgufModel, cache_type: str, threads: int) -> int:
     """Measured, since what a cache holds differs from one architecture and layer to the next."""
-    trial, sizes = Context(model, 2, 1, cache_type, threads), []
+    probe, sizes = LlamaContext(model, 2, 1, cache_type, threads), []
     for position in range(2):
-        trial.decode([Run(0, position, np.zeros(1, np.int32))])
-        sizes.append(trial.bytes_of(0))
-    state = sizes[0] // TOKENS_PER_STATE if trial.is_recurrent else 0
+        probe.decode([BatchEntry(0, position, np.zeros(1, np.int32))])
+        sizes.append(probe.bytes_of(0))
+    state = sizes[0] // TOKENS_PER_STATE if probe.is_recurrent else 0
     return max(sizes[1] - sizes[0] + state, _MIN_BYTES_PER_TOKEN)
 
 

@@ -6,24 +6,25 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenseam.errors import TokenseamError
-from tokenseam.runtimes.hybrid import HybridCache, HybridPool, StatePlan
+from tokenseam.runtimes.hybrid import HybridPool, StatePlan
 from tokenseam.runtimes.interface import Chunk, ChunkResult
-from tokenseam.runtimes.llamacpp.context import Context, Run
+from tokenseam.runtimes.llamacpp.context import BatchEntry, LlamaContext
 from tokenseam.runtimes.logprobs import reduce_targets
+from tokenseam.runtimes.snapshots import HybridCache
 
 BLOCK_SIZE = 32
 
 
-class _Piece(NamedTuple):
+class _ChunkPart(NamedTuple):
     chunk: Chunk
     sequence: int
     start: int
     kept_in: int | None
-    """The sequence that gets a copy after it."""
+    """The sequence into which the state after this part is copied, if it is to be saved."""
 
 
 class LlamaCppRuntime(HybridPool):
-    def __init__(self, context: Context, capacity: int, parameters: int) -> None:
+    def __init__(self, context: LlamaContext, capacity: int, parameters: int) -> None:
         self._context = context
         super().__init__(-(-capacity // BLOCK_SIZE), BLOCK_SIZE, context.sequences, splits_chunks=True)
         self.vocab_size = context.vocab_size
@@ -33,7 +34,7 @@ class LlamaCppRuntime(HybridPool):
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         plans = self.plan_states(chunks)
-        # Cells that no cache counts any more must go, or the reserved ones would not be free.
+        # Remove the cells that no cache needs any more, since the pool already counts them as free.
         needed = self.slot_lengths()
         for sequence in list(self._lengths):
             self._cut(sequence, needed.get(sequence, 0))
@@ -42,8 +43,8 @@ class LlamaCppRuntime(HybridPool):
                 self._copy(plan.start, plan.writes[-1][1], chunk.cache.length)
         results: dict[HybridCache, list[ChunkResult]] = {chunk.cache: [] for chunk in chunks}
         for batch in _batches(chunks, plans, self._context.batch_size):
-            for piece, result in zip(batch, self._run(batch), strict=True):
-                results[piece.chunk.cache].append(result)
+            for part, result in zip(batch, self._run(batch), strict=True):
+                results[part.chunk.cache].append(result)
         self.advance(chunks, plans)
         return list(map(_joined, results.values()))
 
@@ -55,8 +56,8 @@ class LlamaCppRuntime(HybridPool):
         span = self._context.span(slot)
         return span.start <= max(length + 1 - self._context.sliding_window, 0) and length <= span.stop
 
-    def guess_positions(self, chunk: Chunk) -> Sequence[int]:
-        return super().guess_positions(chunk) if self._context.is_recurrent else ()
+    def draft_positions(self, chunk: Chunk) -> Sequence[int]:
+        return super().draft_positions(chunk) if self._context.is_recurrent else ()
 
     def wanted_positions(self, chunk: Chunk) -> list[int]:
         """A sequence of plain attention can be cut anywhere, so it needs no copies."""
@@ -69,7 +70,7 @@ class LlamaCppRuntime(HybridPool):
         super().release_all()
         self._context.clear()
         self._lengths: dict[int, int] = {}
-        """Of the sequences that are not empty."""
+        """The length of each of llama.cpp's sequences that is not empty."""
 
     def check_integrity(self, caches: Sequence[HybridCache]) -> None:
         super().check_integrity(caches)
@@ -81,18 +82,18 @@ class LlamaCppRuntime(HybridPool):
             if stop != self._lengths.get(sequence, 0) and (stop or not self._context.sliding_window):
                 raise AssertionError("llama.cpp's sequences are not the ones that were run")
 
-    def _run(self, batch: list[_Piece]) -> list[ChunkResult]:
-        chunks = [piece.chunk for piece in batch]
+    def _run(self, batch: list[_ChunkPart]) -> list[ChunkResult]:
+        chunks = [part.chunk for part in batch]
         scored = [sorted({row for row, _ in chunk.targets}) for chunk in chunks]
         rows = [
             sorted({*targets, *range(len(chunk.ids) - chunk.logit_rows, len(chunk.ids))})
             for chunk, targets in zip(chunks, scored, strict=True)
         ]
-        runs = [
-            Run(piece.sequence, piece.start, np.array(piece.chunk.ids, np.int32), wanted)
-            for piece, wanted in zip(batch, rows, strict=True)
+        entries = [
+            BatchEntry(part.sequence, part.start, np.array(part.chunk.ids, np.int32), wanted)
+            for part, wanted in zip(batch, rows, strict=True)
         ]
-        if (logits := self._context.decode(runs)) is None:
+        if (logits := self._context.decode(entries)) is None:
             raise TokenseamError("llama.cpp has no room for a step: raise the cache size")
         results = []
         for (chunk, sequence, start, kept_in), targets, wanted in zip(batch, scored, rows, strict=True):
@@ -117,8 +118,8 @@ class LlamaCppRuntime(HybridPool):
                 del self._lengths[sequence]
 
 
-def _batches(chunks: Sequence[Chunk], plans: Sequence[StatePlan], most_ids: int) -> Iterator[list[_Piece]]:
-    """The chunks, cut where a state is kept and to fit llama.cpp's batches. No batch holds two pieces of one."""
+def _batches(chunks: Sequence[Chunk], plans: Sequence[StatePlan], most_ids: int) -> Iterator[list[_ChunkPart]]:
+    """Cut the chunks where a state is saved and to fit llama.cpp's batches, with one part of each to a batch."""
     starts = dict.fromkeys(range(len(chunks)), 0)
     while starts:
         batch, room = [], most_ids
@@ -126,7 +127,7 @@ def _batches(chunks: Sequence[Chunk], plans: Sequence[StatePlan], most_ids: int)
             chunk, writes = chunks[index], plans[index].writes
             end = min(next(row + 1 for row, _ in writes if row >= start), start + room)
             kept_in = dict(writes[:-1]).get(end - 1)
-            batch.append(_Piece(_part(chunk, start, end), writes[-1][1], chunk.cache.length + start, kept_in))
+            batch.append(_ChunkPart(_slice(chunk, start, end), writes[-1][1], chunk.cache.length + start, kept_in))
             starts[index], room = end, room - (end - start)
             if end == len(chunk.ids):
                 del starts[index]
@@ -135,14 +136,14 @@ def _batches(chunks: Sequence[Chunk], plans: Sequence[StatePlan], most_ids: int)
         yield batch
 
 
-def _part(chunk: Chunk, start: int, end: int) -> Chunk:
+def _slice(chunk: Chunk, start: int, end: int) -> Chunk:
     logit_rows = max(end - max(len(chunk.ids) - chunk.logit_rows, start), 0)
     targets = [(row - start, token) for row, token in chunk.targets if start <= row < end]
     return Chunk(chunk.cache, chunk.ids[start:end], logit_rows, targets, chunk.top)
 
 
-def _joined(pieces: list[ChunkResult]) -> ChunkResult:
-    if len(pieces) == 1:
-        return pieces[0]
-    logprobs = [logprob for piece in pieces for logprob in piece.logprobs]
-    return ChunkResult(np.concatenate([piece.logits for piece in pieces]), logprobs)
+def _joined(parts: list[ChunkResult]) -> ChunkResult:
+    if len(parts) == 1:
+        return parts[0]
+    logprobs = [logprob for part in parts for logprob in part.logprobs]
+    return ChunkResult(np.concatenate([part.logits for part in parts]), logprobs)

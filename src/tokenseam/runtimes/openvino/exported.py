@@ -22,7 +22,7 @@ _EXPORT_AGAIN = "export it again with optimum-cli's --task text-generation-with-
 _AFTER_THE_HEAD = {"Result", "Convert", "Add", "Multiply", "Divide", "Tanh"}
 
 
-class Exported:
+class ExportedGraph:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.model = model = _read(checkpoint)
         bits = _weights_by_type(model)

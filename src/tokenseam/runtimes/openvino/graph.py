@@ -19,7 +19,7 @@ from tokenseam.model.rope import Rope
 from tokenseam.runtimes.interface import Chunk
 from tokenseam.runtimes.openvino.capped_attention import CappedAttention
 from tokenseam.runtimes.openvino.nodes import Node, cache_names, parameter, soft_cap
-from tokenseam.runtimes.openvino.paged_attention import PagedAttention
+from tokenseam.runtimes.openvino.paged_attention import PagedAttentionOp
 
 if TYPE_CHECKING:
     from tokenseam.runtimes.openvino.int8 import Int8Matrices
@@ -35,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[[Node, Any], Node]] = {
 }
 
 
-class Graph:
+class DecoderGraph:
     """The decoder's operations as OpenVINO nodes.
 
     `model` reads the weights in place, so this object must outlive whatever is compiled from it.
@@ -44,7 +44,7 @@ class Graph:
     def __init__(
         self,
         parts: Parts,
-        attention: PagedAttention | CappedAttention,
+        attention: PagedAttentionOp | CappedAttention,
         int8: "Int8Matrices | None",
     ) -> None:
         shape = parts.shape

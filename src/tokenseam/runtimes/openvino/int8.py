@@ -28,7 +28,7 @@ _ROWS_AT_ONCE = 1024
 log = logging.getLogger(__name__)
 
 
-class Quantized(NamedTuple):
+class QuantizedMatrix(NamedTuple):
     """The matrix is (levels - zeros) × scales."""
 
     levels: NDArray[np.uint8]
@@ -53,10 +53,10 @@ class Int8Matrices:
             log.warning("Cannot keep int8 weights in %s (%s), so each load makes them.", path.parent, first_line(error))
             self._in_memory = self._in_memory or self._quantize_all()
 
-    def get(self, part: str, layer: int | None) -> Quantized:
+    def get(self, part: str, layer: int | None) -> QuantizedMatrix:
         self._parts.pass_over(part, layer)
         read = self._file.tensor if self._file else self._in_memory.__getitem__
-        return Quantized(*(read(f"{part}.{layer}.{field}") for field in Quantized._fields))
+        return QuantizedMatrix(*(read(f"{part}.{layer}.{field}") for field in QuantizedMatrix._fields))
 
     def page_out(self) -> None:
         if self._file:
@@ -89,9 +89,9 @@ class Int8Matrices:
         return tensors
 
 
-def quantize(matrix: NDArray[Any]) -> Quantized:
+def quantize(matrix: NDArray[Any]) -> QuantizedMatrix:
     column = (len(matrix), 1)
-    result = Quantized(np.empty(matrix.shape, np.uint8), np.empty(column, np.uint8), np.empty(column, np.float32))
+    result = QuantizedMatrix(np.empty(matrix.shape, np.uint8), np.empty(column, np.uint8), np.empty(column, np.float32))
     for start in range(0, len(matrix), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         values = as_float32(matrix[rows])

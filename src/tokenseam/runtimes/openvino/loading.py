@@ -7,9 +7,9 @@ from tokenseam.model.architecture import read_architecture
 from tokenseam.model.parts import open_parts
 from tokenseam.runtimes.interface import Runtime, SizeCache
 from tokenseam.runtimes.openvino.capped_attention import CappedAttention
-from tokenseam.runtimes.openvino.exported import Exported
-from tokenseam.runtimes.openvino.graph import Graph
-from tokenseam.runtimes.openvino.paged_attention import PagedAttention
+from tokenseam.runtimes.openvino.exported import ExportedGraph
+from tokenseam.runtimes.openvino.graph import DecoderGraph
+from tokenseam.runtimes.openvino.paged_attention import PagedAttentionOp
 from tokenseam.runtimes.openvino.precision import choose_precision
 from tokenseam.runtimes.openvino.runtime import OpenVinoRuntime
 
@@ -17,7 +17,6 @@ from tokenseam.runtimes.openvino.runtime import OpenVinoRuntime
 def load_weights(
     checkpoint: Checkpoint, dtype: str, max_model_len: int | None, threads: int | None, size_cache: SizeCache
 ) -> tuple[Runtime, str, int]:
-    """The runtime, its dtype and its window."""
     shape = read_architecture(checkpoint, max_model_len)
     precision = choose_precision(dtype)
     capacity = size_cache(shape.window, shape.cached_values * precision.element_type.size)
@@ -31,15 +30,15 @@ def load_weights(
 
         int8 = Int8Matrices(checkpoint, parts)
     is_capped = shape.attention_layers[0].cap
-    attention = CappedAttention(shape, precision.element_type) if is_capped else PagedAttention(shape)
-    graph = Graph(parts, attention, int8)
+    attention = CappedAttention(shape, precision.element_type) if is_capped else PagedAttentionOp(shape)
+    graph = DecoderGraph(parts, attention, int8)
     return OpenVinoRuntime(graph, precision, threads, capacity), precision.name, shape.window
 
 
 def load_ir(
     checkpoint: Checkpoint, dtype: str, max_model_len: int | None, threads: int | None, size_cache: SizeCache
 ) -> tuple[Runtime, str, int]:
-    graph = Exported(checkpoint)
+    graph = ExportedGraph(checkpoint)
     if dtype == "int8" != graph.quantized:
         raise TokenseamError(
             f"{checkpoint.name} is an IR, which runs as it is, and its weights are not int8: "

@@ -21,7 +21,7 @@ _CACHE_INPUTS = {"k": 3, "v": 4}
 _SLIDING_WINDOW_INPUT = 10
 
 
-class PagedAttention:
+class PagedAttentionOp:
     """Adds attention to a graph, layer by layer. `parameters` are the graph inputs that it needs."""
 
     def __init__(self, architecture: Architecture) -> None:

@@ -17,7 +17,7 @@ _ACTIVATION_GROUP = 32
 class Precision:
     name: str
     element_type: Any
-    """Of the arithmetic and the cache."""
+    """The type of the arithmetic and of the cache."""
 
     def settings(self) -> dict[str, Any]:
         return {

@@ -13,8 +13,8 @@ from tokenseam.errors import TokenseamError
 from tokenseam.runtimes.interface import Chunk, ChunkResult
 from tokenseam.runtimes.logprobs import reduce_targets
 from tokenseam.runtimes.openvino import KERNELS_KEPT, huge_pages
-from tokenseam.runtimes.openvino.exported import Exported
-from tokenseam.runtimes.openvino.graph import Graph
+from tokenseam.runtimes.openvino.exported import ExportedGraph
+from tokenseam.runtimes.openvino.graph import DecoderGraph
 from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE
 from tokenseam.runtimes.openvino.precision import Precision
 from tokenseam.runtimes.packing import pack_step
@@ -26,7 +26,9 @@ STEPS_BEFORE_HUGE_PAGES = 100
 
 
 class OpenVinoRuntime(BlockPool):
-    def __init__(self, graph: Graph | Exported, precision: Precision, threads: int | None, capacity: int) -> None:
+    def __init__(
+        self, graph: DecoderGraph | ExportedGraph, precision: Precision, threads: int | None, capacity: int
+    ) -> None:
         super().__init__(-(-capacity // BLOCK_SIZE), BLOCK_SIZE)
         self.vocab_size = graph.vocab_size
         self.parameters = graph.parameters
@@ -81,7 +83,7 @@ class OpenVinoRuntime(BlockPool):
             if held is not None and held.shape == value.shape:
                 held[...] = value
             else:
-                # Were the old array still listed after an interrupt below, a later step would fill it in vain.
+                # Forget the old array first. After an interrupt below, a later step would fill one that is not in use.
                 self._inputs.pop(name, None)
                 held = np.require(value, requirements=["C_CONTIGUOUS", "WRITEABLE"])
                 self._request.set_tensor(name, ov.Tensor(held, shared_memory=True))

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from tokenseam.errors import UnsupportedError
-from tokenseam.runtimes.hybrid import HybridCache, HybridPool, StatePlan
+from tokenseam.runtimes.hybrid import HybridPool, StatePlan
 from tokenseam.runtimes.interface import Chunk, ChunkResult
+from tokenseam.runtimes.snapshots import HybridCache
 from tokenseam.runtimes.torch.logprobs import answer, wanted_rows
 from tokenseam.runtimes.torch.model import Model
 
@@ -97,7 +98,7 @@ class SingleRuntime(HybridPool):
         self._running_blocks = 0
 
     def _drop_unused_states(self) -> None:
-        while sum(map(self.blocks_for, self.slot_lengths().values())) > self.block_count and self.evict_snapshot():
+        while sum(map(self.blocks_for, self.slot_lengths().values())) > self.block_count and self.snapshots.evict():
             pass
         self._states = {slot: self._states[slot] for slot in self.slot_lengths()}
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from byte_model import write_byte_model, write_quiz
-from engine.remote.test_decoding import summary
+from remote.test_decoding import summary
 from serving import Script, fake_pipeline, serve_model, serve_pipeline
 
 from tokenseam import LLM, Codec, SamplingParams, StructuredOutputsParams

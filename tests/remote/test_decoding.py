@@ -10,7 +10,7 @@ from byte_model import BOS, END, SIZE
 from fakes import fake_llm, random_model
 
 from tokenseam import SamplingParams, StructuredOutputsParams, TokenseamError
-from tokenseam.engine.remote import generation
+from tokenseam.remote import generation
 
 LETTERS = list(b"abc ")
 

@@ -2,11 +2,11 @@ import shutil
 
 import pytest
 from byte_model import SIZE, write_byte_model
-from engine.remote.stand_in import StandIn
 from fakes import fake_llm, random_model
+from remote.stand_in import StandIn
 
 from tokenseam import LLM, Codec
-from tokenseam.engine.remote import transport
+from tokenseam.remote import transport
 
 
 @pytest.fixture(autouse=True)

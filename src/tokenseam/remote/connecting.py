@@ -1,4 +1,4 @@
-"""Opens the servers that a user names, and proves of each that it can be driven by id."""
+"""Connects to servers, and probes each for the right vocabulary and for exact handling of ids."""
 
 import logging
 import re
@@ -8,23 +8,23 @@ from numbers import Integral, Real
 
 import httpx
 
-from tokenseam.engine.remote.engine import RemoteEngine, Server
-from tokenseam.engine.remote.tasks import scored, scoring_body
-from tokenseam.engine.remote.transport import KEY_VARIABLE, Transport
-from tokenseam.engine.remote.wire import (
-    COMPLETIONS,
-    Object,
-    PassingError,
-    Piece,
-    Reader,
-    Refusal,
-    ServerError,
-    completion_body,
-    expecting,
-)
 from tokenseam.engine.sampling import Sampling
 from tokenseam.errors import TokenseamError
 from tokenseam.params import check_number
+from tokenseam.remote.engine import RemoteEngine, Server
+from tokenseam.remote.tasks import scored, scoring_body
+from tokenseam.remote.transport import KEY_VARIABLE, Transport
+from tokenseam.remote.wire import (
+    COMPLETIONS,
+    JsonObject,
+    RefusedError,
+    ResponseChunk,
+    ResponseReader,
+    ServerError,
+    TransientError,
+    completion_body,
+    expecting,
+)
 
 TIMEOUT_SECONDS = 300
 _IDS_PER_REQUEST = 16_384
@@ -35,22 +35,22 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedModel:
     """The model that each server must have."""
 
     name: str
     vocab_size: int
     plain: Mapping[int, str]
-    """What a server must say that each id spells. The spellings are only compared."""
+    """The text to which a server must decode each id. It is only compared, and never encoded."""
     special: Mapping[int, str]
     """The same for ids that a server may also hide."""
     is_adapter: bool = False
-    """Its base passes every probe, so a server's only model is not taken for it."""
+    """An adapter must be served under its name, because its base model would pass every probe."""
 
 
 def connect(
     urls: str,
-    expected: Expected,
+    expected: ExpectedModel,
     *,
     served_name: str | None,
     timeout: float | None,
@@ -99,7 +99,7 @@ def _window(servers: Sequence[Server], max_model_len: int | None) -> int:
     return most if max_model_len is None else int(max_model_len)
 
 
-def _open(transport: Transport, url: str, expected: Expected, served_name: str | None) -> Server:
+def _open(transport: Transport, url: str, expected: ExpectedModel, served_name: str | None) -> Server:
     try:
         server = _find_model(transport, url, expected, served_name)
         probe = _Probe(transport, server, expected)
@@ -107,7 +107,7 @@ def _open(transport: Transport, url: str, expected: Expected, served_name: str |
         probe.check_generation()
         try:
             probe.check_logprobs()
-        except PassingError:
+        except TransientError:
             raise
         except ServerError as error:
             server.logprobs_fault = f"{url} {error}"
@@ -117,7 +117,7 @@ def _open(transport: Transport, url: str, expected: Expected, served_name: str |
     return server
 
 
-def _find_model(transport: Transport, url: str, expected: Expected, served_name: str | None) -> Server:
+def _find_model(transport: Transport, url: str, expected: ExpectedModel, served_name: str | None) -> Server:
     (listing,) = transport.fetch(url, "/v1/models")
     with expecting("a list of models"):
         cards = {str(card["id"]): card for card in listing["data"]}
@@ -132,7 +132,7 @@ def _find_model(transport: Transport, url: str, expected: Expected, served_name:
 
 
 class _Probe:
-    def __init__(self, transport: Transport, server: Server, expected: Expected) -> None:
+    def __init__(self, transport: Transport, server: Server, expected: ExpectedModel) -> None:
         self._transport, self._server, self._expected = transport, server, expected
         plain = list(expected.plain)
         self._one, self._other = plain[len(plain) // 2], plain[-1]
@@ -140,7 +140,7 @@ class _Probe:
         self._prompt = [self._one, max([*plain, *expected.special]), self._one]
 
     def check_vocabulary(self) -> None:
-        """By decoding alone. How a server encodes text does not matter, and vLLM's way differs from the files'."""
+        """Compares only decoding. How a server encodes text does not matter, and vLLM's way differs from the files'."""
         plain, special = self._expected.plain, self._expected.special
         ids = list(plain)
         for start in range(0, len(ids), _IDS_PER_REQUEST):
@@ -152,8 +152,8 @@ class _Probe:
         pair = [self._one, self._other]
         for forbidden, wanted in (pair, pair[::-1]):
             body = completion_body(self._prompt, 2, Sampling(), allowed=pair, bias={forbidden: -100}, stream=True)
-            events, pieces = self._complete(body)
-            ids = [token for piece in pieces for token in piece.ids]
+            events, chunks = self._complete(body)
+            ids = [token for chunk in chunks for token in chunk.ids]
             if not ids:
                 raise ServerError("does not stream generated ids: use one that knows return_token_ids, as vLLM does")
             if not any("prompt_tokens" in (event.get("usage") or ()) for event in events):
@@ -162,7 +162,7 @@ class _Probe:
                 raise ServerError("ignores logit_bias or max_tokens: use a server that keeps to them")
 
     def check_logprobs(self) -> None:
-        """The same id after the same prompt, once as a forced output and once as a part of a longer prompt."""
+        """Scores one id twice, as a forced output and inside a longer prompt, and checks that the results agree."""
         ids, start = [*self._prompt, self._other], len(self._prompt)
         forced, echoed = (
             scored(self._complete(scoring_body(each, start))[1][0], start)[0] for each in (ids, [*ids, self._one])
@@ -172,12 +172,12 @@ class _Probe:
                 "reports log-probabilities that are not the model's own: start vLLM with --logprobs-mode raw_logprobs"
             )
 
-    def _complete(self, body: Object) -> tuple[list[Object], list[Piece]]:
+    def _complete(self, body: JsonObject) -> tuple[list[JsonObject], list[ResponseChunk]]:
         events = self._transport.fetch(self._server.url, COMPLETIONS, body | {"model": self._server.model})
-        return events, list(map(Reader(body, self._expected.vocab_size).read, events))
+        return events, list(map(ResponseReader(body, self._expected.vocab_size).read, events))
 
     def _compare(self, ids: list[int], spellings: Mapping[int, str]) -> None:
-        """Whitespace aside, since decoders add and drop it between tokens."""
+        """Ignores whitespace, since decoders add and drop it between tokens."""
         theirs = self._spelling(ids)
         if theirs is not None and "".join(theirs.split()) == "".join("".join(map(spellings.__getitem__, ids)).split()):
             return
@@ -187,7 +187,7 @@ class _Probe:
                 f"has another vocabulary than {self._expected.name}: id {ids[0]} is {said} there and "
                 f"{spellings[ids[0]]!r} here. Name the model that it serves"
             )
-        # Tokens that differ only side by side are a decoder's doing, so the halves have the last word.
+        # A decoder may change tokens where they meet, so only a difference in a single id counts. Bisect to find one.
         self._compare(ids[: len(ids) // 2], spellings)
         self._compare(ids[len(ids) // 2 :], spellings)
 
@@ -196,7 +196,7 @@ class _Probe:
             (answer,) = self._transport.fetch(
                 self._server.url, "/detokenize", {"model": self._server.model, "tokens": ids}
             )
-        except Refusal:
+        except RefusedError:
             return None
         with expecting("a prompt at /detokenize"):
             return str(answer["prompt"])

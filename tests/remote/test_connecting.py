@@ -12,7 +12,7 @@ from fakes import random_model
 from serving import wait_for
 
 from tokenseam import LLM, Codec, SamplingParams, TokenseamError
-from tokenseam.engine.remote.transport import KEY_VARIABLE
+from tokenseam.remote.transport import KEY_VARIABLE
 
 SHORT = SamplingParams(temperature=0, max_tokens=3)
 KEY = "sk-very-secret"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tokenseam.engine.sampling import Sampling
 from tokenseam.runtimes.interface import Logprob
 
-Object = dict[str, Any]
+JsonObject = dict[str, Any]
 
 COMPLETIONS = "/v1/completions"
 # Stop ids only spare the server work, since the watcher ends the output. So a longer list can be cut.
@@ -15,22 +15,22 @@ _MAX_STOP_IDS = 64
 
 
 class ServerError(ConnectionError):
-    """A failure that is the server's and not the request's. The message goes on from the server's name."""
+    """A failure of the server. The message is worded to follow the server's URL."""
 
 
-class PassingError(ServerError):
-    """One that another attempt may not meet."""
+class TransientError(ServerError):
+    """A failure that is worth a retry."""
 
     def __init__(self, message: str, retry_after: float = 0.0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
 
 
-class Refusal(ServerError):
-    """The server holds the request to be wrong."""
+class RefusedError(ServerError):
+    """The server rejected the request as invalid."""
 
 
-class Piece(NamedTuple):
+class ResponseChunk(NamedTuple):
     """A whole answer, or one event of a stream."""
 
     ids: list[int]
@@ -52,7 +52,7 @@ def completion_body(
     logprobs: int | None = None,
     prompt_logprobs: int | None = None,
     stream: bool = False,
-) -> Object:
+) -> JsonObject:
     """Every field that bears on the output is named, since a server fills the others from its own configs."""
     return {
         "prompt": prompt,
@@ -80,25 +80,25 @@ def completion_body(
         "logprobs": None if logprobs is None else int(logprobs),
         "prompt_logprobs": None if prompt_logprobs is None else int(prompt_logprobs),
         "return_token_ids": True,
-        # Spellings collide where tokens hold parts of characters.
+        # Tokens that hold parts of characters can have the same text, so they are named by id.
         "return_tokens_as_token_ids": True,
         "stream": stream,
         "stream_options": {"include_usage": True, "continuous_usage_stats": True} if stream else None,
     }
 
 
-class Reader:
-    """Reads the answer to one body, and holds the server to what was asked."""
+class ResponseReader:
+    """Parses the response to one request body, and checks that the server did what was asked."""
 
-    def __init__(self, body: Object, vocab_size: int) -> None:
+    def __init__(self, body: JsonObject, vocab_size: int) -> None:
         self._body, self._vocab_size = body, vocab_size
         self._count = 0
 
-    def read(self, event: Object) -> Piece:
+    def read(self, event: JsonObject) -> ResponseChunk:
         with expecting("a completion"):
             return self._read(event)
 
-    def _read(self, event: Object) -> Piece:
+    def _read(self, event: JsonObject) -> ResponseChunk:
         prompt, top, prompt_top = self._body["prompt"], self._body["logprobs"], self._body["prompt_logprobs"]
         usage = event.get("usage") or {}
         # The event that holds only the usage has no choice.
@@ -107,7 +107,7 @@ class Reader:
         if ran != prompt or usage.get("prompt_tokens", len(prompt)) != len(prompt):
             raise ServerError("adds to a prompt of ids, or changes it: use a server that runs ids as they are")
         if (reason := choice.get("finish_reason")) not in (None, "stop", "length"):
-            raise PassingError("gave up on a request")
+            raise TransientError("gave up on a request")
 
         ids = choice.get("token_ids")
         if ids is None and (choice.get("text") or not self._count):
@@ -126,7 +126,7 @@ class Reader:
         logprobs = [] if top is None or not ids else _output_logprobs(ids, choice.get("logprobs"), top)
         of_prompt = [] if prompt_top is None else _prompt_logprobs(prompt, choice.get("prompt_logprobs"), prompt_top)
         cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
-        return Piece(ids, logprobs, of_prompt, reason is not None or not self._body["stream"], cached)
+        return ResponseChunk(ids, logprobs, of_prompt, reason is not None or not self._body["stream"], cached)
 
 
 def _wrong_server(cause: str) -> ServerError:
@@ -135,14 +135,14 @@ def _wrong_server(cause: str) -> ServerError:
 
 @contextmanager
 def expecting(what: str, failure: Callable[[str], Exception] = _wrong_server) -> Iterator[None]:
-    """Around code that takes an answer apart."""
+    """Turns the errors of parsing a malformed response into one that says what was expected."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise failure(f"answered with something other than {what}") from error
 
 
-def _output_logprobs(ids: list[int], given: Object | None, top: int) -> list[Logprob]:
+def _output_logprobs(ids: list[int], given: JsonObject | None, top: int) -> list[Logprob]:
     if not given or len(given["token_logprobs"]) != len(ids):
         raise ServerError("does not return a log-probability for each id: use a server that does")
     found = []
@@ -154,7 +154,7 @@ def _output_logprobs(ids: list[int], given: Object | None, top: int) -> list[Log
     return found
 
 
-def _prompt_logprobs(prompt: list[int], given: list[Object] | None, top: int) -> list[Logprob]:
+def _prompt_logprobs(prompt: list[int], given: list[JsonObject] | None, top: int) -> list[Logprob]:
     if not given or len(given) != len(prompt) or not all(given[1:]):
         raise ServerError("does not return prompt log-probabilities: use one that knows prompt_logprobs, as vLLM does")
     return [

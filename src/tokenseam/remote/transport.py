@@ -15,8 +15,8 @@ from typing import Any
 
 import httpx
 
-from tokenseam.engine.remote.wire import Object, PassingError, Refusal, ServerError, expecting
 from tokenseam.errors import TokenseamError, first_line
+from tokenseam.remote.wire import JsonObject, RefusedError, ServerError, TransientError, expecting
 
 KEY_VARIABLE = "TOKENSEAM_BACKEND_API_KEY"
 ATTEMPTS = 7
@@ -25,16 +25,16 @@ _LONGEST_PAUSE_SECONDS = 60
 _CONNECT_SECONDS = 10
 _QUOTED_CHARACTERS = 300
 
-News = Object | Exception | None
-"""An answer or an event of its stream, a failure, or the end."""
+Event = JsonObject | Exception | None
+"""A response or one event of its stream, a failure, or None at the end."""
 
 
-class Unreachable(PassingError):
+class UnreachableError(TransientError):
     pass
 
 
-def pause_after(failures: int, error: PassingError) -> float:
-    """Doubles with each failure, and varies so that requests which failed together do not come back together."""
+def pause_after(failures: int, error: TransientError) -> float:
+    """A pause that doubles with each failure, with jitter so that failed requests do not retry together."""
     doubled = FIRST_PAUSE_SECONDS * 2.0 ** (failures - 1) * random.uniform(0.75, 1.25)
     return min(max(doubled, error.retry_after), _LONGEST_PAUSE_SECONDS)
 
@@ -54,28 +54,28 @@ class Transport:
         self.close.atexit = False
 
     def send(
-        self, url: str, path: str, body: Object | None, deliver: Callable[[News], object], pause: float = 0.0
+        self, url: str, path: str, body: JsonObject | None, deliver: Callable[[Event], object], pause: float = 0.0
     ) -> Future[None]:
         """`deliver` is called on the other thread. Cancelling closes the connection, at which a server stops work."""
         return asyncio.run_coroutine_threadsafe(self._session.exchange(url, path, body, deliver, pause), self._loop)
 
-    def fetch(self, url: str, path: str, body: Object | None = None) -> list[Object]:
+    def fetch(self, url: str, path: str, body: JsonObject | None = None) -> list[JsonObject]:
         """Wait for a whole answer. A busy server is asked again, but an address where none listens is not."""
         failures = 0
         while True:
-            news: list[Any] = []
-            self.send(url, path, body, news.append).result()
-            *events, error = news
+            received: list[Any] = []
+            self.send(url, path, body, received.append).result()
+            *events, error = received
             if error is None:
                 return events
             failures += 1
-            if not isinstance(error, PassingError) or isinstance(error, Unreachable) or failures == ATTEMPTS:
+            if not isinstance(error, TransientError) or isinstance(error, UnreachableError) or failures == ATTEMPTS:
                 raise error
             time.sleep(pause_after(failures, error))
 
 
 class _Session:
-    """What lives on the other thread."""
+    """The HTTP clients, which only the transport's thread uses."""
 
     def __init__(self, timeout: float) -> None:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -97,7 +97,7 @@ class _Session:
                 await client.aclose()
 
     async def exchange(
-        self, url: str, path: str, body: Object | None, deliver: Callable[[News], object], pause: float
+        self, url: str, path: str, body: JsonObject | None, deliver: Callable[[Event], object], pause: float
     ) -> None:
         await asyncio.sleep(pause)
         client = self._idle[url].pop() if self._idle[url] else self._new_client()
@@ -112,11 +112,13 @@ class _Session:
                     deliver(self._parsed(path, await response.aread()))
             deliver(None)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            deliver(Unreachable(f"cannot be reached ({first_line(error)}): check the URL, and that it has started"))
+            deliver(
+                UnreachableError(f"cannot be reached ({first_line(error)}): check the URL, and that it has started")
+            )
         except httpx.TimeoutException:
-            deliver(PassingError(f"was silent for {self._timeout:g} s: check its load, or raise backend_timeout"))
+            deliver(TransientError(f"was silent for {self._timeout:g} s: check its load, or raise backend_timeout"))
         except httpx.HTTPError as error:
-            deliver(PassingError(f"broke off its answer ({self._quoted(first_line(error))}): see its log"))
+            deliver(TransientError(f"broke off its answer ({self._quoted(first_line(error))}): see its log"))
         except Exception as error:
             deliver(error)
         except asyncio.CancelledError:
@@ -134,27 +136,27 @@ class _Session:
             trust_env=False,
         )
 
-    def _parsed(self, path: str, data: bytes) -> Object:
+    def _parsed(self, path: str, data: bytes) -> JsonObject:
         with expecting(f"JSON at {path}"):
-            event: Object = json.loads(data.decode(errors="replace"))
+            event: JsonObject = json.loads(data.decode(errors="replace"))
             if not (error := event.get("error")):
                 return event
         # A stream has sent its status before it can fail.
         if isinstance(error, dict) and (error.get("code") == 400 or error.get("type") == "invalid_request_error"):
-            raise Refusal(f"refused the request: {self._cause(data)}")
-        raise PassingError(f"failed ({self._cause(data)}): see its log")
+            raise RefusedError(f"refused the request: {self._cause(data)}")
+        raise TransientError(f"failed ({self._cause(data)}): see its log")
 
     def _status_error(self, path: str, response: httpx.Response, data: bytes) -> ServerError:
         status = response.status_code
         if status in (401, 403):
             return ServerError(f"{'refused the' if self._key else 'wants an'} API key: set {KEY_VARIABLE} to its key")
         if status in (400, 413, 422):
-            return Refusal(f"refused the request: {self._cause(data)}")
+            return RefusedError(f"refused the request: {self._cause(data)}")
         answered = f"answered {status} at {path} ({self._cause(data)})"
         if status in (408, 429) or (status >= 500 and status != 501):
             wait = response.headers.get("retry-after", "")
             way_out = "lower max_num_seqs" if status == 429 else "see its log"
-            return PassingError(f"{answered}: {way_out}", float(wait) if wait.isdecimal() else 0.0)
+            return TransientError(f"{answered}: {way_out}", float(wait) if wait.isdecimal() else 0.0)
         return ServerError(f"{answered}: give the URL of vLLM or tokenseam, as in http://host:8000")
 
     def _cause(self, data: bytes) -> str:
@@ -167,7 +169,7 @@ class _Session:
         return self._quoted(str(said)) or "no reason given"
 
     def _quoted(self, text: str) -> str:
-        """On one line, and without the key, which a server may repeat."""
+        """The text on one line, and without the API key, which a server may echo."""
         if self._key:
             text = text.replace(self._key, "[key]")
         return " ".join(text.split())[:_QUOTED_CHARACTERS]

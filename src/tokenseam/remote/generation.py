@@ -1,13 +1,13 @@
-"""One output, written by a server and held to its watcher.
+"""Generates one output on a server, and makes it obey its watcher.
 
-The server streams freely, and each id is checked against the watcher's mask. Where one is not allowed, or the watcher
-rewinds, the stream is dropped: a request for one id names what may come there, and a new stream goes on from it.
-Drawing again from what is allowed gives the same odds as masking first, unless top_k, top_p or min_p cut the
-distribution. With those, the server is told of every mask beforehand.
+The server streams freely, and each id is checked against the watcher's mask. If one is not allowed, or the watcher
+rewinds, the stream is dropped. A request for one id then lists what is allowed, and a new stream continues from it.
+Drawing again from the allowed ids gives the same probabilities as masking first, unless top_k, top_p or min_p truncate
+the distribution. With those, the server is sent every mask beforehand.
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,26 +15,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenseam.engine.generation import Completion, Generation, W
-from tokenseam.engine.remote.tasks import Task
-from tokenseam.engine.remote.wire import Object, Piece, ServerError, completion_body
-from tokenseam.engine.requests import Stats
+from tokenseam.engine.completion import Completion
+from tokenseam.engine.generation import Generation
+from tokenseam.engine.interface import Stats
 from tokenseam.engine.sampling import Sampling, adjust
 from tokenseam.errors import TokenseamError
 from tokenseam.params import SamplingParams
+from tokenseam.remote.tasks import Task
+from tokenseam.remote.wire import JsonObject, ResponseChunk, ServerError, completion_body
+from tokenseam.runtimes.interface import Logprob
 from tokenseam.watcher import Verdict
 
-# The most that vLLM's GPU sampler holds of logit_bias, and of allowed_token_ids.
+# The most ids that vLLM's GPU sampler takes in logit_bias, and in allowed_token_ids.
 MAX_LISTED_IDS = 1024
-_DRAWS_BEFORE_HEATS = 8
+_DRAWS_BEFORE_SHARDING = 8
 _LOWEST_BIAS = -100.0
 
 log = logging.getLogger(__name__)
-
-
-class RemoteGeneration(Generation[W]):
-    stop_ids: Collection[int] = ()
-    """Those at which the watchers end, so that the server can end there too."""
 
 
 def refuse_inexact(params: SamplingParams, sampling: Sampling) -> None:
@@ -57,85 +54,85 @@ def _output_penalty(sampling: Sampling) -> str | None:
     return next((name for name in ("presence_penalty", "frequency_penalty") if getattr(sampling, name)), None)
 
 
-class _Limits(NamedTuple):
-    """What a request tells the server of a mask."""
+class _Restriction(NamedTuple):
+    """A mask as it is sent: the ids for allowed_token_ids, and those that logit_bias suppresses."""
 
     allowed: tuple[int, ...] = ()
     forbidden: tuple[int, ...] = ()
 
 
-_FREE = _Limits()
+_UNRESTRICTED = _Restriction()
 
 
 class OutputTask(Task):
-    request: RemoteGeneration[Any]
+    request: Generation[Any]
 
-    def __init__(self, request: RemoteGeneration[Any], completion: Completion[Any], size: int, stats: Stats) -> None:
+    def __init__(self, request: Generation[Any], completion: Completion[Any], size: int, stats: Stats) -> None:
         self.request, self._completion, self._size, self._stats = request, completion, size, stats
         self._watcher, self._sampling = completion.watcher, request.sampling
         sampling = request.sampling
         tokens, biases = sampling.logit_bias or (np.empty(0, np.intp), np.empty(0, np.float32))
         self._bias: dict[int, float] = dict(zip(tokens.tolist(), biases.tolist(), strict=True))
-        self._is_cut = sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
-        self._sent: _Limits | None = None
+        self._truncates = sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
+        self._sent: _Restriction | None = None
         self._mask: NDArray[np.bool_] | None = None
         self._rewound = False
         self._refused: list[int] = []
         """The ids that the server offered at this position, and the mask does not allow."""
-        self._heats: list[tuple[int, ...]] = []
-        self._winners: list[int] = []
+        self._shards: list[tuple[int, ...]] = []
+        self._shard_picks: list[int] = []
 
-    def body(self) -> Object | None:
+    def body(self) -> JsonObject | None:
         request, written = self.request, self._watcher.token_ids
         if self._sent is None:
-            self._look_ahead()
+            self._update_mask()
             if self.finished:
                 return None
         if written and (penalty := _output_penalty(self._sampling)):
             raise ServerError(f"ended early, and an output with {penalty} cannot be taken up again: send it anew")
-        limits, before = self._limits(), self._sent
-        self._sent = limits
+        restriction, before = self._restriction(), self._sent
+        self._sent = restriction
         # A mask that has held for two positions is likely to hold for more.
-        streams = limits == _FREE or (limits == before and not self._refused and not self._rewound)
+        streams = restriction == _UNRESTRICTED or (restriction == before and not self._refused and not self._rewound)
         allowed = self._sampling.allowed
         return completion_body(
             request.prompt + written,
-            request.max_tokens - len(written) if streams else 1,
+            request.tokens_left(self._completion) if streams else 1,
             replace(self._sampling, seed=self._seed()),
-            bias=self._bias | dict.fromkeys(limits.forbidden, _LOWEST_BIAS),
-            allowed=limits.allowed or (None if allowed is None else np.flatnonzero(allowed).tolist()),
+            bias=self._bias | dict.fromkeys(restriction.forbidden, _LOWEST_BIAS),
+            allowed=restriction.allowed or (None if allowed is None else np.flatnonzero(allowed).tolist()),
             stop_ids=request.stop_ids,
             logprobs=request.top,
             stream=True,
         )
 
-    def read(self, piece: Piece) -> bool:
-        completion, watcher, prompt = self._completion, self._watcher, self.request.prompt_track
-        if prompt.reused is None and piece.ids:
-            prompt.reused = min(piece.cached_tokens, len(prompt.ids))
+    def read(self, chunk: ResponseChunk) -> bool:
+        prompt = self.request.prompt_seq
+        if prompt.reused is None and chunk.ids:
+            prompt.reused = min(chunk.cached_tokens, len(prompt.ids))
             self._stats.cached_tokens += prompt.reused
-        for index, token in enumerate(piece.ids):
-            if self._heats:
-                del self._heats[-1]
-                self._winners.append(token)
+        for index, token in enumerate(chunk.ids):
+            if self._shards:
+                del self._shards[-1]
+                self._shard_picks.append(token)
                 return False
             if self._mask is not None and not self._mask[token]:
                 self._refuse(token)
                 return False
-            completion.logprobs += piece.logprobs[index : index + 1]
             self._stats.generated_tokens += 1
-            verdict = watcher.push(token)
-            self._rewound, self._refused, self._winners = verdict is Verdict.REWIND, [], []
-            completion.rewinds += self._rewound
-            self.finished = verdict is Verdict.STOP
-            if not self.finished:
-                self._look_ahead()
-            del completion.logprobs[len(watcher.token_ids) :]
-            if self.finished or self._rewound or self._limits() != self._sent:
+            self._push(token, chunk.logprobs[index : index + 1])
+            if self.finished or self._rewound or self._restriction() != self._sent:
                 return False
         return True
 
-    def _look_ahead(self) -> None:
+    def _push(self, token: int | None, logprobs: Sequence[Logprob] = ()) -> None:
+        verdict = self._completion.push(token, logprobs)
+        self.finished, self._rewound = verdict is Verdict.STOP, verdict is Verdict.REWIND
+        self._refused, self._shard_picks = [], []
+        if not self.finished:
+            self._update_mask()
+
+    def _update_mask(self) -> None:
         """Find what may come next, and end the output if nothing may."""
         self._mask, size = self._watcher.mask(), self._sampling.no_repeat_ngram_size
         if self._mask is None and not size:
@@ -144,59 +141,49 @@ class OutputTask(Task):
         ids = self.request.prompt + self._watcher.token_ids if size else []
         self._mask = adjust(np.zeros(self._size, np.float32), rules, ids, len(ids), self._mask) == 0
         if not self._mask.any():
-            self._watcher.finish()
-            self.finished = True
+            self._push(None)
 
-    def _limits(self) -> _Limits:
-        if self._heats or self._winners:
-            return _Limits(self._heats[-1] if self._heats else tuple(self._winners))
-        if self._mask is None or not (self._is_cut or self._rewound or self._refused):
-            return _FREE
+    def _restriction(self) -> _Restriction:
+        if self._shards or self._shard_picks:
+            return _Restriction(self._shards[-1] if self._shards else tuple(self._shard_picks))
+        if self._mask is None or not (self._truncates or self._rewound or self._refused):
+            return _UNRESTRICTED
         given = self._sampling.allowed
-        allowed, forbidden = (
-            np.flatnonzero(self._mask),
-            np.flatnonzero(~self._mask if given is None else given ^ self._mask),
-        )
+        allowed = np.flatnonzero(self._mask)
+        forbidden = np.flatnonzero(~self._mask if given is None else given ^ self._mask)
         room = max(MAX_LISTED_IDS - len(self._bias), 0)
         # A bias only discourages, so after a refusal a list of what is allowed is the better one.
         if len(allowed) <= MAX_LISTED_IDS and (self._refused or len(forbidden) > min(len(allowed), room)):
-            return _Limits(tuple(allowed.tolist()))
+            return _Restriction(tuple(allowed.tolist()))
         if len(forbidden) <= room:
-            return _Limits(forbidden=tuple(forbidden.tolist()))
-        if self._is_cut:
-            _warn_of_other_odds()
+            return _Restriction(forbidden=tuple(forbidden.tolist()))
+        if self._truncates:
+            _warn_of_inexact_sampling()
         if not (self._rewound or self._refused):
-            return _FREE
-        # Not all of them fit. A vocabulary's commonest tokens tend to come first.
-        return _Limits(forbidden=tuple(dict.fromkeys(self._refused + forbidden[:room].tolist()))[:room])
+            return _UNRESTRICTED
+        # Not all forbidden ids fit, so the lowest are sent, which tend to be the commonest tokens.
+        return _Restriction(forbidden=tuple(dict.fromkeys(self._refused + forbidden[:room].tolist()))[:room])
 
     def _refuse(self, token: int) -> None:
         assert self._mask is not None
         self._refused.append(token)
-        if len(self._refused) == _DRAWS_BEFORE_HEATS:
-            # The model wants nothing that is allowed. Each heat picks one of as many ids as fit, then a final is run.
+        if len(self._refused) == _DRAWS_BEFORE_SHARDING:
+            # Retrying is hopeless. The server picks one id from each shard of the allowed ones, then one of its picks.
             ids = self._mask.nonzero()[0].tolist()
-            self._heats = [tuple(ids[start : start + MAX_LISTED_IDS]) for start in range(0, len(ids), MAX_LISTED_IDS)]
+            self._shards = [tuple(ids[start : start + MAX_LISTED_IDS]) for start in range(0, len(ids), MAX_LISTED_IDS)]
             if self._sampling.temperature > 0:
-                _warn_of_other_odds()
+                _warn_of_inexact_sampling()
 
     def _seed(self) -> int:
-        """Each draw has noise of its own. The first has the caller's seed, as it would if they asked the server."""
-        completion = self._completion
-        key = [
-            completion.index,
-            len(self._watcher.token_ids),
-            completion.rewinds,
-            len(self._refused),
-            len(self._winners),
-        ]
+        """A different seed for each draw. The first uses the caller's, as a direct request to the server would."""
+        key = [*self._completion.noise_key, len(self._refused), len(self._shard_picks)]
         if not any(key):
             return self._sampling.seed
         return int(np.random.default_rng([self._sampling.seed % 2**64, *key]).integers(2**63))
 
 
 @cache
-def _warn_of_other_odds() -> None:
+def _warn_of_inexact_sampling() -> None:
     log.warning(
         "A grammar allows over %d ids and forbids as many, more than a server can be told. The output will fit it, "
         "but is sampled with other odds than on a local backend.",

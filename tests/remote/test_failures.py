@@ -10,8 +10,8 @@ import pytest
 from serving import PATIENCE_SECONDS, wait_for
 
 from tokenseam import SamplingParams, TokenseamError
-from tokenseam.engine.remote import transport
-from tokenseam.engine.remote.wire import PassingError
+from tokenseam.remote import transport
+from tokenseam.remote.wire import TransientError
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
 
@@ -86,8 +86,8 @@ def test_retries_end_and_the_engine_goes_on(server, connect):
 def test_pauses_double_and_are_bounded(monkeypatch):
     monkeypatch.setattr(transport, "FIRST_PAUSE_SECONDS", 1)
     for failures, middle in enumerate([1, 2, 4, 8], 1):
-        assert 0.75 * middle <= transport.pause_after(failures, PassingError("")) <= 1.25 * middle
-    assert transport.pause_after(1, PassingError("", 10**9)) == 60
+        assert 0.75 * middle <= transport.pause_after(failures, TransientError("")) <= 1.25 * middle
+    assert transport.pause_after(1, TransientError("", 10**9)) == 60
 
 
 def test_retry_after_is_kept_to(server, connect):
@@ -99,7 +99,7 @@ def test_retry_after_is_kept_to(server, connect):
 
 
 def test_silence_times_out(server, connect, monkeypatch):
-    monkeypatch.setattr("tokenseam.engine.remote.engine.ATTEMPTS", 2)
+    monkeypatch.setattr("tokenseam.remote.engine.ATTEMPTS", 2)
     llm = connect(server, backend_timeout=0.7)
     server.mishaps = [silence] * 2
     with pytest.raises(ConnectionError, match=r"silent for 0\.7 s"):

@@ -1,0 +1,102 @@
+"""The decoding loop: schedule a step, run it, and hand each sequence's logits to its request."""
+
+from collections.abc import Iterable
+from typing import Protocol, cast
+
+from tokenseam.engine.interface import Engine, Load, Stats
+from tokenseam.engine.requests import Request, SequenceState
+from tokenseam.engine.sampling import Sampling
+from tokenseam.engine.scheduler import ScheduledRequest, Scheduler
+from tokenseam.errors import TokenseamError
+from tokenseam.params import SamplingParams
+from tokenseam.runtimes.interface import Runtime
+
+TOKEN_BUDGET = 512
+MAX_SEQUENCES = 256
+
+
+class Speculator(Protocol):
+    is_default: bool = False
+    """Whether it runs without being asked for. Beam search then simply goes without it."""
+
+    def propose(self, seqs: Iterable[SequenceState]) -> None:
+        """Set the draft of each running sequence for which one is likely to save time."""
+
+    def reset_prefix_cache(self) -> None: ...
+
+
+class LocalEngine(Engine):
+    def __init__(
+        self,
+        runtime: Runtime,
+        speculator: Speculator | None = None,
+        token_budget: int = TOKEN_BUDGET,
+        max_sequences: int = MAX_SEQUENCES,
+    ) -> None:
+        self.runtime = runtime
+        self.speculator = speculator
+        self.stats = Stats()
+        self.vocab_size, self.keeps_states = runtime.vocab_size, not runtime.resumes_anywhere
+        self._scheduler = Scheduler(runtime, self.stats, token_budget, min(max_sequences, runtime.max_sequences))
+
+    def check_options(self, params: SamplingParams, sampling: Sampling) -> None:
+        if params.num_beams > 1 and self.speculator and not self.speculator.is_default:
+            raise TokenseamError("num_beams cannot work with draft_model or prompt_lookup: drop one of them")
+
+    def add(self, request: Request) -> None:
+        self.stats.prompt_tokens += request.prompt_tokens
+        cast(ScheduledRequest, request).start(self._scheduler)
+
+    def cancel(self, request: Request) -> None:
+        if not request.done:
+            self._scheduler.drop(request)
+
+    def reset(self, cause: Exception | None = None) -> None:
+        old = self._scheduler
+        for seq in [*old.running, *old.parked, *old.waiting]:
+            seq.request.abort(cause)
+        self.runtime.release_all()
+        self._scheduler = Scheduler(self.runtime, self.stats, old.token_budget, old.max_sequences)
+
+    def reset_prefix_cache(self) -> None:
+        while self._scheduler.tree.evict():
+            pass
+        if self.speculator:
+            self.speculator.reset_prefix_cache()
+
+    def load(self) -> Load:
+        scheduler, capacity = self._scheduler, self.runtime.capacity
+        return Load(len(scheduler.running), len(scheduler.waiting), capacity - self.runtime.free_tokens, capacity)
+
+    def check_integrity(self) -> None:
+        scheduler = self._scheduler
+        seqs = [*scheduler.running, *scheduler.parked]
+        if any(seq.request.done for seq in seqs):
+            raise AssertionError("a finished request still holds a cache")
+        self.runtime.check_integrity([*scheduler.tree.caches, *(seq.cache for seq in seqs)])
+
+    def _step(self) -> list[Request]:
+        scheduler = self._scheduler
+        if self.speculator:
+            self.speculator.propose(scheduler.running)
+        batch = scheduler.schedule()
+        if not batch:
+            if self.busy:
+                raise TokenseamError("a sequence is longer than the whole cache: raise the cache size")
+            return []
+        results = self.runtime.forward([chunk for _, chunk in batch])
+        self.stats.steps += 1
+        for (seq, chunk), result in zip(batch, results, strict=True):
+            self.stats.computed_tokens += len(chunk.ids)
+            seq.computed += len(chunk.ids)
+            seq.target_logprobs += result.logprobs
+        advanced: dict[Request, None] = {}
+        for (seq, _), result in zip(batch, results, strict=True):
+            if seq.pending <= 0 and not seq.request.done:
+                advanced[seq.request] = None
+                try:
+                    cast(ScheduledRequest, seq.request).advance(seq, result.logits, scheduler)
+                except Exception as error:
+                    seq.request.error = error
+                    self.cancel(seq.request)
+        return list(advanced)
