@@ -143,7 +143,7 @@ def test_sampling_under_a_mask_keeps_the_odds(start, connect, options, share_of_
 
 def test_a_mask_too_wide_to_send_still_holds_and_is_warned_of(start, connect, monkeypatch, caplog):
     monkeypatch.setattr(generation, "MAX_LISTED_IDS", 20)
-    generation._warn_of_other_odds.cache_clear()
+    generation._warn_of_inexact_sampling.cache_clear()
     server = start()
     server.max_listed = 20
     shape = StructuredOutputsParams(regex="[a-z]{5}")
