@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -27,19 +28,22 @@ logging.disable(logging.DEBUG)
 before = dict(os.environ)
 from tokenseam import LLM, SamplingParams
 
-llm = LLM(sys.argv[1], sys.argv[2], "float32", threads=1, cache_size=0.01)
+llm = LLM(sys.argv[1], sys.argv[2], threads=1, cache_size=0.01)
 llm.generate("Hi", SamplingParams(max_tokens=2))
 changed = sorted({name for name, _ in before.items() ^ dict(os.environ).items()})
 print(json.dumps({"changed": changed, "disabled": logging.root.manager.disable, "opted_out": events}))
 """
 
 
-@pytest.mark.parametrize("backend", ["native", "openvino", "torch"])
+@pytest.mark.parametrize("backend", ["native", "openvino", "torch", "llamacpp"])
 def test_loading_changes_neither_the_environment_nor_logging(backend, tmp_path):
-    if backend == "torch":
-        pytest.importorskip("transformers", reason="needs the torch extra")
+    if not find_spec({"torch": "transformers", "llamacpp": "llama_cpp"}.get(backend, "tokenseam")):
+        pytest.skip(f"needs the {backend} extra")
+    model = write_byte_model(tmp_path / "model")
+    if backend == "llamacpp":
+        model = pytest.importorskip("gguf_models").write_gguf_model(model, tmp_path / "model.gguf")
     environment = {name: value for name, value in os.environ.items() if name not in SETTINGS}
-    command = [sys.executable, "-c", LOAD, write_byte_model(tmp_path), backend]
+    command = [sys.executable, "-c", LOAD, model, backend]
     state = json.loads(subprocess.check_output(command, env=environment))
     assert (state["changed"], state["disabled"]) == ([], 10)
     assert all(state["opted_out"])

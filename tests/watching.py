@@ -98,7 +98,7 @@ def generate(llm, mode, prompt, reply=None, **options):
     params = SamplingParams(**{"max_tokens": 40, **MODES[mode], **options})
     pieces = list(llm._stream(llm._jobs([prompt], params, reply or Reply())))
     llm._pipeline.engine.check_integrity()
-    return join_results(pieces).outputs[0], [piece.outputs[0] for piece in pieces]
+    return join_results(pieces)[0].outputs[0], [piece.outputs[0] for piece in pieces]
 
 
 def scripted_model(codec, prompt, scripts):

@@ -9,7 +9,8 @@ from itertools import count, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from tokenseam.engine.requests import Request, Stats
+from tokenseam.engine.interface import Stats
+from tokenseam.engine.requests import Request
 from tokenseam.engine.scoring import Scoring
 from tokenseam.errors import TokenseamError
 from tokenseam.job import Job, join_results
@@ -80,7 +81,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         with self._turn():
-            self._pipeline.engine.forget_prefixes()
+            self._pipeline.engine.reset_prefix_cache()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

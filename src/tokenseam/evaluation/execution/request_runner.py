@@ -201,9 +201,10 @@ class RequestRunner:
     def _check_scores(self, source: Source, answer: Answer) -> None:
         """Among NaNs the first choice wins, which would pass for a score."""
         if any(math.isnan(logprob) for logprob, _ in answer):
+            facts = self.model.facts
             raise TokenseamError(
                 f"{source.task}, document {source.document}: {self.model.codec.files.model.name} gives a "
-                f"log-probability that is not a number on {self.model.facts['backend']} in {self.model.facts['dtype']}: "
+                f"log-probability that is not a number on {facts['backend']} in {facts['dtype']}: "
                 "check its weights, or try --dtype bfloat16 or float32"
             )
 
