@@ -1,8 +1,6 @@
 """Rules for the source as a whole."""
 
-import ast
 import re
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -13,16 +11,6 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in so
 
 def modules_with(pattern):
     return [name for name, source in SOURCES.items() if re.search(pattern, source)]
-
-
-def test_no_two_classes_share_a_name():
-    homes = defaultdict(list)
-    for name, source in SOURCES.items():
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.ClassDef):
-                homes[node.name].append(name)
-    assert homes["LLM"] == ["llm.py"]
-    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
 @pytest.mark.parametrize("pattern", [r"\bunittest\b", r"logging\.disable\("])

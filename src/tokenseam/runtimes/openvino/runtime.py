@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,12 @@ _PAGE_OUT_EVERY_MS = 50
 STEPS_BEFORE_HUGE_PAGES = 100
 # Each size of step gets kernels of its own, about 1 MiB in bfloat16, and they are quick to make again.
 KERNELS_KEPT = 256
-_ONEDNN_LIMIT = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
+
+
+def _onednn_limit() -> AbstractContextManager[None]:
+    """oneDNN keeps the kernels too. It reads its limit from the environment once, as it makes its first kernel."""
+    name = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
+    return patched_environment({name: os.environ.get(name, str(KERNELS_KEPT))})
 
 
 class OpenVinoRuntime(BlockPool):
@@ -48,8 +54,7 @@ class OpenVinoRuntime(BlockPool):
         if threads and threads < (os.cpu_count() or 1):
             # OpenVINO pins to the first cores, so processes that each take a part of the machine would share those.
             settings["ENABLE_CPU_PINNING"] = False
-        # oneDNN keeps the kernels too. It reads its limit from the environment once, as the first model is compiled.
-        with patched_environment({_ONEDNN_LIMIT: os.environ.get(_ONEDNN_LIMIT, str(KERNELS_KEPT))}):
+        with _onednn_limit():
             compiled = ov.Core().compile_model(graph.model, "CPU", settings)
         self._request = compiled.create_infer_request()
         by_shape = defaultdict(list)
@@ -108,9 +113,10 @@ class OpenVinoRuntime(BlockPool):
         self._sizes_run.add(size)
         memory = huge_pages.spans()
         try:
-            self._request.start_async()
-            while not self._request.wait_for(_PAGE_OUT_EVERY_MS):
-                self._graph.page_out()
+            with _onednn_limit():
+                self._request.start_async()
+                while not self._request.wait_for(_PAGE_OUT_EVERY_MS):
+                    self._graph.page_out()
         finally:
             self._request.wait()
         self._graph.page_out()
