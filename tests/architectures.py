@@ -5,6 +5,7 @@ import json
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.runtimes.interface import Chunk
@@ -97,22 +98,102 @@ NATIVE_MODELS = {
     "nemotron_h": ("nemotron_h", NEMOTRON_H | {"hybrid_override_pattern": "M-*EME"}),
     "nemotron_h with a latent": ("nemotron_h", NEMOTRON_H | {"hybrid_override_pattern": "ME*", "moe_latent_size": 24}),
 }
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+_AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+# Each wrapper, the model in it, and its own settings.
+WRAPPERS = {
+    "mistral3": ("ministral3", {"vision_config": _VISION | {"model_type": "pixtral", "image_size": 28}}),
+    "gemma3": ("gemma3", {"vision_config": _VISION | {"image_size": 32}, "mm_tokens_per_image": 4}),
+    "gemma4": (
+        "gemma4 with inputs for each layer",
+        {"vision_config": _VISION | {"num_key_value_heads": 2, "position_embedding_size": 4}, "audio_config": _AUDIO},
+    ),
+    "lfm2_vl": ("lfm2", {"vision_config": _VISION, "projector_hidden_size": 16}),
+    "qwen3_5": ("qwen3_5", {"vision_config": _QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"vision_config": _QWEN_VISION}),
+}
+TORCH_WRAPPERS = {
+    "qwen3_vl": ("qwen3", {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}}),
+    "llava": ("llama", {"vision_config": _VISION | {"model_type": "clip_vision_model", "image_size": 32}}),
+}
 
 
 def save_random(folder, name, dtype=torch.float32, save=None, **overrides):
+    kind, settings = _settings(name, overrides)
+    return _save(folder, transformers.AutoModelForCausalLM, kind, settings, dtype, save)
+
+
+def save_wrapped(folder, wrapper, save=None, **overrides):
+    name, own = (WRAPPERS | TORCH_WRAPPERS)[wrapper]
+    kind, text = _settings(name, {"pad_token_id": 0} | overrides)
+    text["model_type"] = "qwen3_vl_text" if wrapper == "qwen3_vl" else kind
+    settings = json.loads(json.dumps(own)) | {"text_config": text}
+    return _save(folder, transformers.AutoModelForMultimodalLM, wrapper, settings, torch.float32, save)
+
+
+def _settings(name, overrides):
     kind, options = (MODELS | NATIVE_MODELS)[name]
     settings = json.loads(json.dumps(SHAPE | options | overrides))
     if kind == "gpt2":
         del settings["num_key_value_heads"], settings["intermediate_size"]
-    config = transformers.AutoConfig.for_model(kind, **settings)
+    return kind, settings
+
+
+def _save(folder, auto_class, kind, settings, dtype, save):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = auto_class.from_config(transformers.AutoConfig.for_model(kind, **settings), attn_implementation="eager")
     learned = [tensor for name, tensor in model.named_buffers() if name.endswith(("layer_scalar", "correction_bias"))]
     for tensor in (*model.parameters(), *learned):
         # A fresh model's norms and biases are neutral, and would hide a mistake.
         tensor.data += 0.15 * torch.randn_like(tensor)
     model.to(dtype).save_pretrained(folder, **(save or {}))
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return reference(folder, auto_class)
+
+
+def reference(folder, auto_class=transformers.AutoModelForCausalLM, **options):
+    return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
+
+
+def edit_weights(folder, change):
+    """Through another file, since a model may still have the old one mapped."""
+    save_file(change(load_file(folder / "model.safetensors")), folder / "other", {"format": "pt"})
+    (folder / "other").replace(folder / "model.safetensors")
+
+
+def save_in_mxfp4(folder):
+    """A gpt-oss whose experts are stored as published, with random levels."""
+    save_random(folder, "gpt_oss")
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(121, 125, (experts, outputs, inputs // 32), dtype=torch.uint8)
+        return tensors
+
+    edit_weights(folder, quantize)
+    edit_config(folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    return reference(folder).float()
+
+
+def quantize_to_fp8(folder, block=None):
+    """With one scale for each matrix, as Ministral 3 is published, or one for each block, as Qwen's models are."""
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight") and "vision" not in name]:
+            (height, width), (down, across) = tensors[name].shape, block or tensors[name].shape
+            blocks = tensors[name].view(height // down, down, width // across, across)
+            scales = (blocks.abs().amax((1, 3), keepdim=True) / 440).bfloat16()
+            tensors[name] = (blocks / scales).view(height, width).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous() if block else scales.squeeze()
+            if not block:
+                tensors[name.removesuffix("weight") + "activation_scale"] = torch.tensor(0.1).bfloat16()
+        return tensors
+
+    edit_weights(folder, quantize)
+    scheme = {"activation_scheme": "dynamic" if block else "static", "weight_block_size": block}
+    edit_config(folder, quantization_config={"quant_method": "fp8", **scheme})
 
 
 def expected_logits(model, ids=IDS):

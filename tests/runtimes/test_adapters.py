@@ -10,7 +10,20 @@ import peft
 import pytest
 import torch
 import transformers
-from architectures import assert_close, edit_config, expected_logits, load, our_logits, save_random
+from architectures import (
+    MODELS,
+    WRAPPERS,
+    assert_close,
+    edit_config,
+    expected_logits,
+    load,
+    our_logits,
+    quantize_to_fp8,
+    reference,
+    save_in_mxfp4,
+    save_random,
+    save_wrapped,
+)
 from byte_model import TEMPLATE, write_byte_model
 from safetensors.torch import load_file, save_file
 from serving import serve_pipeline
@@ -37,7 +50,39 @@ ADAPTERS = {
     "tying kept": ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
     "whole modules": ("gemma3", LINEAR | {"modules_to_save": ["lm_head", "input_layernorm"]}),
     "whole and tied": ("llama", LINEAR | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "tokens": ("qwen3", LINEAR | {"trainable_token_indices": [50, 3]}),
+    "tied tokens": ("gemma3", LINEAR | {"trainable_token_indices": [50, 3]}),
+    "tokens of each table": ("llama", LINEAR | {"trainable_token_indices": {"embed_tokens": [50], "lm_head": [7, 3]}}),
+    "tokens of a tied head": ("llama", LINEAR | {"trainable_token_indices": {"lm_head": [7, 3]}}),
+    "a matrix as a parameter": (
+        "llama",
+        {"target_modules": [], "target_parameters": ["up_proj.weight"], "alpha_pattern": {"up_proj.weight": 20}},
+    ),
 }
+EXPERT_TENSORS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+# For the layers that OpenVINO lacks.
+ADAPTERS |= {
+    "experts and routers": ("qwen3_moe", LINEAR),
+    "experts by an MLP's names": ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
+    "experts' outputs alone": ("qwen3_moe", {"target_modules": ["down_proj"], "use_rslora": True}),
+    "one layer's experts": ("qwen3_moe", EXPERT_TENSORS | {"target_parameters": ["2.mlp.experts.gate_up_proj"]}),
+    "experts under other names": ("mixtral", LINEAR),
+    "shared experts": ("glm4_moe", LINEAR),
+    "transposed experts": ("gpt_oss", EXPERT_TENSORS),
+    "experts with no gate": (
+        "nemotron_h",
+        {"target_modules": ["in_proj"], "target_parameters": ["experts.up_proj", "experts.down_proj"]},
+    ),
+    "experts among Mamba layers": ("granitemoehybrid", EXPERT_TENSORS | LINEAR),
+    "whole experts": ("qwen3_moe", {"target_modules": ["q_proj"], "modules_to_save": ["experts", "mlp.gate"]}),
+    "a delta net": ("qwen3_next", LINEAR),
+}
+CASES = [
+    (name, backend)
+    for name, (family, _) in ADAPTERS.items()
+    for backend in ("native", "openvino", "torch")
+    if family in MODELS or backend != "openvino"
+]
 
 
 def save_adapter(model, folder, **options):
@@ -78,22 +123,47 @@ def large_adapter(tmp_path_factory):
     return folder / "adapter"
 
 
-@pytest.mark.parametrize("backend", ["native", "openvino", "torch"])
-@pytest.mark.parametrize("name", ADAPTERS)
+def assert_equals_pefts(base, folder, backends, **options):
+    before = expected_logits(base)
+    expected = expected_logits(save_adapter(base, folder / "adapter", **options))
+    assert np.abs(expected - before).max() > 0.1
+    for backend in backends:
+        assert_close(our_logits(load(folder / "adapter", backend=backend)), expected)
+
+
+@pytest.mark.parametrize(("name", "backend"), CASES)
 def test_logits_equal_pefts(tmp_path, name, backend):
     family, options = ADAPTERS[name]
-    base = save_random(tmp_path / "base", family)
-    before = expected_logits(base)
-    expected = expected_logits(save_adapter(base, tmp_path / "adapter", **options))
-    assert np.abs(expected - before).max() > 0.1
-    assert_close(our_logits(load(tmp_path / "adapter", backend=backend)), expected)
+    assert_equals_pefts(save_random(tmp_path / "base", family), tmp_path, [backend], **options)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_all_linear_layers_of_a_wrapper(tmp_path, wrapper):
+    assert_equals_pefts(save_wrapped(tmp_path / "base", wrapper), tmp_path, ["native", "torch"], **LINEAR)
+
+
+def test_an_adapter_on_experts_in_mxfp4(tmp_path):
+    assert_equals_pefts(save_in_mxfp4(tmp_path / "base"), tmp_path, ["native", "torch"], **EXPERT_TENSORS | LINEAR)
+    exact, rounded = (our_logits(load(tmp_path / "adapter", dtype=dtype)) for dtype in ("float32", "int8"))
+    assert np.abs(rounded - exact).mean() < np.abs(our_logits(load(tmp_path / "base")) - exact).mean() / 5
+
+
+def test_an_adapter_on_weights_in_fp8(tmp_path):
+    save_random(tmp_path / "base", "ministral3")
+    quantize_to_fp8(tmp_path / "base")
+    options = {"target_modules": ["q_proj", "down_proj"], "use_dora": True}
+    assert_equals_pefts(reference(tmp_path / "base"), tmp_path, ["native", "openvino", "torch"], **options)
 
 
 @pytest.mark.parametrize("backend", ["native", "openvino", "torch"])
-def test_added_tokens(tmp_path, backend):
-    base = save_random(tmp_path / "base", "llama")
+@pytest.mark.parametrize(
+    "trained", [{"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [98, 99]}]
+)
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_added_tokens(tmp_path, backend, trained, family):
+    base = save_random(tmp_path / "base", family)
     base.resize_token_embeddings(100, mean_resizing=False)
-    tuned = save_adapter(base, tmp_path / "adapter", modules_to_save=["embed_tokens", "lm_head"], **LINEAR)
+    tuned = save_adapter(base, tmp_path / "adapter", **trained, **LINEAR)
     ids = [1, 99, 5, 98]
     assert_close(our_logits(load(tmp_path / "adapter", backend=backend), ids), expected_logits(tuned, ids))
 
@@ -166,7 +236,7 @@ def test_the_adapters_tokenizer_and_stop_ids_outrank_the_bases(adapter, backend)
         ({"peft_type": "IA3"}, "peft_type 'IA3', which is not supported"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights 'pissa'"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
-        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
+        ({"target_parameters": 3}, "target_parameters other than a list"),
         ({"lora_alpha": "high"}, "wrong lora_alpha"),
         ({"alpha_pattern": {"(": 2}}, "alpha_pattern"),
     ],
@@ -186,6 +256,14 @@ def test_the_wrong_base(adapter, backend, other, message):
     write_byte_model(adapter.with_name("base"), **other)
     with pytest.raises(TokenseamError, match=f"does not fit .*{message}"):
         load(adapter, backend=backend)
+
+
+@pytest.mark.parametrize("indices", [None, [3], [3, 97], [3, "4"], {"lm_head": [3, 4]}])
+def test_token_indices_that_do_not_fit_the_trained_rows(tmp_path, indices):
+    save_adapter(save_random(tmp_path / "base", "qwen3"), tmp_path / "new", trainable_token_indices=[3, 4], **LINEAR)
+    edit_adapter(tmp_path / "new", trainable_token_indices=indices)
+    with pytest.raises(TokenseamError, match=r"does not fit .*token"):
+        load(tmp_path / "new", backend="native")
 
 
 def test_an_adapter_beside_whole_weights_is_not_applied_twice(adapter, backend):

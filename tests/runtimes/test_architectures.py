@@ -41,8 +41,8 @@ def test_logits_equal_transformers_where_only_native_has_the_layers(tmp_path, na
         load(tmp_path, backend="openvino")
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sharded_16_bit_weights(tmp_path, backend, dtype):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_sharded_weights_in_other_floats(tmp_path, backend, dtype):
     model = save_random(tmp_path, "phi3", dtype, save={"max_shard_size": "40KB"})
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert_close(our_logits(load(tmp_path, backend=backend)), expected_logits(model))

@@ -4,6 +4,7 @@ import os
 import re
 
 from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
+from tokenseam.checkpoint.quantized import is_readable
 from tokenseam.errors import TokenseamError
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -33,7 +34,7 @@ def open_model(model: str | os.PathLike[str], revision: str | None = None) -> Ch
 
 
 def check_base_is_whole(adapter: Checkpoint) -> None:
-    if adapter.config("config.json").get("quantization_config"):
+    if not is_readable(adapter.config("config.json")):
         raise TokenseamError(
             f"the base of the adapter {adapter.name} is quantized, so they cannot be merged: "
             f"{_how_to_name_the_base(adapter)} of its 16-bit original"

@@ -1,9 +1,15 @@
 """Settings from a model's config. Numbers are checked as they are read."""
 
+import re
 from numbers import Integral, Real
 from typing import Any
 
 from tokenseam.params import check_number
+
+TOWERS = re.compile(r"(^|\.)(visual|(vision|audio)_(tower|model))(\.|$)")
+"""Finds a wrapper's encoders of images and sound in the name of a module or a tensor."""
+NOT_FOR_TEXT = re.compile(rf"{TOWERS.pattern}|(^|\.)(mtp|embed_(vision|audio)|multi_modal_projector)\.")
+"""Also finds their projections, and the layers that guess further tokens."""
 
 
 def text_settings(config: dict[str, Any]) -> dict[str, Any]:

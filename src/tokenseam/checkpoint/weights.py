@@ -20,7 +20,8 @@ from tokenseam.errors import TokenseamError, first_line, import_extra
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 # NumPy has no bfloat16, so those tensors are held as their bits.
 FLOATS: dict[str, Any] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
-_TORCH_NAMES = {"torch.bfloat16": "BF16", "torch.float16": "F16", "torch.float32": "F32"}
+_ALL_FLOATS = FLOATS | {"F64": np.float64}
+_TORCH_NAMES = {"torch.bfloat16": "BF16", "torch.float16": "F16", "torch.float32": "F32", "torch.float64": "F64"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class MappedWeights(Protocol):
 
 
 class Weights:
-    def __init__(self, model: str, paths: Sequence[Path], types: dict[str, Any] = FLOATS) -> None:
+    def __init__(self, model: str, paths: Sequence[Path], types: dict[str, Any] = _ALL_FLOATS) -> None:
         self.model = model
         self.paths = paths
         self._types = types

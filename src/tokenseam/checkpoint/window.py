@@ -4,7 +4,7 @@ import logging
 from numbers import Integral
 from typing import Any
 
-from tokenseam.checkpoint.settings import size
+from tokenseam.checkpoint.settings import number, size
 from tokenseam.errors import TokenseamError
 from tokenseam.params import check_number
 
@@ -12,19 +12,33 @@ WINDOW_NAMES = (
     *("max_position_embeddings", "n_positions", "max_seq_len"),
     *("max_target_positions", "seq_length", "model_max_length"),
 )
+_LONGEST = 2**24
 
 log = logging.getLogger(__name__)
 
 
 def stated_window(config: dict[str, Any]) -> int | None:
     # Some configs write -1 for no limit.
-    return next((size(config, name) for name in WINDOW_NAMES if config.get(name) not in (None, -1)), None)
+    stated = next((size(config, name) for name in WINDOW_NAMES if config.get(name) not in (None, -1)), None)
+    return stated and max(stated, yarn_window(config))
+
+
+def yarn_window(config: dict[str, Any]) -> int:
+    """What YaRN stretches the trained window to, or 0. As in vLLM, adding it to a config is enough to extend it."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    rope = rope.get("full_attention", rope) if isinstance(rope, dict) else None
+    # Early Phi-3 configs call LongRoPE "yarn".
+    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) != "yarn" or "long_factor" in rope:
+        return 0
+    name = "original_max_position_embeddings"
+    trained = size(config, name, rope.get(name) or config.get("max_position_embeddings"))
+    return min(int(trained * number(rope, "factor", 0)), _LONGEST)
 
 
 def asked_window(max_model_len: int | None, trained: int | None) -> int | None:
     if max_model_len is None:
         return None
-    check_number("max_model_len", max_model_len, Integral, 2, trained or 2**24)
+    check_number("max_model_len", max_model_len, Integral, 2, trained or _LONGEST)
     return int(max_model_len)
 
 

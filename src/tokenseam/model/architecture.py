@@ -6,27 +6,13 @@ from functools import cached_property
 from numbers import Integral
 
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.settings import number, size, text_settings
+from tokenseam.checkpoint.settings import number, size
 from tokenseam.checkpoint.window import asked_window
-from tokenseam.errors import TokenseamError, UnsupportedError
-from tokenseam.model.families import FAMILIES, WRAPPERS
+from tokenseam.errors import TokenseamError
+from tokenseam.model.config_file import read_config
 from tokenseam.model.family import Config, Family
 from tokenseam.model.layer_settings import read_layers
 from tokenseam.model.layers import Attention, DenseMlp, Experts, Layer, Recurrence, Shapes, ShortConvolution, is_matrix
-
-# What every family reads. Any other setting counts only in a family that has a default for it, as in transformers.
-_COMMON = (
-    *("vocab_size", "max_position_embeddings", "num_hidden_layers", "hidden_size", "intermediate_size", "hidden_act"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings"),
-    *("rope_theta", "rope_scaling", "rope_parameters", "original_max_position_embeddings", "partial_rotary_factor"),
-)
-# Settings that change a model's arithmetic in a way that is not implemented, each with the values that turn it off.
-_MUST_BE_OFF = {
-    "use_bidirectional_attention": (False, "vision"),
-    "add_cross_attention": (False,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "scale_attn_weights": (True,),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +33,8 @@ class Architecture:
     logit_cap: float
     tied_head: bool
     normalized_head: bool
+    unbiased_parts: frozenset[str]
+    """Those that have no bias by the config's word, whatever the weights hold."""
 
     def shapes(self, layer: int | None) -> Shapes:
         """The parts of a layer, or of the model outside its layers."""
@@ -106,11 +94,7 @@ def read_architecture(checkpoint: Checkpoint, max_model_len: int | None = None) 
     checkpoint.path("config.json")
     stated = checkpoint.config("config.json")
     try:
-        settings = text_settings(stated)
-        kind = (settings if stated.get("model_type") in WRAPPERS else stated).get("model_type")
-        if (family := FAMILIES.get(str(kind))) is None:
-            raise UnsupportedError(f"its architecture {kind!r} is none of {', '.join(FAMILIES)}")
-        return architecture_of(family, _known_settings(settings, family), max_model_len)
+        return architecture_of(*read_config(stated), max_model_len)
     except TokenseamError as error:
         raise type(error)(f"config.json of {checkpoint.name}: {error}") from error
 
@@ -121,7 +105,9 @@ def architecture_of(family: Family, settings: Config, max_model_len: int | None)
     config = config | family.defaults | settings
     config |= family.derived(config)
     trained_window = size(config, "max_position_embeddings")
-    window = asked_window(max_model_len, trained_window) or trained_window
+    # YaRN stretches RoPE, so it does nothing for a model without any.
+    longest = max(trained_window, config.get("yarn_window", 0) if config.get("has_rope", True) else 0)
+    window = asked_window(max_model_len, longest) or longest
     return Architecture(
         family=family,
         vocab_size=size(config, "vocab_size"),
@@ -137,19 +123,5 @@ def architecture_of(family: Family, settings: Config, max_model_len: int | None)
         logit_cap=number(config, "final_logit_softcapping", 0),
         tied_head=bool(config.get("tie_word_embeddings")),
         normalized_head=bool(config.get("normalized_head")),
+        unbiased_parts=frozenset(config.get("unbiased_parts", ())),
     )
-
-
-def _known_settings(stated: Config, family: Family) -> Config:
-    """Those that the family reads, under our names."""
-    for name, off in _MUST_BE_OFF.items():
-        if stated.get(name) not in (None, *off):
-            raise UnsupportedError(f"its {name} is not supported")
-    quantization = stated.get("quantization_config")
-    if quantization is not None and not (
-        isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
-    ):
-        raise UnsupportedError("its quantization_config is not supported")
-    ours = {name: value for name, value in stated.items() if name not in family.config_names}
-    ours |= {name: stated[theirs] for theirs, name in family.config_names.items() if theirs in stated}
-    return {name: value for name, value in ours.items() if name in _COMMON or name in family.defaults}

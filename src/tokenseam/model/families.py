@@ -8,8 +8,8 @@ from tokenseam.model import family_rules as rules
 from tokenseam.model import part_names as names
 from tokenseam.model.family import Config, Family, InGguf, Names
 
-WRAPPERS = ("mistral3", "lfm2_vl")
-"""Models with an image encoder whose `text_config` names the family."""
+WRAPPERS = {"mistral3": True, "gemma3": True, "gemma4": True, "lfm2_vl": True, "qwen3_5": False, "qwen3_5_moe": False}
+"""Models with an image encoder whose `text_config` names the family, and whether they tie the head by default."""
 
 _ALWAYS_SLIDES = rules.sliding_if(lambda config, layer: True)
 _SLIDES_IN_TURNS = rules.sliding_if(lambda config, layer: not rules.is_last_of(config, "sliding_window_pattern", layer))
@@ -83,6 +83,7 @@ _GEMMA3 = _gemma(
     rope_theta=1_000_000,
     rope_local_base_freq=10_000,
 )
+_GEMMA3 = replace(_GEMMA3, scales_only_full_attention=True)
 _GEMMA4 = replace(
     _gemma(
         None,
@@ -128,14 +129,15 @@ FAMILIES = {
         derived=lambda config: {"scales_queries": True},
         layer_type=_ALWAYS_SLIDES,
     ),
-    "qwen2": _qwen(InGguf("qwen2"), names.LLAMA),
+    "qwen2": _qwen(InGguf("qwen2"), names.LLAMA, attention_bias=True),
     "qwen3": _qwen(InGguf("qwen3"), names.LLAMA | names.QK_NORMS, head_dim=128),
     "phi3": Family(
         gguf=InGguf("phi3", keys=("attention.sliding_window",)),
         parts=names.LLAMA
         | names.stacked("self_attn.qkv_proj", *names.QKV)
         | names.stacked("mlp.gate_up_proj", "gate", "up"),
-        defaults={"rms_norm_eps": 1e-5, "sliding_window": None, "partial_rotary_factor": 1},
+        defaults={"rms_norm_eps": 1e-5, "sliding_window": None, "partial_rotary_factor": 1}
+        | {"original_max_position_embeddings": 4096},
         layer_type=_ALWAYS_SLIDES,
     ),
     "gemma2": _gemma(
@@ -167,6 +169,7 @@ FAMILIES = {
         norm_width="row",
         defaults={"rms_norm_eps": 1e-5, "rope_theta": 500_000, "sliding_window": 4096, "layer_types": None},
         derived=lambda config: {"sliding_window_pattern": 4, "rope_local_base_freq": 500_000},
+        scales_only_full_attention=True,
         layer_type=_SLIDES_IN_TURNS,
     ),
     "granite": Family(parts=names.LLAMA, defaults=_GRANITE),
@@ -181,7 +184,8 @@ FAMILIES = {
         prefixes=("transformer.", ""),
         transposed=(*names.QKV, "mix", "up", "down"),
         norm="layer",
-        defaults={"hidden_act": "gelu_new", "rms_norm_eps": 1e-5, "tie_word_embeddings": True},
+        defaults={"hidden_act": "gelu_new", "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
+        | {"attention_bias": True, "mlp_bias": True},
         config_names=dict.fromkeys(("intermediate_size", "hidden_act", "rms_norm_eps"), "")
         | {"n_embd": "hidden_size", "n_inner": "intermediate_size", "n_layer": "num_hidden_layers"}
         | {"n_head": "num_attention_heads", "n_positions": "max_position_embeddings"}
@@ -227,7 +231,13 @@ FAMILIES = {
         runs={"expert_gate": lambda layer: layer.mlp.each.size},
         transposed=tuple(_FUSED_EXPERTS),
         defaults=_experts(128, 4, swiglu_alpha=1.702, swiglu_limit=7, sliding_window=128, layer_types=None)
-        | {"head_dim": 64, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 150_000}
+        | {
+            "head_dim": 64,
+            "num_key_value_heads": 8,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 150_000,
+            "attention_bias": True,
+        }
         | {
             "rope_parameters": {
                 "rope_type": "yarn",
@@ -255,7 +265,12 @@ FAMILIES = {
         parts=names.LFM2,
         defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1_000_000, "tie_word_embeddings": True}
         | {"intermediate_size": 12_288, "conv_L_cache": 3, "full_attn_idxs": None, "layer_types": None}
-        | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256},
+        | {
+            "block_auto_adjust_ff_dim": True,
+            "block_ffn_dim_multiplier": 1,
+            "block_multiple_of": 256,
+            "conv_bias": False,
+        },
         config_names={"rms_norm_eps": "", "norm_eps": "rms_norm_eps"}
         | {"block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"},
         derived=rules.lfm2,
@@ -270,7 +285,7 @@ FAMILIES = {
         defaults=_GRANITE
         | _experts(8, 2, shared_intermediate_size=1024, position_embedding_type=None, layer_types=None)
         | {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2}
-        | {"time_step_limit": None},
+        | {"time_step_limit": None, "mamba_conv_bias": True, "mamba_proj_bias": False},
         config_names=_EXPERT_COUNT | {"layers_block_type": "layer_types"},
         derived=rules.granite_hybrid,
         layer_types=("full_attention", "linear_attention"),
@@ -285,13 +300,16 @@ FAMILIES = {
         | _SIGMOID_ROUTER
         | {"head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "hidden_act": "relu2"}
         | {"mamba_n_heads": 128, "mamba_n_groups": 8, "mamba_d_state": 128, "mamba_d_conv": 4, "mamba_d_head": 64}
-        | {"mamba_hidden_act": "silu", "time_step_limit": None, "hybrid_override_pattern": "ME*-", "layer_types": None},
-        config_names=dict.fromkeys(("rms_norm_eps", "hidden_act"), "")
+        | {"mamba_hidden_act": "silu", "time_step_limit": None, "hybrid_override_pattern": "ME*-", "layer_types": None}
+        | {"mamba_conv_bias": True, "mamba_proj_bias": False},
+        config_names=dict.fromkeys(("rms_norm_eps", "hidden_act", "mamba_proj_bias"), "")
         | _EXPERT_COUNT
         | {"layers_block_type": "layer_types", "layer_norm_epsilon": "rms_norm_eps", "mlp_hidden_act": "hidden_act"}
         | {"mamba_num_heads": "mamba_n_heads", "n_groups": "mamba_n_groups", "ssm_state_size": "mamba_d_state"}
         | {"conv_kernel": "mamba_d_conv", "mamba_head_dim": "mamba_d_head", "mamba_dt_limit": "time_step_limit"}
-        | {"moe_shared_expert_intermediate_size": "shared_intermediate_size"},
+        | {"moe_shared_expert_intermediate_size": "shared_intermediate_size"}
+        | {"use_conv_bias": "mamba_conv_bias", "use_bias": "mamba_proj_bias"}
+        | {name: name for name in ("mamba_n_groups", "mamba_d_conv", "mamba_conv_bias")},
         derived=rules.nemotron_h,
         layer_types=("full_attention", "linear_attention", "mlp", "moe"),
         recurrence="mamba",

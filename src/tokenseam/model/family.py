@@ -32,7 +32,7 @@ class Family:
     Parts of a layer that share a name are stacked in one tensor, in this order. A norm with no name has no weights.
     """
     other_parts: Names = field(default_factory=dict)
-    """Names that count instead in the files that have them."""
+    """Its names in transformers' modules, where they differ. They count in the files and adapters that have them."""
     runs: Mapping[str, Callable[[Any], int]] = field(default_factory=dict)
     """For a stack whose parts take turns, its first part, and from the `Layer` how many turns there are."""
     prefixes: tuple[str, ...] = ("model.", "language_model.model.", "model.language_model.")
@@ -52,6 +52,8 @@ class Family:
     """This family's name for a setting, and ours, or "" for one that it ignores. A later one wins."""
     derived: Callable[[Config], Config] = lambda config: {}
     """The settings that follow from others."""
+    scales_only_full_attention: bool = False
+    """Whether its `rope_scaling` leaves sliding layers as they are."""
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
     layer_type: Callable[[Config, int], str] = lambda config, layer: "full_attention"
     """Where the config lists none."""

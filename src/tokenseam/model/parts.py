@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 
 from tokenseam.checkpoint.adapter import HEAD, Adapter, LowRankUpdate, read_adapter
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.mxfp4 import is_mxfp4, read_mxfp4
-from tokenseam.checkpoint.weights import MappedWeights, Weights, as_bfloat16, as_float32, weight_paths
+from tokenseam.checkpoint.gguf_types import block_type
+from tokenseam.checkpoint.quantized import QuantizedWeights, Rows, companions
+from tokenseam.checkpoint.settings import NOT_FOR_TEXT
+from tokenseam.checkpoint.weights import MappedWeights, as_bfloat16, as_float32
 from tokenseam.errors import UnsupportedError
 from tokenseam.model.architecture import Architecture
+from tokenseam.model.family import Names
 from tokenseam.model.layers import is_matrix
 
 Floats = NDArray[np.float32]
 
-# Buffers that follow from the config, layers that guess further tokens, and the encoders of images and sound.
-_NOT_NEEDED = re.compile(
-    r"rotary_emb\.|\.attn\.(masked_)?bias$|(^|\.)(mtp|visual|(vision|audio)_tower|embed_(vision|audio))\."
-    r"|multi_modal_projector\."
-)
+# These follow from the config.
+_BUFFERS = re.compile(r"rotary_emb\.|\.attn\.(masked_)?bias$")
 _BORROWED = ("key", "value", "key_norm")
 
 
@@ -33,6 +33,14 @@ class Expected(NamedTuple):
     is_optional: bool = False
 
 
+class Factors(NamedTuple):
+    """A matrix as `matrix` times `scale`, or else as the sum that `update` describes."""
+
+    matrix: NDArray[Any]
+    scale: float
+    update: LowRankUpdate | None
+
+
 class _Place(NamedTuple):
     """Where a part lies."""
 
@@ -40,7 +48,7 @@ class _Place(NamedTuple):
     """The tensor's name, less any `.weight`."""
     shape: tuple[int, ...]
     """Of the whole tensor, as [outputs, inputs] after the number of experts if it holds all of them."""
-    rows: slice | NDArray[np.intp]
+    rows: Rows
 
 
 class Parts:
@@ -63,10 +71,20 @@ class Parts:
         tied = self._names["embedding"] if shape.tied_head else family.head_names[0]
         self._names["head"] = next((name for name in family.head_names if f"{name}.weight" in weights.names), tied)
         self._unread = {name for name in weights.names if not self.is_spare(name)}
+        # An adapter goes by the names of the modules that it was trained on, which need not be those in the files.
+        self._namings = [
+            self._names | {part: name and self._prefix + name for part, name in names.items()} | {"head": HEAD}
+            for names in (family.parts, {**family.parts, **family.other_parts})
+        ]
+        if adapter:
+            if shape.tied_head:
+                adapter.tie_token_rows(self._names["embedding"])
+            for name in set(weights.names) - self._unread:
+                adapter.mark_used(name)
 
     def is_spare(self, name: str) -> bool:
         """Whether the tensor may be there, and is not used."""
-        if _NOT_NEEDED.search(name):
+        if _BUFFERS.search(name) or NOT_FOR_TEXT.search(name):
             return True
         if not (match := re.search(r"\.(\d+)\.", name)):
             return False
@@ -97,44 +115,45 @@ class Parts:
 
         A quantized one is [outputs, blocks], as `checkpoint.gguf_types` describes.
         """
-        return self.matrix_and_update(part, layer, merged=True)[0]
+        return self.factors(part, layer, merged=True).matrix
 
-    def matrix_and_update(
-        self, part: str, layer: int | None, merged: bool, expert: int = 0
-    ) -> tuple[NDArray[Any], LowRankUpdate | None]:
-        """Unless it is to be merged, what an adapter adds to the matrix comes apart from it."""
-        stem, shape, rows = self._place(part, layer, expert)
-        *experts, height, width = shape
-        name, which = self._weight(stem), (expert,) * len(experts)
-        adapted, is_normalized = _adapted(part, name), part == "head" and self.shape.normalized_head
-        if is_mxfp4(self._weights, stem):
-            matrix, names = read_mxfp4(self._weights, stem, shape, (*which, rows))
-            self._unread -= names
-        elif part in self.shape.family.transposed:
-            matrix = np.ascontiguousarray(self._read(name, *experts, width, height)[which].T[rows])
-        else:
-            matrix = self._read(name, *shape, adapted=adapted)[which][rows]
-        update = self._adapter.update(adapted, matrix, rows, height) if self._adapter else None
-        if update and (merged or is_normalized):
+    def factors(self, part: str, layer: int | None, merged: bool, expert: int = 0) -> Factors:
+        """Unless they are to be merged, its scale and what an adapter adds come apart from the matrix."""
+        place, adapted = self._place(part, layer, expert), self._adapted(part, layer, expert)
+        self._unread -= {self._weight(place.stem), *companions(place.stem)}
+        matrix, scale = self._replaced(part, adapted, expert) or self._stored(part, place, expert)
+        is_normalized, before, update = part == "head" and self.shape.normalized_head, matrix, None
+        merged = merged or is_normalized
+        # Experts share one product, which has no scale for each of them.
+        if scale != 1 and (merged or adapted or len(self.shape.shapes(layer)[part]) == 3):
+            matrix, scale = as_float32(matrix) * np.float32(scale), 1
+        if self._adapter and adapted:
+            stem, (*experts, height, _), rows = adapted
+            matrix = self._adapter.with_token_rows(stem, matrix)
+            update = self._adapter.update(stem, matrix, rows, height, *((expert, *experts) if experts else ()))
+        # Blocks stay as they are, since they would be several times larger in any other form.
+        if update and merged and not block_type(matrix):
             matrix, update = update.merged_into(matrix), None
+        if matrix is not before:
             matrix = as_bfloat16(matrix) if self._in_bfloat16 else matrix
             self._weights.page_out()
         if is_normalized:
             matrix = as_float32(matrix)
             matrix /= np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-12)
-        return matrix, update
+        return Factors(matrix, scale, update)
 
     def pass_over(self, part: str, layer: int | None) -> None:
         """Count a matrix as read, where another form of it is used."""
-        name = self._weight(self._place(part, layer).stem)
-        self._mark_read(name, _adapted(part, name))
+        stem = self._place(part, layer).stem
+        self._unread -= {self._weight(stem), *companions(stem)}
+        self._adapted(part, layer)
 
     def page_out(self) -> None:
         self._weights.page_out()
 
     def bias(self, part: str, layer: int | None = None, expert: int = 0) -> Floats | None:
         stem, shape, rows = self._place(part, layer, expert)
-        if (name := self._bias(stem)) not in self._weights.names:
+        if (name := self._bias(stem)) not in self._weights.names or part in self.shape.unbiased_parts:
             return None
         return as_float32(self._read(name, *shape[:-1])[(expert,) * (len(shape) - 2)][rows])
 
@@ -165,7 +184,7 @@ class Parts:
                 f"the weights of {self._weights.model} hold {min(self._unread)}, for which its config has no use"
             )
         if self._adapter:
-            self._adapter.check_all_used(_NOT_NEEDED)
+            self._adapter.check_all_used()
 
     def _weight(self, stem: str) -> str:
         """A parameter that is no module's has no suffix."""
@@ -174,15 +193,16 @@ class Parts:
     def _bias(self, stem: str) -> str:
         return f"{stem}_bias" if f"{stem}_bias" in self._weights.names else f"{stem}.bias"
 
-    def _place(self, part: str, layer: int | None, expert: int = 0) -> _Place:
-        shapes, name, family = self.shape.shapes(layer), self._names[part], self.shape.family
+    def _place(self, part: str, layer: int | None, expert: int = 0, names: Names | None = None) -> _Place:
+        shapes, names, family = self.shape.shapes(layer), names or self._names, self.shape.family
+        name = names[part]
         stem, shape = name.format(layer, expert), shapes[part][-2:] if name.count("{}") > 1 else shapes[part]
         if layer is None or len(shape) == 1:
             return _Place(stem, shape, slice(None))
-        stack = [other for other in shapes if self._names[other] == name]
+        stack = [other for other in shapes if names[other] == name]
         heights = [shapes[other][-2] for other in stack]
         start, height, total = sum(heights[: stack.index(part)]), shape[-2], sum(heights)
-        rows: slice | NDArray[np.intp] = slice(start, start + height)
+        rows: Rows = slice(start, start + height)
         if stack[0] in family.runs:
             runs = family.runs[stack[0]](self.shape.layers[layer])
             rows = np.arange(total).reshape(runs, -1)[:, start // runs : (start + height) // runs].ravel()
@@ -192,24 +212,52 @@ class Parts:
             rows = pairs.swapaxes(1, 2).ravel()
         return _Place(stem, (*shape[:-2], total, shape[-1]), rows)
 
-    def _read(self, name: str, *shape: int, adapted: str | None = None) -> NDArray[Any]:
-        self._mark_read(name, adapted or name)
-        whole = self._adapter.replacement(adapted or name, *shape) if self._adapter else None
-        return self._weights.tensor(name, *shape) if whole is None else whole
+    def _adapted(self, part: str, layer: int | None, expert: int = 0) -> _Place | None:
+        """Where the part lies by the adapter's names, if the adapter changes it. That then counts as used."""
+        for names in self._namings:
+            if self._adapter and self._adapter.changes((place := self._place(part, layer, expert, names)).stem):
+                self._adapter.mark_used(place.stem)
+                return place
+        return None
 
-    def _mark_read(self, name: str, adapted: str) -> None:
+    def _replaced(self, part: str, adapted: _Place | None, expert: int) -> tuple[NDArray[Any], float] | None:
+        if not self._adapter or not adapted:
+            return None
+        whole = self._adapter.replacement(adapted.stem, *self._stored_shape(part, adapted))
+        return None if whole is None else (self._rows(part, whole, adapted, expert), 1)
+
+    def _stored(self, part: str, place: _Place, expert: int) -> tuple[NDArray[Any], float]:
+        """The base's matrix, and the scale that it is still to be multiplied by."""
+        stem, shape, rows = place
+        if isinstance(self._weights, QuantizedWeights) and (
+            scaled := self._weights.quantized(stem, shape, (expert,) * (len(shape) - 2), rows)
+        ):
+            return scaled
+        return self._rows(
+            part, self._weights.tensor(self._weight(stem), *self._stored_shape(part, place)), place, expert
+        ), 1
+
+    def _stored_shape(self, part: str, place: _Place) -> tuple[int, ...]:
+        *experts, height, width = place.shape
+        return (*experts, width, height) if part in self.shape.family.transposed else place.shape
+
+    def _rows(self, part: str, tensor: NDArray[Any], place: _Place, expert: int) -> NDArray[Any]:
+        matrix = tensor[expert] if len(place.shape) == 3 else tensor
+        matrix = (
+            np.ascontiguousarray(matrix.T[place.rows]) if part in self.shape.family.transposed else matrix[place.rows]
+        )
+        return as_float32(matrix) if matrix.dtype == np.float64 else matrix
+
+    def _read(self, name: str, *shape: int) -> NDArray[Any]:
         self._unread.discard(name)
-        if self._adapter:
-            self._adapter.mark_used(adapted)
+        if self._adapter and (whole := self._adapter.replacement(name, *shape)) is not None:
+            self._adapter.mark_used(name)
+            return whole
+        return self._weights.tensor(name, *shape)
 
 
 def open_parts(checkpoint: Checkpoint, shape: Architecture, in_bfloat16: bool) -> Parts:
     """Their `shape` has the adapter's vocabulary, where that adds tokens."""
     if adapter := read_adapter(checkpoint):
         shape = replace(shape, vocab_size=adapter.vocab_size or shape.vocab_size)
-    return Parts(shape, Weights(checkpoint.name, weight_paths(checkpoint)), adapter, in_bfloat16)
-
-
-def _adapted(part: str, name: str) -> str:
-    """An adapter changes a tied head apart from the embedding that it is read from."""
-    return f"{HEAD}.weight" if part == "head" else name
+    return Parts(shape, QuantizedWeights(checkpoint), adapter, in_bfloat16)

@@ -58,7 +58,7 @@ class Recorder:
         program, count = self._program, x.batch.matrices
         products, low_rank, rescaled, results = [], [], [], []
         for part in parts:
-            matrix, updates = self._pack(part, layer, count)
+            matrix, gains, updates = self._pack(part, layer, count)
             results.append(out := program.tensor(part, x.batch, matrix.outputs))
             biases, no_bias = (
                 (self._parts.bias(part, layer, at) for at in range(count)),
@@ -71,9 +71,9 @@ class Recorder:
                 inner = program.tensor((part, "low rank"), x.batch, down.outputs)
                 products.append(Product(down, inner, np.zeros((count, inner.width), np.float32)))
                 low_rank.append((inner, Product(up, out, None)))
-                if updates[0].gains is not None:
-                    rescaled += [("multiply", out, updates[0].gains), ("add", out, bias[0])]
-                    bias = np.zeros_like(bias)
+            if gains is not None:
+                rescaled += [("multiply", out, gains), *[("add", out, bias[0])] * bool(bias.any())]
+                bias = np.zeros_like(bias)
             products.append(Product(matrix, out, bias))
         program.multiply([(x, product) for product in products])
         if low_rank:
@@ -82,13 +82,19 @@ class Recorder:
             program.elementwise(*operation)
         return results
 
-    def _pack(self, part: str, layer: int | None, count: int) -> tuple[Matrix, list[LowRankUpdate]]:
+    def _pack(self, part: str, layer: int | None, count: int) -> tuple[Matrix, Floats | None, list[LowRankUpdate]]:
+        """With the gains that its outputs are to be multiplied by, and each expert's update."""
         updates: list[LowRankUpdate] = []
+        gains: list[Floats] = []
 
         def sources() -> Iterator[NDArray[Any]]:
             for expert in range(count):
-                source, update = self._parts.matrix_and_update(part, layer, self._packer.quantizes, expert)
+                source, scale, update = self._parts.factors(part, layer, self._packer.quantizes, expert)
                 updates.extend([update] if update else [])
+                if update and update.gains is not None:
+                    gains.append(update.gains)
+                elif scale != 1:
+                    gains.append(np.array([scale], np.float32))
                 yield source
                 if (count - 1 - expert) % _EXPERTS_AT_ONCE == 0:
                     self._parts.page_out()
@@ -97,9 +103,9 @@ class Recorder:
         if matrix.has_lost_values:
             place = "" if layer is None else f" of layer {layer}"
             raise TokenseamError(f"the {part} weights{place} hold NaN or infinity: save the model again")
-        if count > 1 and updates and (len(updates) < count or updates[0].gains is not None):
+        if count > 1 and updates and (len(updates) < count or gains):
             raise UnsupportedError("its adapter has DoRA on experts, or changes only some experts of a layer")
-        return matrix, updates
+        return matrix, gains[0] if gains else None, updates
 
     def heads(self, x: Tensor, size: int) -> Tensor:
         return x.in_runs(size)

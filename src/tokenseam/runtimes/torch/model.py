@@ -15,6 +15,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from tokenseam.checkpoint.adapter import read_adapter
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.settings import NOT_FOR_TEXT, TOWERS
 from tokenseam.checkpoint.weights import weight_paths
 from tokenseam.checkpoint.window import WINDOW_NAMES, asked_window, stated_window
 from tokenseam.errors import TokenseamError, UnsupportedError, first_line
@@ -51,7 +52,7 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         for file in checkpoint.files:
             if file.endswith(".py"):
                 checkpoint.path(file)
-    elif not known or transformers.CONFIG_MAPPING[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    elif not known or not _auto_class(transformers.CONFIG_MAPPING[kind]):
         if has_code:
             raise UnsupportedError(f"{checkpoint.name} brings its own code, which runs only with --trust-remote-code")
         raise UnsupportedError(f"transformers {transformers.__version__} has no causal model of type {kind!r}")
@@ -67,9 +68,20 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     return config
 
 
+def _auto_class(config_class: Any) -> Any:
+    """A wrapper with encoders of images or sound is its text model for as long as it gets only ids."""
+    if config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if "text_config" in config_class.sub_configs and config_class in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return transformers.AutoModelForMultimodalLM
+    return None
+
+
 def read_window(config: Any, max_model_len: int | None) -> int:
     text = config.get_text_config()
-    trained = stated_window({name: getattr(text, name, None) for name in WINDOW_NAMES})
+    # Only a class that declares RoPE's settings is known to heed them.
+    rope = ("rope_parameters", "original_max_position_embeddings") if hasattr(type(text), "rope_parameters") else ()
+    trained = stated_window({name: getattr(text, name, None) for name in (*WINDOW_NAMES, *rope)})
     if max_model_len is None and trained is None:
         log.info("The model's config sets no window, so it is %d tokens. max_model_len changes it.", DEFAULT_WINDOW)
     return asked_window(max_model_len, trained) or trained or DEFAULT_WINDOW
@@ -81,8 +93,11 @@ class Model:
     ) -> None:
         adapter = read_adapter(checkpoint)
         weight_paths(checkpoint)
+        has_code = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
         with _explained(checkpoint):
-            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = (
+                transformers.AutoModelForCausalLM if has_code else _auto_class(type(config))
+            ).from_pretrained(
                 checkpoint.path("config.json").parent,
                 config=config,
                 dtype=DTYPES[dtype],
@@ -96,6 +111,8 @@ class Model:
             )
         module, report = loaded
         _check_weights(checkpoint.name, report)
+        if not has_code:
+            _drop_towers(module)
         if adapter:
             merge_adapter(module, adapter)
         self.name = checkpoint.name
@@ -120,6 +137,12 @@ class Model:
         for module in self.module.modules():
             if "longrope" in str(getattr(module, "rope_type", "")):
                 _add_position(module, window - 1)
+
+
+def _drop_towers(model: Any) -> None:
+    for parent in (model, model.base_model):
+        for name in [name for name, _ in parent.named_children() if TOWERS.search(name)]:
+            delattr(parent, name)
 
 
 def _add_position(rope: Any, position: int) -> None:
@@ -147,9 +170,9 @@ def _check_weights(model: str, report: dict[str, Any]) -> None:
             f"{name} in {model} has shape {list(stored)}, but config.json implies {list(implied)}: "
             "use the config that was saved with these weights"
         )
-    if missing := report["missing_keys"]:
+    if missing := [name for name in report["missing_keys"] if not TOWERS.search(name)]:
         raise TokenseamError(f"the weights of {model} lack {min(missing)}: export or download the model again")
-    if unused := report["unexpected_keys"]:
+    if unused := [name for name in report["unexpected_keys"] if not NOT_FOR_TEXT.search(name)]:
         log.warning("The config of %s has no use for %d of its tensors, such as %s.", model, len(unused), min(unused))
 
 

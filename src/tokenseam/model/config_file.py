@@ -1,0 +1,86 @@
+"""The family and the settings that a config.json states, read as transformers reads them and under our names."""
+
+from tokenseam.checkpoint.quantized import is_readable
+from tokenseam.checkpoint.window import yarn_window
+from tokenseam.errors import UnsupportedError
+from tokenseam.model.families import FAMILIES, WRAPPERS
+from tokenseam.model.family import Config, Family
+
+_CONVOLUTIONS = {"query_conv", "key_conv", "value_conv"}
+_STATE_PROJECTIONS = {"input_gate", "state_gate", "state_query", "state_key", "state_value", "time_step", "state_mix"}
+# Each setting, and the parts that it gives a bias.
+_BIASES = {
+    "attention_bias": {"query", "query_gate", "key", "value", "mix"},
+    "mlp_bias": {"gate", "up", "down", "shared_gate", "shared_up", "shared_down"},
+    "mamba_conv_bias": _CONVOLUTIONS,
+    "mamba_proj_bias": _STATE_PROJECTIONS,
+    "conv_bias": _CONVOLUTIONS | _STATE_PROJECTIONS,
+}
+# What every family reads. Any other setting counts only in a family that has a default for it, as in transformers.
+_COMMON = (
+    *("vocab_size", "max_position_embeddings", "num_hidden_layers", "hidden_size", "intermediate_size", "hidden_act"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings"),
+    *("rope_theta", "rope_scaling", "rope_parameters", "original_max_position_embeddings", "partial_rotary_factor"),
+    *("attention_bias", "mlp_bias"),
+)
+# Settings that change a model's arithmetic in a way that is not implemented, each with the values that turn it off.
+_MUST_BE_OFF = {
+    "use_bidirectional_attention": (False, "vision"),
+    "is_causal": (True,),
+    "add_cross_attention": (False,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "scale_attn_weights": (True,),
+    "per_layer_config": ({},),
+}
+
+
+def read_config(stated: Config) -> tuple[Family, Config]:
+    if not is_readable(stated):
+        raise UnsupportedError("its quantization_config is not supported")
+    stated = _text_side(stated)
+    if (family := FAMILIES.get(str(kind := stated.get("model_type")))) is None:
+        raise UnsupportedError(f"its architecture {kind!r} is none of {', '.join(FAMILIES)}")
+    _refuse_other_arithmetic(stated, family)
+    ours = {name: value for name, value in stated.items() if name not in family.config_names}
+    ours |= {name: stated[theirs] for theirs, name in family.config_names.items() if theirs in stated}
+    settings = {name: value for name, value in ours.items() if name in _COMMON or name in family.defaults}
+    if settings.get("rope_parameters") is None:
+        settings.pop("rope_parameters", None)
+    if family.scales_only_full_attention:
+        settings = _with_rope_for_each_layer_type(settings)
+    whole = family.defaults | settings
+    biased = {part for name, parts in _BIASES.items() if whole.get(name) for part in parts}
+    return family, settings | {
+        "unbiased_parts": set().union(*_BIASES.values()) - biased,
+        "yarn_window": yarn_window(whole),
+    }
+
+
+def _text_side(stated: Config) -> Config:
+    """Of a wrapper's own settings, only the tying of the head applies to its text model."""
+    kind, text = str(stated.get("model_type")), stated.get("text_config")
+    if kind not in WRAPPERS or not isinstance(text, dict):
+        return stated
+    # A head that is stored counts all the same.
+    tied = {"tie_word_embeddings": True} if stated.get("tie_word_embeddings", WRAPPERS[kind]) else {}
+    return {"model_type": kind} | text | tied
+
+
+def _refuse_other_arithmetic(stated: Config, family: Family) -> None:
+    for name, off in _MUST_BE_OFF.items():
+        if name not in family.defaults and stated.get(name) not in (None, *off):
+            raise UnsupportedError(f"its {name} is not supported")
+
+
+def _with_rope_for_each_layer_type(settings: Config) -> Config:
+    """What transformers would pass over in these families is refused, since whoever wrote it meant it to count."""
+    nested, scaling = settings.get("rope_parameters", {}), settings.get("rope_scaling") or {}
+    if not isinstance(nested, dict) or not all(isinstance(each, dict) for each in (*nested.values(), scaling)):
+        raise UnsupportedError("its rope_parameters must hold an object for each type of layer")
+    full = nested.get("full_attention", {"rope_type": "default"}) | scaling
+    if full.get("rope_type") == "default" != full.get("type", "default"):
+        raise UnsupportedError("its RoPE scaling has a type where this family reads only a rope_type")
+    nested = {"sliding_attention": {}} | nested | {"full_attention": full}
+    if not all(each.get("truncate", True) for each in nested.values()):
+        raise UnsupportedError("its RoPE without truncate is not supported in this family")
+    return settings | {"rope_parameters": nested, "rope_scaling": None, "original_max_position_embeddings": None}
