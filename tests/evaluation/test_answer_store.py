@@ -6,8 +6,8 @@ from datetime import date
 
 import pytest
 from byte_model import SIZE
-from engine.remote.stand_in import StandIn
 from fakes import random_model
+from remote.stand_in import StandIn
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.evaluation.execution.answer_store import FILE, AnswerStore, first_date, open_database, weights_stamp
@@ -87,5 +87,5 @@ def test_a_baseline_never_runs_on_the_server_that_holds_the_other_model():
     baseline, served = expand_specs(
         {"model": "new", "revision": "v2"}, ["http://127.0.0.1:1"], [], [], {"model": "old"}
     )
-    assert [baseline.options[name] for name in ("model", "backend", "revision")] == ["old", "auto", None]
+    assert [getattr(baseline.options, name) for name in ("model", "backend", "revision")] == ["old", "auto", None]
     assert served.is_remote
