@@ -20,6 +20,7 @@ from architectures import (
 from safetensors.torch import load_file, save_file
 
 from tokenseam import TokenseamError
+from tokenseam.runtimes.interface import Chunk
 
 
 @pytest.fixture(params=["native", "openvino"])
@@ -46,6 +47,19 @@ def test_sharded_weights_in_other_floats(tmp_path, backend, dtype):
     model = save_random(tmp_path, "phi3", dtype, save={"max_shard_size": "40KB"})
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert_close(our_logits(load(tmp_path, backend=backend)), expected_logits(model))
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_step_reads_each_expert_that_its_rows_chose_once_and_no_other(tmp_path, count):
+    model = save_random(tmp_path, "qwen3_moe", num_hidden_layers=1, num_experts=40)
+    (routed,) = model(torch.tensor([IDS[:count]]), output_router_logits=True).router_logits
+    runtime = load(tmp_path, backend="native")
+    cache = runtime.new_cache()
+    assert runtime.reserve(cache, count)
+    runtime.forward([Chunk(cache, IDS[:count], count)])
+    # A product goes through this list of blocks, each of which names one expert's matrix.
+    (batch,) = (each._sorted for each in runtime._model._dispatchers.values())
+    assert batch.blocks[: batch.block_count.cell[0], 2].tolist() == routed.topk(3).indices.unique().tolist()
 
 
 def test_longrope_takes_its_short_factors_in_a_short_window(tmp_path, backend):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from architectures import save_random
 from byte_model import BOS, END, SIZE, write_byte_model
 from gguf_models import write_gguf_model
 from ir_model import export_ir
@@ -32,6 +33,7 @@ class Backend(NamedTuple):
     load: Callable
     """A context manager from a model's folder to an LLM."""
     model: str = "llama"
+    save: Callable = save_random_model
 
 
 @contextmanager
@@ -76,6 +78,10 @@ def on_torch(device):
 
 BACKENDS = {
     "native": Backend(on_native),
+    "native, windows and sinks": Backend(on_native, "gpt_oss", save_random),
+    "native, delta net": Backend(on_native, "qwen3_5_moe", save_random),
+    "native, short convolution": Backend(on_native, "lfm2", save_random),
+    "native, Mamba": Backend(on_native, "nemotron_h", save_random),
     "openvino": Backend(on_openvino),
     "openvino, IR": Backend(as_an_ir),
     "torch": Backend(on_torch("cpu")),
@@ -103,7 +109,7 @@ def folder(backend, tmp_path_factory):
     if backend.model != "llama":
         # llama.cpp runs only a Mamba that is twice as wide inside.
         sizes = {"vocab_size": SIZE, "intermediate_size": 64}
-        save_random_model(folder, backend.model, bos_token_id=BOS, eos_token_id=END, **sizes)
+        backend.save(folder, backend.model, bos_token_id=BOS, eos_token_id=END, **sizes)
     return folder
 
 

@@ -25,12 +25,12 @@ _COMMON = (
 )
 # Settings that change a model's arithmetic in a way that is not implemented, each with the values that turn it off.
 _MUST_BE_OFF = {
-    "use_bidirectional_attention": (False, "vision"),
+    "use_bidirectional_attention": (None, False, "vision"),
     "is_causal": (True,),
-    "add_cross_attention": (False,),
-    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (None, False),
+    "scale_attn_by_inverse_layer_idx": (None, False),
     "scale_attn_weights": (True,),
-    "per_layer_config": ({},),
+    "per_layer_config": (None, {}),
 }
 
 
@@ -46,14 +46,13 @@ def read_config(stated: Config) -> tuple[Family, Config]:
     settings = {name: value for name, value in ours.items() if name in _COMMON or name in family.defaults}
     if settings.get("rope_parameters") is None:
         settings.pop("rope_parameters", None)
-    if family.scales_only_full_attention:
-        settings = _with_rope_for_each_layer_type(settings)
+    if family.has_rope_for_each_layer_type:
+        settings |= _rope_for_each_layer_type(family.defaults | settings)
+    else:
+        _check_rope(settings.get("rope_scaling") or settings.get("rope_parameters"))
     whole = family.defaults | settings
-    biased = {part for name, parts in _BIASES.items() if whole.get(name) for part in parts}
-    return family, settings | {
-        "unbiased_parts": set().union(*_BIASES.values()) - biased,
-        "yarn_window": yarn_window(whole),
-    }
+    unbiased = set().union(*_BIASES.values()).difference(*(_BIASES[name] for name in _BIASES if whole.get(name)))
+    return family, settings | {"unbiased_parts": unbiased, "yarn_window": yarn_window(whole)}
 
 
 def _text_side(stated: Config) -> Config:
@@ -68,19 +67,35 @@ def _text_side(stated: Config) -> Config:
 
 def _refuse_other_arithmetic(stated: Config, family: Family) -> None:
     for name, off in _MUST_BE_OFF.items():
-        if name not in family.defaults and stated.get(name) not in (None, *off):
+        if name in stated and name not in family.defaults and stated[name] not in off:
             raise UnsupportedError(f"its {name} is not supported")
 
 
-def _with_rope_for_each_layer_type(settings: Config) -> Config:
-    """What transformers would pass over in these families is refused, since whoever wrote it meant it to count."""
-    nested, scaling = settings.get("rope_parameters", {}), settings.get("rope_scaling") or {}
+def _rope_for_each_layer_type(config: Config) -> Config:
+    nested, scaling = config.get("rope_parameters", {}), config.get("rope_scaling") or {}
     if not isinstance(nested, dict) or not all(isinstance(each, dict) for each in (*nested.values(), scaling)):
         raise UnsupportedError("its rope_parameters must hold an object for each type of layer")
     full = nested.get("full_attention", {"rope_type": "default"}) | scaling
-    if full.get("rope_type") == "default" != full.get("type", "default"):
-        raise UnsupportedError("its RoPE scaling has a type where this family reads only a rope_type")
     nested = {"sliding_attention": {}} | nested | {"full_attention": full}
-    if not all(each.get("truncate", True) for each in nested.values()):
-        raise UnsupportedError("its RoPE without truncate is not supported in this family")
-    return settings | {"rope_parameters": nested, "rope_scaling": None, "original_max_position_embeddings": None}
+    for rope in nested.values():
+        _check_rope(rope)
+        if not rope.get("truncate", True):
+            raise _ignored("truncate")
+    return {"rope_parameters": nested, "rope_scaling": None, "original_max_position_embeddings": None}
+
+
+def _check_rope(rope: object) -> None:
+    if not isinstance(rope, dict):
+        return
+    kind = rope.get("rope_type", rope.get("type"))
+    if by_layer_type := [name for name, value in rope.items() if isinstance(value, dict)]:
+        raise _ignored(by_layer_type[0])
+    if kind == "default" != rope.get("type", "default"):
+        raise _ignored("type")
+    if rope.get("attention_factor") not in (None, 1) and kind not in ("yarn", "longrope", "su"):
+        raise _ignored("attention_factor")
+
+
+def _ignored(name: str) -> UnsupportedError:
+    """Whoever wrote the setting meant it to count, so it is not passed over here."""
+    return UnsupportedError(f"transformers would ignore the {name:.40} in its RoPE settings")

@@ -83,7 +83,7 @@ _GEMMA3 = _gemma(
     rope_theta=1_000_000,
     rope_local_base_freq=10_000,
 )
-_GEMMA3 = replace(_GEMMA3, scales_only_full_attention=True)
+_GEMMA3 = replace(_GEMMA3, has_rope_for_each_layer_type=True)
 _GEMMA4 = replace(
     _gemma(
         None,
@@ -104,6 +104,7 @@ _GEMMA4 = replace(
         },
     ),
     norm="rms",
+    has_rope_for_each_layer_type=True,
     config_names={"hidden_activation": "hidden_act", "hidden_act": "", "top_k_experts": "num_experts_per_tok"},
     derived=rules.gemma4,
     layer_type=rules.sliding_if(rules.gemma4_slides),
@@ -169,7 +170,7 @@ FAMILIES = {
         norm_width="row",
         defaults={"rms_norm_eps": 1e-5, "rope_theta": 500_000, "sliding_window": 4096, "layer_types": None},
         derived=lambda config: {"sliding_window_pattern": 4, "rope_local_base_freq": 500_000},
-        scales_only_full_attention=True,
+        has_rope_for_each_layer_type=True,
         layer_type=_SLIDES_IN_TURNS,
     ),
     "granite": Family(parts=names.LLAMA, defaults=_GRANITE),
@@ -231,13 +232,8 @@ FAMILIES = {
         runs={"expert_gate": lambda layer: layer.mlp.each.size},
         transposed=tuple(_FUSED_EXPERTS),
         defaults=_experts(128, 4, swiglu_alpha=1.702, swiglu_limit=7, sliding_window=128, layer_types=None)
-        | {
-            "head_dim": 64,
-            "num_key_value_heads": 8,
-            "rms_norm_eps": 1e-5,
-            "rope_theta": 150_000,
-            "attention_bias": True,
-        }
+        | {"head_dim": 64, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 150_000}
+        | {"attention_bias": True}
         | {
             "rope_parameters": {
                 "rope_type": "yarn",
@@ -265,12 +261,8 @@ FAMILIES = {
         parts=names.LFM2,
         defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1_000_000, "tie_word_embeddings": True}
         | {"intermediate_size": 12_288, "conv_L_cache": 3, "full_attn_idxs": None, "layer_types": None}
-        | {
-            "block_auto_adjust_ff_dim": True,
-            "block_ffn_dim_multiplier": 1,
-            "block_multiple_of": 256,
-            "conv_bias": False,
-        },
+        | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256}
+        | {"conv_bias": False},
         config_names={"rms_norm_eps": "", "norm_eps": "rms_norm_eps"}
         | {"block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"},
         derived=rules.lfm2,

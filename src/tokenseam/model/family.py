@@ -52,8 +52,8 @@ class Family:
     """This family's name for a setting, and ours, or "" for one that it ignores. A later one wins."""
     derived: Callable[[Config], Config] = lambda config: {}
     """The settings that follow from others."""
-    scales_only_full_attention: bool = False
-    """Whether its `rope_scaling` leaves sliding layers as they are."""
+    has_rope_for_each_layer_type: bool = False
+    """Its `rope_scaling` then leaves sliding layers as they are."""
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
     layer_type: Callable[[Config, int], str] = lambda config, layer: "full_attention"
     """Where the config lists none."""

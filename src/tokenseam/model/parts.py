@@ -233,9 +233,8 @@ class Parts:
             scaled := self._weights.quantized(stem, shape, (expert,) * (len(shape) - 2), rows)
         ):
             return scaled
-        return self._rows(
-            part, self._weights.tensor(self._weight(stem), *self._stored_shape(part, place)), place, expert
-        ), 1
+        tensor = self._weights.tensor(self._weight(stem), *self._stored_shape(part, place))
+        return self._rows(part, tensor, place, expert), 1
 
     def _stored_shape(self, part: str, place: _Place) -> tuple[int, ...]:
         *experts, height, width = place.shape
@@ -243,9 +242,8 @@ class Parts:
 
     def _rows(self, part: str, tensor: NDArray[Any], place: _Place, expert: int) -> NDArray[Any]:
         matrix = tensor[expert] if len(place.shape) == 3 else tensor
-        matrix = (
-            np.ascontiguousarray(matrix.T[place.rows]) if part in self.shape.family.transposed else matrix[place.rows]
-        )
+        is_transposed = part in self.shape.family.transposed
+        matrix = np.ascontiguousarray(matrix.T[place.rows]) if is_transposed else matrix[place.rows]
         return as_float32(matrix) if matrix.dtype == np.float64 else matrix
 
     def _read(self, name: str, *shape: int) -> NDArray[Any]:

@@ -63,7 +63,7 @@ def read_rope(config: dict[str, Any], layer_type: str, head_size: int, window: i
         frequencies *= np.interp(frequencies * trained / math.tau, band, [1 / factor, 1])
     elif kind == "yarn":
         # The same idea, with the blend running over the waves' indices.
-        turns = np.array([number(rope, "beta_fast", 32), number(rope, "beta_slow", 1)])
+        turns = np.array([number(rope, "beta_fast", 0) or 32, number(rope, "beta_slow", 0) or 1])
         first, last = np.log(trained / (turns * math.tau)) / math.log(theta) * rotated / 2
         if rope.get("truncate", True):
             first, last = math.floor(first), math.ceil(last)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from architectures import load, save_random
-from byte_model import BOS, write_byte_model
+from byte_model import BOS, END, SIZE, TEMPLATE, write_byte_model
 from serving import serve_model
 from targets import HOST, TARGETS, target_for
 
@@ -18,6 +18,10 @@ WINDOW = 1024
 # No size is a multiple of a vector, and the MLP is wider than a block of inputs.
 SHAPE = {"hidden_size": 54, "intermediate_size": 139, "num_attention_heads": 6, "max_position_embeddings": WINDOW}
 FAMILIES = {"llama with biases": {"head_dim": 38}, "gemma2": {"sliding_window": 290}, "gpt2": {}}
+FAMILIES |= {"qwen3_next": {}, "lfm2": {"num_key_value_heads": 3, "head_dim": 10}, "nemotron_h": {}}
+RECURRENT = ("qwen3_5", "lfm2", "granitemoehybrid")
+# Gemma 3's sliding layers get a pool of their own, and Granite has experts too.
+CHAT_MODELS = ("llama", "gemma3", "qwen3_moe", *RECURRENT)
 
 
 @pytest.fixture(params=["float32", "bfloat16", "int8"])
@@ -33,9 +37,16 @@ def family(request, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def chat_model(tmp_path_factory):
-    return write_byte_model(tmp_path_factory.mktemp("chat"), max_position_embeddings=WINDOW)
+def write_chat_model(folder, name, template=TEMPLATE):
+    write_byte_model(folder, template, max_position_embeddings=WINDOW)
+    if name != "llama":
+        save_random(folder, name, vocab_size=SIZE, bos_token_id=BOS, eos_token_id=END, max_position_embeddings=WINDOW)
+    return folder
+
+
+@pytest.fixture(scope="module", params=CHAT_MODELS)
+def chat_model(request, tmp_path_factory):
+    return write_chat_model(tmp_path_factory.mktemp("chat"), request.param)
 
 
 def token_by_token(runtime, ids):
@@ -64,13 +75,15 @@ def test_logits_and_scores_in_any_batch_and_at_any_chunking(family, dtype, threa
             ids, old = sequences[index], caches[index]
             # A fork from the middle is what the prefix cache, a rewind and a rejected guess all do.
             goes_back = old.length == len(ids) or (old.length and draw.random() < 0.2)
-            start = draw.randrange(old.length) if goes_back else old.length
+            start = runtime.resumable(old, draw.randrange(old.length)) if goes_back else old.length
             cache = caches[index] = runtime.fork(old, start)
             runtime.release(old)
             if new := ids[start : start + min(draw.choice([1, 1, 2, 7, 13, 40, 300]), budget)]:
                 assert runtime.reserve(cache, start + len(new))
                 targets = [(row, draw.randrange(97)) for row in range(len(new)) if draw.random() < 0.7]
-                chunks[index], budget = Chunk(cache, new, draw.randint(0, len(new)), targets), budget - len(new)
+                keep = [start + draw.randint(1, len(new))]
+                chunks[index] = Chunk(cache, new, draw.randint(0, len(new)), targets, keep=keep)
+                budget -= len(new)
         for (index, chunk), result in zip(chunks.items(), runtime.forward(list(chunks.values())), strict=True):
             rows = expected[index][chunk.cache.length - len(chunk.ids) : chunk.cache.length]
             assert np.array_equal(result.logits, rows[len(rows) - chunk.logit_rows :])
@@ -136,13 +149,14 @@ def test_outputs_under_batching_caching_preemption_and_speculation(chat_model, d
     prompts, params = requests(seed)
     expected = facts(one_at_a_time(model(threads=1), prompts, params))
 
-    batched = model(threads=2)
+    # It has room for every prompt's sliding window too.
+    batched = model(threads=2, cache_size=0.05)
     assert facts(batched.generate(prompts, params)) == expected
     before = batched.stats.cached_tokens
     assert facts(batched.generate(prompts[::-1], params[::-1])) == expected[::-1]
     assert batched.stats.cached_tokens - before > sum(map(len, prompts)) / 2
 
-    tokens_a_gib = batched._pipeline.engine.runtime.capacity / 0.01
+    tokens_a_gib = batched._pipeline.engine.runtime.capacity / 0.05
     cramped = model(threads=5, cache_size=500 / tokens_a_gib, max_model_len=400)
     # The shortest go first, so that more begin than the cache can see to their ends.
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
@@ -179,6 +193,24 @@ def test_a_generated_token_has_the_log_probability_that_rescoring_gives(chat_mod
             total += each.logprob
         scores = llm.score([(prompt, output.token_ids), (prompt, [*output.token_ids[:9], 5]), (prompt[:50], [7])])
         assert scores[0].logprob == total
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("dropped", ["", "<think>"])
+def test_a_second_chat_turn_computes_what_follows_the_first_prompt(tmp_path, name, dropped):
+    """Some templates end a prompt with text that they leave out of the turns before."""
+    template = TEMPLATE.replace("<|assistant|>{% endif %}", f"<|assistant|>{dropped}{{% endif %}}")
+    llm = LLM(write_chat_model(tmp_path, name, template), "native", "float32", cache_size=0.01, prompt_lookup=False)
+    params = SamplingParams(max_tokens=20, seed=0, logprobs=1, allowed_token_ids=list(b"abc"))
+    messages = [{"role": "system", "content": "Be brief. " * 20}, {"role": "user", "content": "Why? " * 40}]
+    (first,) = llm.chat(messages, params)
+    messages += [{"role": "assistant", "content": first.outputs[0].text}, {"role": "user", "content": "And then?"}]
+    before = llm.stats.computed_tokens
+    (second,) = llm.chat(messages, params)
+    computed = llm.stats.computed_tokens - before - (params.max_tokens - 1)
+    assert 0 < computed <= len(second.prompt_token_ids) - len(first.prompt_token_ids) + len(dropped) + 1
+    llm.reset_prefix_cache()
+    assert facts(llm.chat(messages, params)) == facts([second])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])

@@ -94,10 +94,9 @@ class Model:
         adapter = read_adapter(checkpoint)
         weight_paths(checkpoint)
         has_code = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+        auto_class = transformers.AutoModelForCausalLM if has_code else _auto_class(type(config))
         with _explained(checkpoint):
-            loaded: Any = (
-                transformers.AutoModelForCausalLM if has_code else _auto_class(type(config))
-            ).from_pretrained(
+            loaded: Any = auto_class.from_pretrained(
                 checkpoint.path("config.json").parent,
                 config=config,
                 dtype=DTYPES[dtype],
