@@ -70,7 +70,7 @@ def test_a_baseline_that_needs_another_backend_names_its_own_option(command, ori
     file = write_gguf_model(original, tmp_path / "model.gguf")
     status, _, err = command("eval", original, "--against", file, "--backend", "openvino", *SHORT)
     assert status == 2
-    assert err.endswith("use --against-backend llamacpp\n")
+    assert err.endswith("use --against-backend native\n")
 
 
 def test_a_model_that_computes_nan_gets_no_score(command, original, tmp_path):

@@ -170,7 +170,7 @@ def test_bans_guesses_and_shared_prompts_in_a_full_cache(tiny, kind, monkeypatch
     assert llm.stats.drafted_tokens > llm.stats.accepted_tokens
 
 
-def test_no_more_tracks_run_than_a_recurrent_model_has_states_for(tiny):
+def test_no_more_sequences_run_than_a_recurrent_model_has_states_for(tiny):
     llm = LLM(tiny("lfm2").file, **OPTIONS)
     engine = llm._pipeline.engine
     assert engine.runtime.max_sequences < 12

@@ -182,8 +182,8 @@ def test_the_default_runtime_imports_no_other_backend_and_no_http_client(folder)
 @pytest.mark.parametrize(
     ("file", "backend", "message"),
     [
-        ("model-Q4_K_M.gguf", "openvino", "is a GGUF model, which openvino does not run: use --backend llamacpp"),
-        ("model-Q4_K_M.gguf", "torch", "use --backend llamacpp"),
+        ("model-Q4_K_M.gguf", "openvino", "is a GGUF model, which openvino does not run: use --backend native"),
+        ("model-Q4_K_M.gguf", "torch", "use --backend native"),
         ("openvino_model.xml", "torch", "is an OpenVINO IR, which torch does not run: use --backend openvino"),
         ("openvino_model.xml", "native", "is an OpenVINO IR, which native does not run: use --backend openvino"),
         ("model.safetensors", "llamacpp", "which llamacpp does not run"),

@@ -35,7 +35,7 @@ class Model:
 def browser():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
-        pytest.skip("needs Chromium or Chrome on the PATH")
+        pytest.skip("needs Chromium or Chrome on the PATH, and scripts/test --all")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 
