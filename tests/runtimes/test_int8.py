@@ -108,6 +108,6 @@ def test_a_failed_write_leaves_nothing_and_the_model_runs(folder, monkeypatch, c
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_torch_never_stands_in_unquantized(folder, backend):
-    edit_config(folder, hidden_act="relu2")
-    with pytest.raises(TokenseamError, match="relu2" if backend == "auto" else "only native and openvino quantize"):
+    edit_config(folder, hidden_act="mish")
+    with pytest.raises(TokenseamError, match="mish" if backend == "auto" else "only native and openvino quantize"):
         load(folder, backend=backend, dtype="int8")

@@ -45,10 +45,10 @@ def refusal(folder, **options):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is none of llama, mistral"),
-        ({"hidden_act": "relu2"}, "activation 'relu2' is not supported"),
+        ({"hidden_act": "mish"}, "activation 'mish' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
         ({"rope_scaling": {"type": "spiral"}}, "'spiral' is not supported"),
-        ({"layer_types": ["linear_attention"] * 2}, "'linear_attention' are not supported"),
+        ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 2}, "'linear_attention' are not supported"),
         ({"hidden_size": "wide"}, "hidden_size must be a whole number"),
         ({"vocab_size": 101}, "has shape [100, 64], but config.json implies [101, 64]"),
         ({"num_hidden_layers": 3}, "lack model.layers.2."),
@@ -120,7 +120,7 @@ def test_a_small_cache_shortens_the_window_and_says_so(folder, backend, caplog):
     ("machine", "dtype", "changes", "backend", "why"),
     [
         ("", "float32", {}, "native", "it is the fastest on a CPU"),
-        ("", "float32", {"hidden_act": "relu2"}, "torch", "native and openvino cannot run the model (config.json"),
+        ("", "float32", {"hidden_act": "mish"}, "torch", "native and openvino cannot run the model (config.json"),
         ("amx", "float32", {}, "openvino", "AMX"),
         ("amx", "int8", {}, "openvino", "AMX"),
         ("cuda", "float32", {}, "torch", "it has a GPU"),
@@ -151,7 +151,7 @@ def test_auto_gives_each_reason_once_where_no_backend_runs_the_model(folder):
 
 
 def test_a_named_backend_is_not_swapped_for_another(folder, backend):
-    edit_config(folder, hidden_act="relu2")
+    edit_config(folder, hidden_act="mish")
     assert refusal(folder, backend=backend).endswith(": try --backend torch")
     assert refusal(folder, backend=backend, dtype="int8").endswith("lists the models that run")
 
@@ -163,10 +163,10 @@ def test_float16_is_left_to_the_later_backends(folder):
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_the_torch_extra_is_named_where_it_is_missing(folder, monkeypatch, backend):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    edit_config(folder, hidden_act="relu2")
+    edit_config(folder, hidden_act="mish")
     message = refusal(folder, backend=backend)
     assert "pip install '.[torch]'" in message
-    assert message.count("'relu2'") == (backend == "auto")
+    assert message.count("'mish'") == (backend == "auto")
 
 
 def test_the_default_runtime_imports_no_other_backend_and_no_http_client(folder):

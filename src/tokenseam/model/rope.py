@@ -35,11 +35,11 @@ def read_rope(config: dict[str, Any], layer_type: str, head_size: int, window: i
     rope = _settings(config, layer_type)
     kind = rope.get("rope_type") or rope.get("type") or "default"
     share = number(rope, "partial_rotary_factor", 1)
-    if share != 1 and kind != "proportional" and not config["rotates_part"]:
-        raise UnsupportedError("its family turns whole heads, and would ignore its partial_rotary_factor")
     rotated = head_size if kind == "proportional" else int(head_size * share)
     if rotated % 2 or not 0 < rotated <= head_size:
         raise UnsupportedError(f"its RoPE turns {rotated} of a head's {head_size} values, which is not supported")
+    if share != 1 and kind != "proportional" and not config["rotates_part"]:
+        raise UnsupportedError("its family turns whole heads, and would ignore its partial_rotary_factor")
     theta = number(rope, "rope_theta", 10_000, low=1.001)
     frequencies = theta ** (-np.arange(0, rotated, 2) / rotated)
     trained = size(rope, "original_max_position_embeddings", config["max_position_embeddings"])
