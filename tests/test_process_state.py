@@ -41,6 +41,7 @@ def test_loading_changes_neither_the_environment_nor_logging(backend, tmp_path):
         pytest.skip(f"needs the {backend} extra")
     model = write_byte_model(tmp_path / "model")
     if backend == "llamacpp":
+        pytest.importorskip("llama_cpp")
         model = pytest.importorskip("gguf_models").write_gguf_model(model, tmp_path / "model.gguf")
     environment = {name: value for name, value in os.environ.items() if name not in SETTINGS}
     command = [sys.executable, "-c", LOAD, model, backend]

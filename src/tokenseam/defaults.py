@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file, read_gguf_metadata
-from tokenseam.engine.sampling import Sampling, sparse_bias
+from tokenseam.engine.sampling import Sampling
 from tokenseam.errors import TokenseamError
 from tokenseam.params import SamplingParams
 from tokenseam.text.model_files import GENERATION_CONFIG, read_generation_config
@@ -90,7 +90,7 @@ def resolve_sampling(params: SamplingParams, defaults: dict[str, Any], vocab_siz
         seed=secrets.randbits(64) if params.seed is None else int(params.seed),
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
-        logit_bias=sparse_bias(params.logit_bias) if params.logit_bias else None,
+        logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
         allowed=_mask(params.allowed_token_ids, vocab_size) if params.allowed_token_ids else None,
         **{name: resolve(params, defaults, name) for name in _NEUTRAL if name != "length_penalty"},
     )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tokenseam import TokenseamError
-from tokenseam.engine.sampling import Sampling, adjust, sample, sparse_bias
+from tokenseam.engine.sampling import Sampling, adjust, sample
 
 DRAWS = 6000
 # Spread over several of the sampler's groups, and uneven within them.
@@ -67,7 +67,7 @@ def test_extreme_options_are_greedy(options):
         ({"presence_penalty": 0.5}, [2, -2.5, 1.5, 2]),
         ({"frequency_penalty": 0.5}, [2, -3, 1.5, 2]),
         ({"no_repeat_ngram_size": 2}, [2, -2, -np.inf, 2]),
-        ({"logit_bias": sparse_bias({3: 5})}, [2, -2, 2, 7]),
+        ({"logit_bias": {3: 5}}, [2, -2, 2, 7]),
         ({"allowed": np.array([True, False, False, True])}, [2, -np.inf, -np.inf, 2]),
     ],
 )

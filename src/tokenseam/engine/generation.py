@@ -35,11 +35,8 @@ class PromptRequest(ScheduledRequest, Generic[W]):
             self.prompt_seq.top = prompt_top
             self.prompt_seq.targets_own_ids = True
 
-    def start(self, scheduler: Scheduler) -> None:
-        if self.max_tokens or self.prompt_seq.targets:
-            scheduler.queue([self.prompt_seq])
-        else:
-            self.done = True
+    def first_sequences(self) -> list[SequenceState]:
+        return [self.prompt_seq] if self.max_tokens or self.prompt_seq.targets else []
 
     def advance(self, seq: SequenceState, logits: Logits, scheduler: Scheduler) -> None:
         if seq is self.prompt_seq:

@@ -22,7 +22,8 @@ class Speculator(Protocol):
     def propose(self, seqs: Iterable[SequenceState]) -> None:
         """Set the draft of each running sequence for which one is likely to save time."""
 
-    def reset_prefix_cache(self) -> None: ...
+    def reset_prefix_cache(self) -> None:
+        return None
 
 
 class LocalEngine(Engine):
@@ -45,7 +46,9 @@ class LocalEngine(Engine):
 
     def add(self, request: Request) -> None:
         self.stats.prompt_tokens += request.prompt_tokens
-        cast(ScheduledRequest, request).start(self._scheduler)
+        seqs = cast(ScheduledRequest, request).first_sequences()
+        self._scheduler.waiting.extend(seqs)
+        request.done |= not seqs
 
     def cancel(self, request: Request) -> None:
         if not request.done:

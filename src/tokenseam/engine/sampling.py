@@ -1,7 +1,8 @@
 """From logits to one id. Nothing here keeps state, so a rewind has nothing to undo."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -28,12 +29,17 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
-    logit_bias: tuple[NDArray[np.intp], Logits] | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed: NDArray[np.bool_] | None = None
 
+    @property
+    def output_penalty(self) -> str | None:
+        """The name of a penalty in use that counts only the output's ids."""
+        return next((name for name in ("presence_penalty", "frequency_penalty") if getattr(self, name)), None)
 
-def sparse_bias(bias: Mapping[int, float]) -> tuple[NDArray[np.intp], Logits]:
-    return np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
+    @cached_property
+    def bias_arrays(self) -> tuple[NDArray[np.intp], Logits]:
+        return np.array(list(self.logit_bias), np.intp), np.array(list(self.logit_bias.values()), np.float32)
 
 
 def adjust(
@@ -42,13 +48,13 @@ def adjust(
     """A copy with the bias and the penalties applied, and -inf for what is not allowed after `ids`."""
     logits = logits.copy()
     if sampling.logit_bias:
-        tokens, biases = sampling.logit_bias
+        tokens, biases = sampling.bias_arrays
         logits[tokens] += biases
     if sampling.repetition_penalty != 1:
         seen = np.array(ids)
         values = logits[seen]
         logits[seen] = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and len(ids) > prompt_length:
+    if sampling.output_penalty and len(ids) > prompt_length:
         seen, counts = np.unique(ids[prompt_length:], return_counts=True)
         logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if 0 < (size := sampling.no_repeat_ngram_size) <= len(ids):

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable
 from itertools import islice
 
 from tokenseam.engine.interface import Stats
@@ -65,12 +64,6 @@ class Scheduler:
                     seq.keep |= branch_points(seq, first, last, islice(self.waiting, LOOKAHEAD))
         return [(seq, self._chunk(seq, count, seq.draft)) for seq, count in counts.items()]
 
-    def queue(self, seqs: Iterable[SequenceState], first: bool = False) -> None:
-        if first:
-            self.waiting.extendleft(reversed(list(seqs)))
-        else:
-            self.waiting.extend(seqs)
-
     def branch(self, parent: SequenceState, child: SequenceState) -> None:
         """Start a sequence whose ids continue the parent's."""
         if parent.cache is None or len(self.running) >= self.max_sequences:
@@ -90,7 +83,7 @@ class Scheduler:
                 child.parent = parent
         else:
             self.retire(parent)
-        self.queue(children, first=True)
+        self.waiting.extendleft(reversed(children))
 
     def rewind(self, seq: SequenceState, length: int) -> None:
         """Keep at most `length` ids in the sequence's cache. Those after the position where it resumes run again."""
@@ -158,7 +151,7 @@ class Scheduler:
             counts[seq] = min(seq.pending, budget)
             budget -= counts[seq]
             is_first = False
-        self.queue(deferred, first=True)
+        self.waiting.extendleft(reversed(deferred))
         return budget
 
     def _matched(self, seq: SequenceState) -> int:
@@ -226,11 +219,10 @@ class Scheduler:
 
 
 class ScheduledRequest(Request, ABC):
-    """A request's side of the scheduling. The local engine calls these, and they call the scheduler."""
+    """A request's side of the scheduling. The local engine calls these methods."""
 
     @abstractmethod
-    def start(self, scheduler: Scheduler) -> None:
-        """Queue the first sequences."""
+    def first_sequences(self) -> list[SequenceState]: ...
 
     @abstractmethod
     def advance(self, seq: SequenceState, logits: Logits, scheduler: Scheduler) -> None:

@@ -34,9 +34,8 @@ class Scoring(ScheduledRequest):
         """The items that have a continuation. Those that share a prefix are neighbours."""
         self.finished = len(self.items) - len(self.by_prefix)
 
-    def start(self, scheduler: Scheduler) -> None:
-        scheduler.queue(self._edges(self.by_prefix, 0))
-        self.done = not self.by_prefix
+    def first_sequences(self) -> list[SequenceState]:
+        return self._edges(self.by_prefix, 0)
 
     def advance(self, seq: SequenceState, logits: Logits, scheduler: Scheduler) -> None:
         items: list[ScoredItem]

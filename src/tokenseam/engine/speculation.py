@@ -78,9 +78,6 @@ class PromptLookup(Speculator):
                 length = draft_length(history.acceptance(prior=1 - 1.4 / size), load, 0, room, self._dtype)
                 seq.draft = seq.ids[end : end + length]
 
-    def reset_prefix_cache(self) -> None:
-        """It keeps nothing between outputs."""
-
 
 def _pack(seq: SequenceState, history: DraftHistory) -> None:
     completion: Completion[Watcher] = seq.data
@@ -128,12 +125,11 @@ class DraftModel(Speculator):
             sampling = seq.request.sampling
             # The target's vocabulary may be padded with ids that the draft model cannot run.
             if length and max(seq.ids) < self._shared_ids:
-                if sampling.logit_bias:
-                    tokens, biases = sampling.logit_bias
-                    known = tokens < self._shared_ids
-                    sampling = replace(sampling, logit_bias=(tokens[known], biases[known]))
+                bias = {token: value for token, value in sampling.logit_bias.items() if token < self._shared_ids}
                 completion = replace(seq.data, watcher=seq.data.watcher.copy(), logprobs=[], draft_history=None)
-                drafts[seq] = Generation(list(seq.ids), sampling, [completion], Limits(length))
+                drafts[seq] = Generation(
+                    list(seq.ids), replace(sampling, logit_bias=bias), [completion], Limits(length)
+                )
                 # The next draft's prompt goes on from this one's end, so no earlier state is of use.
                 drafts[seq].prompt_seq.keep.clear()
                 self._engine.add(drafts[seq])

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -16,7 +16,7 @@ from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.scoring import Scoring
 from tokenseam.errors import TokenseamError
 from tokenseam.params import SamplingParams
-from tokenseam.remote.generation import OutputTask, refuse_inexact
+from tokenseam.remote.generation import OutputTask
 from tokenseam.remote.tasks import PromptTask, ScoreTask, Task
 from tokenseam.remote.transport import ATTEMPTS, Event, Transport, pause_after
 from tokenseam.remote.wire import COMPLETIONS, RefusedError, ResponseReader, ServerError, TransientError
@@ -33,7 +33,6 @@ class Server:
     window: int
     logprobs_fault: str | None = None
     """Why its log-probabilities cannot be used, if they cannot."""
-    open_calls: int = 0
     failed_at: float = -math.inf
 
 
@@ -58,7 +57,19 @@ class RemoteEngine(Engine):
         self._updated: dict[Request, None] = {}
 
     def check_options(self, params: SamplingParams, sampling: Sampling) -> None:
-        refuse_inexact(params, sampling)
+        if params.num_beams > 1:
+            raise TokenseamError("num_beams cannot work with a remote backend, which gives no logits: drop one of them")
+        restarting = {
+            "bad_words": params.bad_words,
+            "structured_outputs": params.structured_outputs,
+            "min_tokens": params.min_tokens,
+            "no_repeat_ngram_size": sampling.no_repeat_ngram_size,
+        }
+        if (penalty := sampling.output_penalty) and (rule := next(filter(restarting.get, restarting), None)):
+            raise TokenseamError(
+                f"{rule} cannot work with {penalty} on a remote backend, which would lose count whenever the output "
+                "is taken up again: drop one, or use repetition_penalty"
+            )
 
     def add(self, request: Request) -> None:
         self.stats.prompt_tokens += request.prompt_tokens
@@ -84,8 +95,6 @@ class RemoteEngine(Engine):
             request.abort(cause)
         for call in self._calls.values():
             call.future.cancel()
-        for server in self.servers:
-            server.open_calls = 0
         self._tasks, self._waiting, self._calls = {}, OrderedDict(), {}
 
     def reset_prefix_cache(self) -> None:
@@ -98,8 +107,6 @@ class RemoteEngine(Engine):
         tasks = [task for each in self._tasks.values() for task in each]
         if len(tasks) != len(self._calls) + len(self._waiting) or set(tasks) != {*self._calls, *self._waiting}:
             raise AssertionError("a task is lost, or is both waiting and running")
-        if sum(server.open_calls for server in self.servers) != len(self._calls):
-            raise AssertionError("a server's count of open calls is wrong")
 
     def _step(self) -> list[Request]:
         """Send as many calls as there is room for, and wait a moment for responses."""
@@ -134,20 +141,20 @@ class RemoteEngine(Engine):
         """The least busy server that has not just failed. If all have, the one that failed longest ago."""
         healthy = [server for server in self.servers if server.failed_at < time.monotonic() - _AVOID_SECONDS]
         candidates = healthy or [min(self.servers, key=lambda server: server.failed_at)]
-        server = min(candidates, key=lambda server: server.open_calls)
-        return server if server.open_calls < self._max_calls else None
+        open_calls = Counter(call.server for call in self._calls.values())
+        server = min(candidates, key=lambda server: open_calls[server])
+        return server if open_calls[server] < self._max_calls else None
 
     def _send(self, task: Task, server: Server) -> None:
         body = task.body()
         if body is None:
             self._finish(task)
             return
-        call, event = _Call(task, server, ResponseReader(body, self.vocab_size)), self._events
+        call, events = _Call(task, server, ResponseReader(body, self.vocab_size)), self._events
         call.future = self._transport.send(
-            server.url, COMPLETIONS, body | {"model": server.model}, lambda each: event.put((call, each)), task.pause
+            server.url, COMPLETIONS, body | {"model": server.model}, lambda each: events.put((call, each)), task.pause
         )
         self._calls[task] = call
-        server.open_calls += 1
 
     def _receive(self, call: _Call, event: Event) -> None:
         task, server = call.task, call.server
@@ -188,7 +195,6 @@ class RemoteEngine(Engine):
 
     def _close_call(self, call: _Call, interrupt: bool = True) -> None:
         del self._calls[call.task]
-        call.server.open_calls -= 1
         if interrupt:
             call.future.cancel()
 

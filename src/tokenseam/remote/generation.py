@@ -19,8 +19,6 @@ from tokenseam.engine.completion import Completion
 from tokenseam.engine.generation import Generation
 from tokenseam.engine.interface import Stats
 from tokenseam.engine.sampling import Sampling, adjust
-from tokenseam.errors import TokenseamError
-from tokenseam.params import SamplingParams
 from tokenseam.remote.tasks import Task
 from tokenseam.remote.wire import JsonObject, ResponseChunk, ServerError, completion_body
 from tokenseam.runtimes.interface import Logprob
@@ -32,26 +30,6 @@ _DRAWS_BEFORE_SHARDING = 8
 _LOWEST_BIAS = -100.0
 
 log = logging.getLogger(__name__)
-
-
-def refuse_inexact(params: SamplingParams, sampling: Sampling) -> None:
-    if params.num_beams > 1:
-        raise TokenseamError("num_beams cannot work with a remote backend, which gives no logits: drop one of them")
-    restarting = {
-        "bad_words": params.bad_words,
-        "structured_outputs": params.structured_outputs,
-        "min_tokens": params.min_tokens,
-        "no_repeat_ngram_size": sampling.no_repeat_ngram_size,
-    }
-    if (penalty := _output_penalty(sampling)) and (rule := next(filter(restarting.get, restarting), None)):
-        raise TokenseamError(
-            f"{rule} cannot work with {penalty} on a remote backend, which would lose count whenever the output is "
-            "taken up again: drop one, or use repetition_penalty"
-        )
-
-
-def _output_penalty(sampling: Sampling) -> str | None:
-    return next((name for name in ("presence_penalty", "frequency_penalty") if getattr(sampling, name)), None)
 
 
 class _Restriction(NamedTuple):
@@ -71,8 +49,6 @@ class OutputTask(Task):
         self.request, self._completion, self._size, self._stats = request, completion, size, stats
         self._watcher, self._sampling = completion.watcher, request.sampling
         sampling = request.sampling
-        tokens, biases = sampling.logit_bias or (np.empty(0, np.intp), np.empty(0, np.float32))
-        self._bias: dict[int, float] = dict(zip(tokens.tolist(), biases.tolist(), strict=True))
         self._truncates = sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
         self._sent: _Restriction | None = None
         self._mask: NDArray[np.bool_] | None = None
@@ -88,7 +64,7 @@ class OutputTask(Task):
             self._update_mask()
             if self.finished:
                 return None
-        if written and (penalty := _output_penalty(self._sampling)):
+        if written and (penalty := self._sampling.output_penalty):
             raise ServerError(f"ended early, and an output with {penalty} cannot be taken up again: send it anew")
         restriction, before = self._restriction(), self._sent
         self._sent = restriction
@@ -99,7 +75,7 @@ class OutputTask(Task):
             request.prompt + written,
             request.tokens_left(self._completion) if streams else 1,
             replace(self._sampling, seed=self._seed()),
-            bias=self._bias | dict.fromkeys(restriction.forbidden, _LOWEST_BIAS),
+            bias={**self._sampling.logit_bias, **dict.fromkeys(restriction.forbidden, _LOWEST_BIAS)},
             allowed=restriction.allowed or (None if allowed is None else np.flatnonzero(allowed).tolist()),
             stop_ids=request.stop_ids,
             logprobs=request.top,
@@ -151,7 +127,7 @@ class OutputTask(Task):
         given = self._sampling.allowed
         allowed = np.flatnonzero(self._mask)
         forbidden = np.flatnonzero(~self._mask if given is None else given ^ self._mask)
-        room = max(MAX_LISTED_IDS - len(self._bias), 0)
+        room = max(MAX_LISTED_IDS - len(self._sampling.logit_bias), 0)
         # A bias only discourages, so after a refusal a list of what is allowed is the better one.
         if len(allowed) <= MAX_LISTED_IDS and (self._refused or len(forbidden) > min(len(allowed), room)):
             return _Restriction(tuple(allowed.tolist()))

@@ -7,17 +7,9 @@ that position's slot and sliding blocks. Snapshots are evicted for room, and wha
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokenseam.runtimes.allocator import PinningAllocator
 from tokenseam.runtimes.interface import Chunk
 from tokenseam.runtimes.paged import BlockPool
-from tokenseam.runtimes.snapshots import (
-    SUPERSEDING_TOKENS,
-    HybridCache,
-    Snapshot,
-    SnapshotStore,
-    held_blocks,
-    held_slots,
-)
+from tokenseam.runtimes.snapshots import HybridCache, Snapshot, SnapshotStore, held_blocks, held_slots
 
 MAX_SNAPSHOTS = 1024
 
@@ -157,9 +149,8 @@ class HybridPool(BlockPool):
 
     def release_all(self) -> None:
         super().release_all()
-        self._slots = PinningAllocator(self.state_slots, "state slots")
-        self._sliding = PinningAllocator(self.sliding_block_count, "sliding blocks")
-        self.snapshots = SnapshotStore(self._slots, self._sliding)
+        self.snapshots = SnapshotStore(self.state_slots, self.sliding_block_count)
+        self._slots, self._sliding = self.snapshots.slots, self.snapshots.sliding
         self._running: set[HybridCache] = set()
         """The caches that hold a slot."""
 
@@ -189,9 +180,7 @@ class HybridPool(BlockPool):
             if max(start, 1) <= position <= end and (position in slots or not self.state_slots):
                 window = self._window(cache.sliding_blocks, position)
                 self.snapshots.add(cache, position, slots.get(position), window, position not in chunk.keep)
-        if kept := [position for position in chunk.keep if start < position <= end and position in cache.snapshots]:
-            for snapshot in cache.snapshots.values():
-                snapshot.is_superseded |= snapshot.length < max(kept) - SUPERSEDING_TOKENS
+        cache.supersede([position for position in chunk.keep if start < position <= end])
         self._pin(cache, slots.get(end), self._window(cache.sliding_blocks, end))
 
     def _first_sliding_block(self, length: int) -> int:

@@ -1,12 +1,46 @@
 """The bookkeeping of a paged cache: fixed-size blocks, shared between sequences and copied on write."""
 
+import heapq
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tokenseam.runtimes.allocator import Allocator
 from tokenseam.runtimes.interface import Cache, Runtime
 from tokenseam.runtimes.logprobs import log_normalizer
+
+
+class Allocator:
+    """Hands out the numbers of blocks or state slots, and counts the references to each."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self.name = name
+        self.holders = [0] * count
+        # The lowest is used first, so that memory is touched only as far as it was ever needed.
+        self.free = list(range(count))
+
+    def allocate(self) -> int:
+        number = heapq.heappop(self.free)
+        self.holders[number] = 1
+        return number
+
+    def hold(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.holders[number] += 1
+
+    def release(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.holders[number] -= 1
+            if not self.holders[number]:
+                heapq.heappush(self.free, number)
+
+    def check_integrity(self, numbers: Iterable[int]) -> None:
+        held = Counter(numbers)
+        wrong = [number for number, holders in enumerate(self.holders) if held[number] != holders]
+        if wrong:
+            raise AssertionError(f"{self.name} {wrong[:10]} are leaked or used after their release")
+        if sorted(self.free) != [number for number, holders in enumerate(self.holders) if not holders]:
+            raise AssertionError(f"the free list is not the {self.name} that nothing holds")
 
 
 @dataclass(slots=True, eq=False)

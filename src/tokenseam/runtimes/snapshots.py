@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tokenseam.runtimes.allocator import PinningAllocator
-from tokenseam.runtimes.paged import PagedCache
+from tokenseam.runtimes.paged import Allocator, PagedCache
 
 # A state is far less likely to be needed once its sequence saves another this many tokens further on.
-SUPERSEDING_TOKENS = 16
+_SUPERSEDING_TOKENS = 16
 _SUPERSEDED_PENALTY = 4
 
 
@@ -25,6 +25,11 @@ class HybridCache(PagedCache):
     is_stored: bool = False
     """A stored cache never runs, and has slots and sliding blocks only through its snapshots."""
 
+    def supersede(self, positions: list[int]) -> None:
+        newest = max((position for position in positions if position in self.snapshots), default=0)
+        for snapshot in self.snapshots.values():
+            snapshot.is_superseded |= snapshot.length < newest - _SUPERSEDING_TOKENS
+
 
 @dataclass(slots=True, eq=False)
 class Snapshot:
@@ -39,11 +44,45 @@ class Snapshot:
     is_superseded: bool = False
 
 
-class SnapshotStore:
-    """All snapshots of a runtime. Each holds a reference to its state slot and its sliding blocks."""
+class PinningAllocator(Allocator):
+    """A running cache pins what it holds. What only snapshots hold can be freed by evicting them."""
 
-    def __init__(self, slots: PinningAllocator, sliding: PinningAllocator) -> None:
-        self._slots, self._sliding = slots, sliding
+    def __init__(self, count: int, name: str) -> None:
+        super().__init__(count, name)
+        self.pins: Counter[int] = Counter()
+
+    @property
+    def obtainable(self) -> int:
+        return len(self.holders) - len(self.pins)
+
+    def allocate(self) -> int:
+        number = super().allocate()
+        self.pins[number] = 1
+        return number
+
+    def pin(self, numbers: Sequence[int]) -> None:
+        self.hold(numbers)
+        self.pins.update(numbers)
+
+    def unpin(self, numbers: Sequence[int]) -> None:
+        self.release(numbers)
+        for number in numbers:
+            self.pins[number] -= 1
+            if not self.pins[number]:
+                del self.pins[number]
+
+    def check_holders(self, pinned: list[int], kept: Iterable[int]) -> None:
+        self.check_integrity([*pinned, *kept])
+        if self.pins != Counter(pinned):
+            raise AssertionError(f"the pinned {self.name} are not those of the running caches")
+
+
+class SnapshotStore:
+    """All snapshots of a runtime, and the state slots and sliding blocks that they share with running caches."""
+
+    def __init__(self, slot_count: int, sliding_block_count: int) -> None:
+        self.slots = PinningAllocator(slot_count, "state slots")
+        self.sliding = PinningAllocator(sliding_block_count, "sliding blocks")
         self.all: dict[Snapshot, None] = {}
         self.clock = 0
         """The usefulness of the last snapshot that was evicted."""
@@ -54,16 +93,16 @@ class SnapshotStore:
             return
         snapshot = Snapshot(length, slot, sliding_blocks, is_brief, self.clock, {cache: None})
         cache.snapshots[length], self.all[snapshot] = snapshot, None
-        self._slots.hold(held_slots(slot))
-        self._sliding.hold(held_blocks(sliding_blocks))
+        self.slots.hold(held_slots(slot))
+        self.sliding.hold(held_blocks(sliding_blocks))
 
     def remove(self, cache: HybridCache, position: int) -> None:
         snapshot = cache.snapshots.pop(position)
         del snapshot.caches[cache]
         if not snapshot.caches:
             del self.all[snapshot]
-            self._slots.release(held_slots(snapshot.slot))
-            self._sliding.release(held_blocks(snapshot.sliding_blocks))
+            self.slots.release(held_slots(snapshot.slot))
+            self.sliding.release(held_blocks(snapshot.sliding_blocks))
 
     def evict(self, helps: Callable[[Snapshot], bool] = lambda _: True) -> bool:
         """Evict the least useful snapshot whose eviction `helps`, or return False if there is none."""
@@ -82,11 +121,11 @@ class SnapshotStore:
             raise AssertionError("snapshots are leaked or used after their eviction")
         if any(snapshot.length > cache.length for cache, snapshot in links):
             raise AssertionError("a cache has a snapshot beyond its end")
-        self._slots.check_holders(
+        self.slots.check_holders(
             [slot for cache in caches for slot in [*held_slots(cache.slot), *cache.reserved_slots]],
             (slot for snapshot in self.all for slot in held_slots(snapshot.slot)),
         )
-        self._sliding.check_holders(
+        self.sliding.check_holders(
             [block for cache in caches for block in held_blocks(cache.sliding_blocks)],
             (block for snapshot in self.all for block in held_blocks(snapshot.sliding_blocks)),
         )

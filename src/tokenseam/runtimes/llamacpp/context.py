@@ -21,13 +21,11 @@ CACHE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 30}
 _CELL_STEP = 256
 _NO_ROOM = 1
 
-Ids = NDArray[np.int32]
-
 
 class BatchEntry(NamedTuple):
     sequence: int
     start: int
-    ids: Ids
+    ids: list[int]
     rows: Sequence[int] = ()
     """The indices of the ids whose logits are wanted."""
 

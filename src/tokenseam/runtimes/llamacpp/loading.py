@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import llama_cpp
-import numpy as np
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.gguf_header import Header, read_gguf
@@ -73,7 +72,7 @@ def _bytes_per_token(model: GgufModel, cache_type: str, threads: int) -> int:
     """Measured, since what a cache holds differs from one architecture and layer to the next."""
     probe, sizes = LlamaContext(model, 2, 1, cache_type, threads), []
     for position in range(2):
-        probe.decode([BatchEntry(0, position, np.zeros(1, np.int32))])
+        probe.decode([BatchEntry(0, position, [0])])
         sizes.append(probe.bytes_of(0))
     state = sizes[0] // TOKENS_PER_STATE if probe.is_recurrent else 0
     return max(sizes[1] - sizes[0] + state, _MIN_BYTES_PER_TOKEN)

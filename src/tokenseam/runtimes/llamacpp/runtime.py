@@ -83,21 +83,13 @@ class LlamaCppRuntime(HybridPool):
                 raise AssertionError("llama.cpp's sequences are not the ones that were run")
 
     def _run(self, batch: list[_ChunkPart]) -> list[ChunkResult]:
-        chunks = [part.chunk for part in batch]
-        scored = [sorted({row for row, _ in chunk.targets}) for chunk in chunks]
-        rows = [
-            sorted({*targets, *range(len(chunk.ids) - chunk.logit_rows, len(chunk.ids))})
-            for chunk, targets in zip(chunks, scored, strict=True)
-        ]
-        entries = [
-            BatchEntry(part.sequence, part.start, np.array(part.chunk.ids, np.int32), wanted)
-            for part, wanted in zip(batch, rows, strict=True)
-        ]
+        entries = [BatchEntry(part.sequence, part.start, part.chunk.ids, _wanted_rows(part.chunk)) for part in batch]
         if (logits := self._context.decode(entries)) is None:
             raise TokenseamError("llama.cpp has no room for a step: raise the cache size")
         results = []
-        for (chunk, sequence, start, kept_in), targets, wanted in zip(batch, scored, rows, strict=True):
+        for (chunk, sequence, start, kept_in), (*_, wanted) in zip(batch, entries, strict=True):
             own, logits = logits[: len(wanted)], logits[len(wanted) :]
+            targets = sorted({row for row, _ in chunk.targets})
             targeted = own if targets == wanted[: len(targets)] else own[np.searchsorted(wanted, targets)]
             whole = own[len(own) - chunk.logit_rows :].copy()
             results.append(ChunkResult(whole, reduce_targets(targeted, chunk.targets, chunk.top)))
@@ -134,6 +126,10 @@ def _batches(chunks: Sequence[Chunk], plans: Sequence[StatePlan], most_ids: int)
             if not room:
                 break
         yield batch
+
+
+def _wanted_rows(chunk: Chunk) -> list[int]:
+    return sorted({*(row for row, _ in chunk.targets), *range(len(chunk.ids) - chunk.logit_rows, len(chunk.ids))})
 
 
 def _slice(chunk: Chunk, start: int, end: int) -> Chunk:

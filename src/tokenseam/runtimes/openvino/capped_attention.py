@@ -57,17 +57,6 @@ class CappedAttention:
             inputs[f"mask.{window}"] = unseen[np.newaxis, np.newaxis] * np.float32(_HIDDEN)
         return inputs
 
-    def store(self, chunks: Sequence[Chunk], request: Any, storage: NDArray[Any]) -> None:
-        """Write the new keys and values, which the graph returns after the logits, to their blocks."""
-        places = [
-            (chunk.cache.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE)
-            for chunk in chunks
-            for position in range(chunk.cache.length, chunk.cache.length + len(chunk.ids))
-        ]
-        blocks, slots = np.array(places).T
-        for index, cache in enumerate(storage, 1):
-            cache[blocks, :, slots] = request.get_output_tensor(index).data.view(cache.dtype)
-
     def _with_past(self, new: Node, name: str) -> Node:
         """[key-value heads, 1, gathered slots and then new tokens, head size]"""
         mixer = self._shape.attention_layers[0]

@@ -14,8 +14,8 @@ from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.ir import MODEL_BIN, MODEL_XML
 from tokenseam.errors import TokenseamError
 from tokenseam.runtimes.interface import Chunk
-from tokenseam.runtimes.openvino.nodes import Node, cache_names, parameter
-from tokenseam.runtimes.openvino.paged_attention import LAYOUT_NAMES, batch_layout, page_attention
+from tokenseam.runtimes.openvino.nodes import Node, parameter
+from tokenseam.runtimes.openvino.paged_attention import LAYOUT_NAMES, PagedAttentionOp, page_attention
 
 _EXPORT_AGAIN = "export it again with optimum-cli's --task text-generation-with-past, and without --disable-stateful"
 # What may stand between the head and the logits: a bias, a scale or a soft cap.
@@ -23,19 +23,18 @@ _AFTER_THE_HEAD = {"Result", "Convert", "Add", "Multiply", "Divide", "Tanh"}
 
 
 class ExportedGraph:
+    returns_cache = False
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.model = model = _read(checkpoint)
         bits = _weights_by_type(model)
         self.parameters = bits.total()
         self.quantized = _integer_type(bits)
         try:
-            layers = page_attention(model)
+            self.cache_shapes, self.sliding = page_attention(model)
         except RuntimeError as error:
             raise TokenseamError(f"{checkpoint.name} has no attention that can be paged: {_EXPORT_AGAIN}") from error
-        self.sliding = any(layer.sliding for layer in layers)
-        self.cache_shapes = {name: shape for layer in layers for name, shape in layer.cache_shapes.items()}
-        known = {"input_ids", "position_ids", *LAYOUT_NAMES}
-        known.update(name for layer in range(len(layers)) for name in cache_names(layer))
+        known = {"input_ids", "position_ids", *LAYOUT_NAMES, *self.cache_shapes}
         extra = [port.any_name for port in model.inputs if not port.names & known]
         if extra or any(node.get_type_name() == "ReadValue" for node in model.get_ops()):
             state = f"the input {extra[0]}" if extra else "a recurrent state"
@@ -58,10 +57,7 @@ class ExportedGraph:
     ) -> dict[str, Any]:
         values = {"input_ids": ids, "position_ids": positions}
         inputs = {name: values[name].astype(dtype) for name, dtype in self._token_types.items()}
-        return inputs | {"rows": rows} | batch_layout(chunks)
-
-    def store(self, chunks: Sequence[Chunk], request: Any, storage: NDArray[Any]) -> None:
-        """Attention has written the cache itself."""
+        return inputs | {"rows": rows} | PagedAttentionOp.inputs(chunks, positions)
 
     def page_out(self) -> None:
         """OpenVINO maps the file itself."""

@@ -42,17 +42,14 @@ class DecoderGraph:
     """
 
     def __init__(
-        self,
-        parts: Parts,
-        attention: PagedAttentionOp | CappedAttention,
-        int8: "Int8Matrices | None",
+        self, parts: Parts, attention: PagedAttentionOp | CappedAttention, int8: "Int8Matrices | None"
     ) -> None:
         shape = parts.shape
         self._mixer = shape.attention_layers[0]
         self._parts = parts
         self._attention = attention
         self._int8 = int8
-        self.store = attention.store
+        self.returns_cache = bool(attention.results)
         self.vocab_size = shape.vocab_size
         self.parameters = shape.parameters
         names = (name for layer in range(len(shape.layers)) for name in cache_names(layer))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import openvino as ov
@@ -66,46 +66,30 @@ class PagedAttentionOp:
             attention.get_rt_info()[f"num_{part}_heads"] = shape.kv_heads
         return op.reshape(attention.output(0), [-1, shape.heads * shape.head_size], False)
 
-    def inputs(self, chunks: Sequence[Chunk], positions: NDArray[np.int32]) -> dict[str, Any]:
-        return batch_layout(chunks)
-
-    def store(self, chunks: Sequence[Chunk], request: Any, storage: NDArray[Any]) -> None:
-        """The operation has written the cache itself."""
-
-
-def batch_layout(chunks: Sequence[Chunk]) -> dict[str, Any]:
-    """Where each chunk's tokens lie in the batch and in the cache."""
-    ends = [chunk.cache.length + len(chunk.ids) for chunk in chunks]
-    blocks = [chunk.cache.blocks[: -(-end // BLOCK_SIZE)] for chunk, end in zip(chunks, ends, strict=True)]
-    values = {
-        "past_lens": [chunk.cache.length for chunk in chunks],
-        "subsequence_begins": [0, *accumulate(len(chunk.ids) for chunk in chunks)],
-        "block_indices": list(chain.from_iterable(blocks)),
-        "block_indices_begins": [0, *accumulate(map(len, blocks))],
-        "max_context_len": max(ends),
-    }
-    return {name: np.array(value, np.int32) for name, value in values.items()}
+    @staticmethod
+    def inputs(chunks: Sequence[Chunk], positions: NDArray[np.int32]) -> dict[str, Any]:
+        """Where each chunk's tokens lie in the batch and in the cache."""
+        ends = [chunk.cache.length + len(chunk.ids) for chunk in chunks]
+        blocks = [chunk.cache.blocks[: -(-end // BLOCK_SIZE)] for chunk, end in zip(chunks, ends, strict=True)]
+        values = {
+            "past_lens": [chunk.cache.length for chunk in chunks],
+            "subsequence_begins": [0, *accumulate(len(chunk.ids) for chunk in chunks)],
+            "block_indices": list(chain.from_iterable(blocks)),
+            "block_indices_begins": [0, *accumulate(map(len, blocks))],
+            "max_context_len": max(ends),
+        }
+        return {name: np.array(value, np.int32) for name, value in values.items()}
 
 
-class PagedLayer(NamedTuple):
-    cache_shapes: dict[str, tuple[int, int]]
-    """The heads of each cache, and their size."""
-    sliding: bool
-
-
-def page_attention(model: Any) -> list[PagedLayer]:
-    """Replace an exported model's attention and its state, in place."""
+def page_attention(model: Any) -> tuple[dict[str, tuple[int, int]], bool]:
+    """Page an exported model's attention in place. Return each cache's (heads, head size), and whether any slides."""
     paged_attention_transformation(model)
-    layers = []
+    shapes, slides = {}, False
     for node in model.get_ordered_ops():
         if node.get_type_name() == "PagedAttentionExtension":
             info, window = node.get_rt_info(), node.input_value(_SLIDING_WINDOW_INPUT).node
-            shapes = {
-                node.input_value(index).any_name: (
-                    info[f"num_{part}_heads"].astype(int),
-                    info[f"{part}_head_size"].astype(int),
-                )
-                for part, index in _CACHE_INPUTS.items()
-            }
-            layers.append(PagedLayer(shapes, window.get_type_name() != "Constant" or bool(window.data.any())))
-    return layers
+            for part, index in _CACHE_INPUTS.items():
+                heads, size = info[f"num_{part}_heads"].astype(int), info[f"{part}_head_size"].astype(int)
+                shapes[node.input_value(index).any_name] = heads, size
+            slides |= window.get_type_name() != "Constant" or bool(window.data.any())
+    return shapes, slides

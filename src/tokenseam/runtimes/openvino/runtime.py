@@ -74,7 +74,8 @@ class OpenVinoRuntime(BlockPool):
         self._feed(inputs)
         self._infer((len(ids).bit_length(), len(rows).bit_length()))
         logits = self._request.get_output_tensor(0).data.reshape(-1, self.vocab_size)
-        self._graph.store(chunks, self._request, self._storage[0])
+        if self._graph.returns_cache:
+            self._write_cache(chunks)
 
         for chunk in chunks:
             chunk.cache.length += len(chunk.ids)
@@ -86,6 +87,17 @@ class OpenVinoRuntime(BlockPool):
     def copy_block(self, source: int, target: int, tokens: int) -> None:
         for storage in self._storage:
             storage[:, target, :, :tokens] = storage[:, source, :, :tokens]
+
+    def _write_cache(self, chunks: Sequence[Chunk]) -> None:
+        """Write the new keys and values, which the graph returns after the logits, to their blocks."""
+        places = [
+            (chunk.cache.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE)
+            for chunk in chunks
+            for position in range(chunk.cache.length, chunk.cache.length + len(chunk.ids))
+        ]
+        blocks, slots = np.array(places).T
+        for index, cache in enumerate(self._storage[0], 1):
+            cache[blocks, :, slots] = self._request.get_output_tensor(index).data.view(cache.dtype)
 
     def _feed(self, inputs: dict[str, NDArray[Any]]) -> None:
         """Most inputs keep their shape from step to step, and overwriting one is far quicker than setting it."""
