@@ -1,10 +1,11 @@
 """One prompt's generation as its caller sees it: results made of the watchers' text and the engine's numbers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
-from tokenseam.engine.generation import Completion, Prompted
+from tokenseam.engine.completion import Completion
+from tokenseam.engine.generation import PromptRequest
 from tokenseam.results import Output, Result, TokenLogprob
 from tokenseam.runtimes.interface import Logprob
 from tokenseam.text.table import TokenTable
@@ -12,7 +13,7 @@ from tokenseam.text.watch.watcher import TextWatcher
 
 
 class Job:
-    def __init__(self, request: Prompted[TextWatcher], table: TokenTable, prompt_index: int) -> None:
+    def __init__(self, request: PromptRequest[TextWatcher], table: TokenTable, prompt_index: int) -> None:
         self.request = request
         self.done = False
         """Whether `take` has given the end of every output."""
@@ -23,10 +24,10 @@ class Job:
 
     def take(self) -> Result | None:
         """What has become final since the last call."""
-        request, prompt = self.request, self.request.prompt_track
+        request, prompt = self.request, self.request.prompt_seq
         if request.error:
             raise request.error
-        if self.done or len(prompt.answers) < len(prompt.targets):
+        if self.done or len(prompt.target_logprobs) < len(prompt.targets):
             return None
         is_first = not self._taken
         outputs = [output for completion in request.completions if (output := self._news(completion))]
@@ -35,7 +36,7 @@ class Job:
             return None
         prompt_logprobs = None
         if is_first and prompt.targets_own_ids:
-            prompt_logprobs = [None, *map(self._with_bytes, request.prompt[1:], prompt.answers)]
+            prompt_logprobs = [None, *map(self._with_bytes, request.prompt[1:], prompt.target_logprobs)]
         return Result(request.prompt, outputs, prompt_logprobs, prompt.reused or 0, self._prompt_index)
 
     def _news(self, completion: Completion[TextWatcher]) -> Output | None:
@@ -60,13 +61,18 @@ class Job:
         return TokenLogprob(token, logprob.value, self._table.bytes_of(token), top)
 
 
-def join_results(pieces: Sequence[Result]) -> Result:
-    """The whole of one job's results."""
-    by_index: defaultdict[int, list[Output]] = defaultdict(list)
+def join_results(pieces: Iterable[Result]) -> list[Result]:
+    """Join the pieces of a stream into one whole result for each prompt, in the prompts' order."""
+    firsts: dict[int, Result] = {}
+    outputs: defaultdict[int, defaultdict[int, list[Output]]] = defaultdict(lambda: defaultdict(list))
     for piece in pieces:
+        firsts.setdefault(piece.prompt_index, piece)
         for output in piece.outputs:
-            by_index[output.index].append(output)
-    return replace(pieces[0], outputs=[_join_outputs(by_index[index]) for index in sorted(by_index)])
+            outputs[piece.prompt_index][output.index].append(output)
+    return [
+        replace(firsts[prompt], outputs=[_join_outputs(parts[index]) for index in sorted(parts)])
+        for prompt, parts in sorted(outputs.items())
+    ]
 
 
 def _join_outputs(parts: list[Output]) -> Output:

@@ -1,12 +1,12 @@
 """A codec joined to an engine: loads both, and checks each request before it reaches the engine."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.ir import MODEL_XML
@@ -16,9 +16,10 @@ from tokenseam.checkpoint.settings import text_settings
 from tokenseam.checkpoint.weights import has_weights
 from tokenseam.defaults import read_defaults, resolve, resolve_sampling
 from tokenseam.engine.beams import BeamOptions, BeamSearch
-from tokenseam.engine.engine import Engine, Speculator
-from tokenseam.engine.generation import Completion, Generation, Prompted
-from tokenseam.engine.remote.generation import RemoteGeneration, refuse_inexact
+from tokenseam.engine.completion import Completion
+from tokenseam.engine.generation import Generation, Limits, PromptRequest
+from tokenseam.engine.interface import Engine
+from tokenseam.engine.local import LocalEngine, Speculator
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.engine.state_policy import message_ends
 from tokenseam.errors import TokenseamError
@@ -28,18 +29,16 @@ from tokenseam.params import SamplingParams, check_number
 from tokenseam.runtimes.backends import BACKENDS
 from tokenseam.runtimes.loading import load_runtime
 from tokenseam.text.codec import Codec
-from tokenseam.text.reply import Reply
+from tokenseam.text.replies.plan import ReplyPlan, plan_reply
+from tokenseam.text.reply import CONTINUATION, Reply
 from tokenseam.text.table import TokenTable
 from tokenseam.text.watch.rules import compile_rules
 from tokenseam.text.watch.watcher import TextWatcher
 
-# These import an HTTP client, which a local model does not wait for.
+# This imports an HTTP client, which a local model does not wait for.
 if TYPE_CHECKING:
-    from tokenseam.engine.remote.connecting import Expected
-    from tokenseam.engine.remote.engine import RemoteEngine
+    from tokenseam.remote.connecting import ExpectedModel
 
-AnyEngine: TypeAlias = "Engine | RemoteEngine"
-CONTINUATION = Reply()
 # Encoding takes hundreds of bytes a character, so text that is far too long is refused before it is encoded.
 MAX_CHARACTERS_PER_TOKEN = 32
 ALWAYS_ENCODED_CHARACTERS = 500_000
@@ -51,23 +50,26 @@ log = logging.getLogger(__name__)
 class Pipeline:
     name: str
     codec: Codec
-    engine: AnyEngine
+    engine: Engine
     window: int
     backend: str
     dtype: str
     defaults: dict[str, Any] = field(default_factory=dict)
-    speculates_unasked: bool = False
-    """Beam search never speculates, which is an error only where speculation was asked for."""
 
     @property
     def vocab_size(self) -> int:
-        return (self.engine.runtime if isinstance(self.engine, Engine) else self.engine).vocab_size
+        return self.engine.vocab_size
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
-        self.check_text_size(len(prompt))
+        self._check_text_size(len(prompt))
         return self.codec.encode(prompt, add_special_tokens)
 
-    def check_text_size(self, characters: int) -> None:
+    def encode_chat(self, chat: Mapping[str, Any]) -> list[int]:
+        """`chat` holds the arguments of `Codec.encode_chat`."""
+        self._check_text_size(len(str(chat)))  # A template may write any of it, not only the messages' content.
+        return self.codec.encode_chat(**chat)
+
+    def _check_text_size(self, characters: int) -> None:
         most = max(ALWAYS_ENCODED_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * self.window)
         if characters > most:
             raise TokenseamError(
@@ -75,40 +77,51 @@ class Pipeline:
                 "tokens: shorten it"
             )
 
+    def prepare_chat(
+        self,
+        chat: Mapping[str, Any],
+        params: SamplingParams,
+        prompt_index: int = 0,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+    ) -> tuple[Job, ReplyPlan]:
+        """A chat's job, and the plan for parsing its reply. With no `tool_choice`, tool calls stay plain text."""
+        ids = self.encode_chat(chat)
+        tools = None if tool_choice is None else chat["tools"]
+        plan = plan_reply(self.codec, ids, tools, tool_choice, parallel_tool_calls, chat["continue_final_message"])
+        if plan.structured_outputs and not params.structured_outputs:
+            params = replace(params, structured_outputs=plan.structured_outputs)
+        return self.prepare(ids, params, prompt_index, plan.reply), plan
+
     def prepare(
-        self, prompt_ids: Sequence[int], params: SamplingParams, reply: Reply = CONTINUATION, prompt_index: int = 0
+        self, prompt_ids: Sequence[int], params: SamplingParams, prompt_index: int = 0, reply: Reply = CONTINUATION
     ) -> Job:
         """Safe on any thread. The job runs once its request is added to the engine."""
         max_tokens = self._max_tokens(len(prompt_ids), params)
         prompt = self.checked_ids("the prompt", prompt_ids)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.checked_ids(name, getattr(params, name) or ())
-        speculates = isinstance(self.engine, Engine) and self.engine.speculator
-        if params.num_beams > 1 and speculates and not self.speculates_unasked:
-            raise TokenseamError("num_beams cannot work with draft_model or prompt_lookup: drop one of them")
         eos_ids = self.codec.require_stop_ids() if max_tokens and not params.ignore_eos else self.codec.stop_token_ids
         rules = compile_rules(self.codec, params, eos_ids)
         watcher = TextWatcher(rules, prompt, max_tokens, reply)
         completions = [Completion(index, watcher.copy()) for index in range(params.n)]
         sampling = resolve_sampling(params, self.defaults, self.vocab_size)
-        limits = (max_tokens, params.logprobs, params.prompt_logprobs)
-        request: Prompted[TextWatcher]
-        if not isinstance(self.engine, Engine):
-            refuse_inexact(params, sampling)
-            request = RemoteGeneration(prompt, sampling, completions, *limits)
-            request.stop_ids = [token for token in rules.stop_ids if token < self.vocab_size]
-        elif params.num_beams > 1 and max_tokens:
+        self.engine.check_options(params, sampling)
+        limits = Limits(max_tokens, params.logprobs, params.prompt_logprobs)
+        request: PromptRequest[TextWatcher]
+        if params.num_beams > 1 and max_tokens:
             length_penalty = resolve(params, self.defaults, "length_penalty")
             beams = BeamOptions(
                 params.num_beams, params.n, params.num_beam_groups, params.diversity_penalty, length_penalty
             )
-            request = BeamSearch(prompt, sampling, watcher, beams, *limits)
+            request = BeamSearch(prompt, sampling, watcher, beams, limits)
         else:
-            request = Generation(prompt, sampling, completions, *limits)
+            request = Generation(prompt, sampling, completions, limits)
             request.can_rewind = rules.bans is not None
-        if isinstance(self.engine, Engine) and not self.engine.runtime.resumes_anywhere:
+            request.stop_ids = [token for token in rules.stop_ids if token < self.vocab_size]
+        if self.engine.keeps_states:
             markers = self.codec.table.control_ids | self.codec.stop_token_ids
-            request.prompt_track.keep.update(message_ends(prompt, markers, is_chat=reply.fresh))
+            request.prompt_seq.keep.update(message_ends(prompt, markers, is_chat=reply.fresh))
         return Job(request, self.codec.table, prompt_index)
 
     def checked_ids(self, what: str, ids: Iterable[int]) -> list[int]:
@@ -172,7 +185,7 @@ def _check_options(options: ModelOptions) -> None:
 
 
 def _remote_pipeline(checkpoint: Checkpoint, codec: Codec, defaults: dict[str, Any], options: ModelOptions) -> Pipeline:
-    from tokenseam.engine.remote.connecting import connect
+    from tokenseam.remote.connecting import connect
 
     remote, window = connect(
         options.backend,
@@ -201,17 +214,17 @@ def _local_pipeline(checkpoint: Checkpoint, codec: Codec, defaults: dict[str, An
     target = load(checkpoint, max_model_len=options.max_model_len)
     # Prompt lookup is on by default only where checking several tokens in one step cannot change an output.
     unasked = options.prompt_lookup is None and not draft_checkpoint and BACKENDS[target.backend].batch_invariant
-    speculator: Speculator | None = PromptLookup(target.dtype) if options.prompt_lookup or unasked else None
+    speculator: Speculator | None = PromptLookup(target.dtype, unasked) if options.prompt_lookup or unasked else None
     if draft_checkpoint:
         draft = load(draft_checkpoint)
         speculator = DraftModel(draft.runtime, draft.window, target.runtime, target.dtype)
-    engine = Engine(target.runtime, speculator, max_tracks=options.max_num_seqs)
-    return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults, unasked)
+    engine = LocalEngine(target.runtime, speculator, max_sequences=options.max_num_seqs)
+    return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults)
 
 
-def _expected(checkpoint: Checkpoint, codec: Codec) -> "Expected":
+def _expected(checkpoint: Checkpoint, codec: Codec) -> "ExpectedModel":
     """The tokens that every decoder spells alike: whole characters, and for added tokens only ASCII."""
-    from tokenseam.engine.remote.connecting import Expected
+    from tokenseam.remote.connecting import ExpectedModel
 
     config, table = text_settings(checkpoint.config("config.json")), codec.table
     vocab_size = read_size(config, "vocab_size", len(table.token_bytes))
@@ -222,7 +235,7 @@ def _expected(checkpoint: Checkpoint, codec: Codec) -> "Expected":
         text = data.decode(errors="replace")
         if text and "\ufffd" not in text and (token not in added or text.isascii()):
             (special if token in table.control_ids else plain)[token] = text
-    return Expected(checkpoint.name, vocab_size, plain, special, ADAPTER_CONFIG in checkpoint.files)
+    return ExpectedModel(checkpoint.name, vocab_size, plain, special, ADAPTER_CONFIG in checkpoint.files)
 
 
 def _check_same_tokens(target: TokenTable, draft: TokenTable, draft_name: str) -> None:

@@ -19,7 +19,7 @@ from tokenseam.checkpoint.files import find_checkpoint
 from tokenseam.checkpoint.gguf_file_type import file_type
 from tokenseam.checkpoint.gguf_header import Header, read_header
 from tokenseam.errors import UnsupportedError
-from tokenseam.model.gguf_parts import open_gguf_parts
+from tokenseam.model.gguf.parts import open_gguf_parts
 from tokenseam.runtimes import backends
 from tokenseam.runtimes.loading import load_runtime
 
@@ -76,7 +76,8 @@ def own(keys):
         ({"general.type": "adapter"}, {}, "a LoRA adapter"),
         ({"general.type": "mmproj"}, {}, "of the type 'mmproj'"),
         ({"prism.hadamard.version": 1}, {}, "prism.hadamard.version"),
-        (own({"expert_count": 8}), {}, "'llama.expert_count', set to 8"),
+        (own({"expert_count": 8}), {}, "expert_count of 8 without a router"),
+        (own({"expert_shared_count": 1}), {}, "'llama.expert_shared_count', set to 1"),
         (own({"attention.causal": False}), {}, "attention.causal"),
         (own({"attention.max_alibi_bias": 8.0}), {}, "alibi"),
         (own({"attention.sliding_window": 8}), {}, "sliding_window"),
@@ -91,7 +92,6 @@ def own(keys):
         (own({"rope.scaling.type": "longrope"}), {}, "longrope scaling without stored factors"),
         (own({"rope.scaling.type": "yarn"}), {"rope_freqs.weight": ONES}, "yarn scaling with stored factors"),
         (own({"rope.scaling.yarn_attn_factor": 0.9}), {}, "yarn_attn_factor"),
-        (own({"rope.scaling.yarn_truncate": False}), {}, "yarn_truncate"),
         ({}, {"rope_freqs.weight": ONES, "rope_factors_long.weight": ONES}, "two kinds of RoPE factors"),
         ({}, {"blk.0.ffn_gate_inp.weight": TERNARY}, "tensor 'blk.0.ffn_gate_inp.weight'"),
         ({}, {"blk.1.attn_norm.bias": ONES}, "tensor 'blk.1.attn_norm.bias'"),

@@ -170,7 +170,7 @@ def test_bans_guesses_and_shared_prompts_in_a_full_cache(tiny, kind, monkeypatch
     assert llm.stats.drafted_tokens > llm.stats.accepted_tokens
 
 
-def test_no_more_tracks_run_than_a_recurrent_model_has_states_for(tiny):
+def test_no_more_sequences_run_than_a_recurrent_model_has_states_for(tiny):
     llm = LLM(tiny("lfm2").file, **OPTIONS)
     engine = llm._pipeline.engine
     assert engine.runtime.max_sequences < 12
@@ -183,7 +183,7 @@ def test_a_wrong_draft_costs_a_recurrent_model_only_the_accepted_ids(tiny):
     runtime, ids = model.runtime(8192), IDS[:50]
     model.step(runtime, (only := runtime.new_cache(), [], ids))
     for token in range(5):
-        model.step(runtime, (only, ids[: only.length], [*ids[only.length :], token, 8, 9]), guesses=2)
+        model.step(runtime, (only, ids[: only.length], [*ids[only.length :], token, 8, 9]), draft_tokens=2)
         runtime.truncate(only, runtime.resumable(only, len(ids := [*ids, token])))
         assert len(ids) - only.length == 1
         model.step(runtime, (only, ids[:-1], [token]))

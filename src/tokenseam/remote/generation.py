@@ -1,0 +1,191 @@
+"""Generates one output on a server, and makes it obey its watcher.
+
+The server streams freely, and each id is checked against the watcher's mask. If one is not allowed, or the watcher
+rewinds, the stream is dropped. A request for one id then lists what is allowed, and a new stream continues from it.
+Drawing again from the allowed ids gives the same probabilities as masking first, unless top_k, top_p or min_p truncate
+the distribution. With those, the server is sent every mask beforehand.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenseam.engine.completion import Completion
+from tokenseam.engine.generation import Generation
+from tokenseam.engine.interface import Stats
+from tokenseam.engine.sampling import Sampling, adjust
+from tokenseam.errors import TokenseamError
+from tokenseam.params import SamplingParams
+from tokenseam.remote.tasks import Task
+from tokenseam.remote.wire import JsonObject, ResponseChunk, ServerError, completion_body
+from tokenseam.runtimes.interface import Logprob
+from tokenseam.watcher import Verdict
+
+# The most ids that vLLM's GPU sampler takes in logit_bias, and in allowed_token_ids.
+MAX_LISTED_IDS = 1024
+_DRAWS_BEFORE_SHARDING = 8
+_LOWEST_BIAS = -100.0
+
+log = logging.getLogger(__name__)
+
+
+def refuse_inexact(params: SamplingParams, sampling: Sampling) -> None:
+    if params.num_beams > 1:
+        raise TokenseamError("num_beams cannot work with a remote backend, which gives no logits: drop one of them")
+    restarting = {
+        "bad_words": params.bad_words,
+        "structured_outputs": params.structured_outputs,
+        "min_tokens": params.min_tokens,
+        "no_repeat_ngram_size": sampling.no_repeat_ngram_size,
+    }
+    if (penalty := _output_penalty(sampling)) and (rule := next(filter(restarting.get, restarting), None)):
+        raise TokenseamError(
+            f"{rule} cannot work with {penalty} on a remote backend, which would lose count whenever the output is "
+            "taken up again: drop one, or use repetition_penalty"
+        )
+
+
+def _output_penalty(sampling: Sampling) -> str | None:
+    return next((name for name in ("presence_penalty", "frequency_penalty") if getattr(sampling, name)), None)
+
+
+class _Restriction(NamedTuple):
+    """A mask as it is sent: the ids for allowed_token_ids, and those that logit_bias suppresses."""
+
+    allowed: tuple[int, ...] = ()
+    forbidden: tuple[int, ...] = ()
+
+
+_UNRESTRICTED = _Restriction()
+
+
+class OutputTask(Task):
+    request: Generation[Any]
+
+    def __init__(self, request: Generation[Any], completion: Completion[Any], size: int, stats: Stats) -> None:
+        self.request, self._completion, self._size, self._stats = request, completion, size, stats
+        self._watcher, self._sampling = completion.watcher, request.sampling
+        sampling = request.sampling
+        tokens, biases = sampling.logit_bias or (np.empty(0, np.intp), np.empty(0, np.float32))
+        self._bias: dict[int, float] = dict(zip(tokens.tolist(), biases.tolist(), strict=True))
+        self._truncates = sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
+        self._sent: _Restriction | None = None
+        self._mask: NDArray[np.bool_] | None = None
+        self._rewound = False
+        self._refused: list[int] = []
+        """The ids that the server offered at this position, and the mask does not allow."""
+        self._shards: list[tuple[int, ...]] = []
+        self._shard_picks: list[int] = []
+
+    def body(self) -> JsonObject | None:
+        request, written = self.request, self._watcher.token_ids
+        if self._sent is None:
+            self._update_mask()
+            if self.finished:
+                return None
+        if written and (penalty := _output_penalty(self._sampling)):
+            raise ServerError(f"ended early, and an output with {penalty} cannot be taken up again: send it anew")
+        restriction, before = self._restriction(), self._sent
+        self._sent = restriction
+        # A mask that has held for two positions is likely to hold for more.
+        streams = restriction == _UNRESTRICTED or (restriction == before and not self._refused and not self._rewound)
+        allowed = self._sampling.allowed
+        return completion_body(
+            request.prompt + written,
+            request.tokens_left(self._completion) if streams else 1,
+            replace(self._sampling, seed=self._seed()),
+            bias=self._bias | dict.fromkeys(restriction.forbidden, _LOWEST_BIAS),
+            allowed=restriction.allowed or (None if allowed is None else np.flatnonzero(allowed).tolist()),
+            stop_ids=request.stop_ids,
+            logprobs=request.top,
+            stream=True,
+        )
+
+    def read(self, chunk: ResponseChunk) -> bool:
+        prompt = self.request.prompt_seq
+        if prompt.reused is None and chunk.ids:
+            prompt.reused = min(chunk.cached_tokens, len(prompt.ids))
+            self._stats.cached_tokens += prompt.reused
+        for index, token in enumerate(chunk.ids):
+            if self._shards:
+                del self._shards[-1]
+                self._shard_picks.append(token)
+                return False
+            if self._mask is not None and not self._mask[token]:
+                self._refuse(token)
+                return False
+            self._stats.generated_tokens += 1
+            self._push(token, chunk.logprobs[index : index + 1])
+            if self.finished or self._rewound or self._restriction() != self._sent:
+                return False
+        return True
+
+    def _push(self, token: int | None, logprobs: Sequence[Logprob] = ()) -> None:
+        verdict = self._completion.push(token, logprobs)
+        self.finished, self._rewound = verdict is Verdict.STOP, verdict is Verdict.REWIND
+        self._refused, self._shard_picks = [], []
+        if not self.finished:
+            self._update_mask()
+
+    def _update_mask(self) -> None:
+        """Find what may come next, and end the output if nothing may."""
+        self._mask, size = self._watcher.mask(), self._sampling.no_repeat_ngram_size
+        if self._mask is None and not size:
+            return
+        rules = Sampling(no_repeat_ngram_size=size, allowed=self._sampling.allowed)
+        ids = self.request.prompt + self._watcher.token_ids if size else []
+        self._mask = adjust(np.zeros(self._size, np.float32), rules, ids, len(ids), self._mask) == 0
+        if not self._mask.any():
+            self._push(None)
+
+    def _restriction(self) -> _Restriction:
+        if self._shards or self._shard_picks:
+            return _Restriction(self._shards[-1] if self._shards else tuple(self._shard_picks))
+        if self._mask is None or not (self._truncates or self._rewound or self._refused):
+            return _UNRESTRICTED
+        given = self._sampling.allowed
+        allowed = np.flatnonzero(self._mask)
+        forbidden = np.flatnonzero(~self._mask if given is None else given ^ self._mask)
+        room = max(MAX_LISTED_IDS - len(self._bias), 0)
+        # A bias only discourages, so after a refusal a list of what is allowed is the better one.
+        if len(allowed) <= MAX_LISTED_IDS and (self._refused or len(forbidden) > min(len(allowed), room)):
+            return _Restriction(tuple(allowed.tolist()))
+        if len(forbidden) <= room:
+            return _Restriction(forbidden=tuple(forbidden.tolist()))
+        if self._truncates:
+            _warn_of_inexact_sampling()
+        if not (self._rewound or self._refused):
+            return _UNRESTRICTED
+        # Not all forbidden ids fit, so the lowest are sent, which tend to be the commonest tokens.
+        return _Restriction(forbidden=tuple(dict.fromkeys(self._refused + forbidden[:room].tolist()))[:room])
+
+    def _refuse(self, token: int) -> None:
+        assert self._mask is not None
+        self._refused.append(token)
+        if len(self._refused) == _DRAWS_BEFORE_SHARDING:
+            # Retrying is hopeless. The server picks one id from each shard of the allowed ones, then one of its picks.
+            ids = self._mask.nonzero()[0].tolist()
+            self._shards = [tuple(ids[start : start + MAX_LISTED_IDS]) for start in range(0, len(ids), MAX_LISTED_IDS)]
+            if self._sampling.temperature > 0:
+                _warn_of_inexact_sampling()
+
+    def _seed(self) -> int:
+        """A different seed for each draw. The first uses the caller's, as a direct request to the server would."""
+        key = [*self._completion.noise_key, len(self._refused), len(self._shard_picks)]
+        if not any(key):
+            return self._sampling.seed
+        return int(np.random.default_rng([self._sampling.seed % 2**64, *key]).integers(2**63))
+
+
+@cache
+def _warn_of_inexact_sampling() -> None:
+    log.warning(
+        "A grammar allows over %d ids and forbids as many, more than a server can be told. The output will fit it, "
+        "but is sampled with other odds than on a local backend.",
+        MAX_LISTED_IDS,
+    )
