@@ -84,7 +84,7 @@ def _multiply(f, dtype, _source):
             for at in range(0, SUMS, 4):
                 # The inputs move, so that no product can be computed once for all turns.
                 rows, cells = [table + turn % 2 * 512 + (at + row) * 32 for row in range(4)], sums[at : at + 4]
-                added = add_bytes([each.value for each in cells], [operand] * STEPS, rows, STEPS)
+                (added,) = add_bytes([[each.value for each in cells]], [[operand] * STEPS], rows, STEPS)
                 for each, value in zip(cells, added, strict=True):
                     each.value = value
         else:

@@ -1,12 +1,13 @@
 """Panels of GGUF's quantized blocks. A block keeps its bytes, and each of its fields lies as [output, the field].
 
 Rows are rounded to 8 bits in groups of 32, and a run's products are summed exactly. Unpacking a group costs more than
-multiplying it by a row, so its levels stay in registers while the rows pass by, and the sums stay in memory.
+multiplying it by a row, so it is unpacked once for many rows, whose sums stay in memory.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from tokenseam.runtimes.native.kernels.block_types import BLOCK_TYPES, GROUP, STEPS, Block, BlockType
@@ -118,8 +119,8 @@ class BlockWeights:
         sums = {column: f.variable(f.load(F32 * lanes, before + 4 * column)) for column in range(0, PANEL, lanes)}
         for unpack, inputs in groups:
             for column, cell in sums.items():
-                (factors,) = self._products(unpack(column), [inputs.address])
-                cell.value = f.fma(*factors, cell.value)
+                ((_, _, value, factor),) = self._products([unpack(column)], [inputs.address])
+                cell.value = f.fma(value, factor, cell.value)
         for column, cell in sums.items():
             f.store(cell.value, out + 4 * column)
 
@@ -129,34 +130,35 @@ class BlockWeights:
             for row in f.range(0, rows):
                 for at in range(0, 4 * PANEL, 4 * LANES):
                     f.store(f.load(FLOATS, before.at(row) + at), out.at(row) + at)
-        width = 2 * lanes if f.target.registers >= 32 and not _is_split(self.type, f.target) else lanes
+        # Two vectors of levels share each input that is loaded. Split levels are two already.
+        width = lanes if _is_split(self.type, f.target) else 2 * lanes
         for unpack, inputs in groups:
             for first in f.range(0, PANEL, width):
                 vectors = [unpack(first + at) for at in range(0, width, lanes)]
                 for own, sums in _interleaved(rows, inputs, Rows(out.address + 4 * first, out.stride)):
-                    for index, runs in enumerate(vectors):
-                        for factors, start in zip(self._products(runs, own), sums, strict=True):
-                            place = start + 4 * lanes * index
-                            f.store(f.fma(*factors, f.load(F32 * lanes, place)), place)
+                    for vector, row, value, factor in self._products(vectors, own):
+                        place = sums[row] + 4 * lanes * vector
+                        f.store(f.fma(value, factor, f.load(F32 * lanes, place)), place)
 
-    def _products(self, runs: list[_Run], rows: list[Value]) -> list[tuple[Value, Value]]:
-        """For each row, two factors whose product is what the group adds to a vector of outputs."""
+    def _products(self, vectors: list[list[_Run]], rows: list[Value]) -> Iterator[tuple[int, int, Value, Value]]:
+        """Each vector's and row's numbers, and two factors whose product is what the group adds to their sums."""
         f, kind = rows[0].f, self.type
+        cells = list(product(range(len(vectors)), range(len(rows))))
         if self.is_exact:
-            return [(_float_dot(kind, runs[0].levels, row), runs[0].scale) for row in rows]
-        terms: list[list[tuple[Value, Value]]] = [[] for _ in rows]
-        for number, run in enumerate(runs):
+            for vector, row in cells:
+                yield vector, row, _float_dot(kind, vectors[vector][0].levels, rows[row]), vectors[vector][0].scale
+            return
+        sums: dict[tuple[int, int], Value] = {}
+        for number, runs in enumerate(zip(*vectors, strict=True)):
             words = [f.load(I32, row + (GROUP + 4 + 4 * number)) for row in rows]
             starts = [word if kind.zero and f.target.is_x86 else f.constant(I32, 0) for word in words]
-            dots = _dots(kind, starts, run.levels, [row + number * kind.run for row in rows])
-            for own, word, dot in zip(terms, words, dots, strict=True):
-                own.append((dot.to(F32), run.scale))
-                if run.offset is not None:
-                    own.append((word.bits_as(F32), run.offset))
-        return [
-            (reduce(lambda sums, term: f.fma(*term, sums), others, first[0] * first[1]), f.load(F32, row + GROUP))
-            for (first, *others), row in zip(terms, rows, strict=True)
-        ]
+            dots = _dots(kind, starts, [run.levels for run in runs], [row + number * kind.run for row in rows])
+            for vector, row in cells:
+                dot, (_, scale, offset) = dots[vector][row].to(F32), runs[vector]
+                value = f.fma(dot, scale, sums[vector, row]) if number else dot * scale
+                sums[vector, row] = value if offset is None else f.fma(words[row].bits_as(F32), offset, value)
+        for vector, row in cells:
+            yield vector, row, sums[vector, row], f.load(F32, rows[row] + GROUP)
 
 
 def _interleaved(rows: Value, inputs: Rows, sums: Rows) -> Iterator[tuple[list[Value], list[Value]]]:
@@ -205,19 +207,18 @@ def _is_split(kind: BlockType, target: Target) -> bool:
     return kind.largest > 127 and sums_in_16_bits(target)
 
 
-def _dots(kind: BlockType, starts: list[Value], levels: list[Value], rows: list[Value]) -> list[Value]:
-    """LLVM moves what depends on the levels alone out of the loop over rows."""
-    f, lanes = rows[0].f, levels[0].type.lanes
-    sums = [start.splat(lanes) for start in starts]
+def _dots(kind: BlockType, starts: list[Value], levels: list[list[Value]], rows: list[Value]) -> list[list[Value]]:
+    """As [vector, row]. LLVM moves what depends on the levels alone out of the loop over rows."""
+    f, lanes, count = rows[0].f, levels[0][0].type.lanes, len(levels)
+    sums = [[start.splat(lanes) for start in starts]] * count
     if not f.target.is_x86:
-        return add_bytes(sums, [(each.bits_as(I8) - kind.zero).bits_as(I32) for each in levels], rows, 1)
+        signed = [[(each.bits_as(I8) - kind.zero).bits_as(I32) for each in vector] for vector in levels]
+        return add_bytes(sums, signed, rows, 1)
     if not _is_split(kind, f.target):
         return add_bytes(sums, levels, rows, (2**15 - 1) // (2 * kind.largest * _LARGEST_INPUT))
-    low, high = ([each >> shift & 0x0F0F0F0F for each in levels] for shift in (0, 4))
-    # Several rows' inputs do not fit in the registers, so LLVM must not see that they are read twice.
-    moved = f.opaque(rows[0]) - rows[0] if len(rows) > 1 else 0
-    highs = add_bytes([f.constant(I32 * lanes, 0)] * len(rows), high, [row + moved for row in rows], STEPS)
-    return [each + (high << 4) for each, high in zip(add_bytes(sums, low, rows, STEPS), highs, strict=True)]
+    halves = [[each >> shift & 0x0F0F0F0F for each in vector] for shift in (0, 4) for vector in levels]
+    dots = add_bytes(sums + [[f.constant(I32 * lanes, 0)] * len(rows)] * count, halves, rows, STEPS)
+    return [[low + (high << 4) for low, high in zip(dots[at], dots[count + at], strict=True)] for at in range(count)]
 
 
 def _float_dot(kind: BlockType, levels: list[Value], row: Value) -> Value:

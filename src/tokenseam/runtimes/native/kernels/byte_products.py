@@ -37,31 +37,36 @@ def sums_in_16_bits(target: Target) -> bool:
 
 
 def add_bytes(
-    sums: Sequence[Value], weights: Sequence[Value], rows: Sequence[Value], steps_at_once: int
-) -> list[Value]:
-    """Add the four products in each lane, for each step and row. On x86 the weights are unsigned.
+    starts: Sequence[Sequence[Value]], weights: Sequence[Sequence[Value]], rows: Sequence[Value], steps_at_once: int
+) -> list[list[Value]]:
+    """To each [vector, row], add the four products in each lane for each step. On x86 the weights are unsigned.
 
-    `rows` are the addresses of their inputs. They take turns, so that no instruction waits for the one before it.
-    Without VNNI, x86 first adds a pair of products from each of `steps_at_once` steps in 16 bits, which they must fit.
+    `weights` are [vector, step], and `rows` the addresses of inputs. All sums take turns, so that no instruction waits
+    for the one before it. Without VNNI, x86 first adds a pair of products from each of `steps_at_once` steps in 16
+    bits, which they must fit.
     """
-    f, target, kind = sums[0].f, sums[0].f.target, sums[0].type
-    sums, pairs = list(sums), dict[int, Value]()
-    for (step, word), row in product(enumerate(weights), range(len(sums))):
-        levels, values = word.bits_as(I8), f.load(I32, rows[row] + 4 * step).splat(kind.lanes).bits_as(I8)
-        if has_byte_dot(target):
-            x86 = f"llvm.x86.avx512.vpdpbusd.{32 * kind.lanes}"
-            name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.is_arm else x86
-            sums[row] = f.intrinsic(name, kind, sums[row], levels, values)
-        elif sums_in_16_bits(target):
-            (of_bytes, of_words), words = _PAIR_PRODUCTS[kind.lanes], I16 * (2 * kind.lanes)
-            pair = f.intrinsic(f"llvm.x86.{of_bytes}", words, levels, values)
-            pairs[row] = pairs[row] + pair if row in pairs else pair
-            if (step + 1) % steps_at_once == 0 or step + 1 == len(weights):
-                sums[row] += f.intrinsic(f"llvm.x86.{of_words}", kind, pairs.pop(row), f.constant(words, 1))
-        else:
-            products = levels.to(I16, signed=not target.is_x86) * values.to(I16)
-            for first_lane in range(4):
-                sums[row] += products.shuffle(range(first_lane, 4 * kind.lanes, 4)).to(I32)
+    f, target, kind, steps = rows[0].f, rows[0].f.target, starts[0][0].type, len(weights[0])
+    sums, pairs = [list(each) for each in starts], dict[tuple[int, int], Value]()
+    for step, (row, address) in product(range(steps), enumerate(rows)):
+        values = f.load(I32, address + 4 * step).splat(kind.lanes).bits_as(I8)
+        for vector, cells in enumerate(sums):
+            levels, cell = weights[vector][step].bits_as(I8), (vector, row)
+            if has_byte_dot(target):
+                x86 = f"llvm.x86.avx512.vpdpbusd.{32 * kind.lanes}"
+                name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.is_arm else x86
+                cells[row] = f.intrinsic(name, kind, cells[row], levels, values)
+            elif sums_in_16_bits(target):
+                (of_bytes, of_words), words = _PAIR_PRODUCTS[kind.lanes], I16 * (2 * kind.lanes)
+                pair = f.intrinsic(f"llvm.x86.{of_bytes}", words, levels, values)
+                pair = pairs[cell] + pair if cell in pairs else pair
+                # LLVM would otherwise regroup the rows' additions into trees, which do not fit in the registers.
+                pairs[cell] = f.opaque(pair) if len(rows) > 1 else pair
+                if (step + 1) % steps_at_once == 0 or step + 1 == steps:
+                    cells[row] += f.intrinsic(f"llvm.x86.{of_words}", kind, pairs.pop(cell), f.constant(words, 1))
+            else:
+                products = levels.to(I16, signed=not target.is_x86) * values.to(I16)
+                for first_lane in range(4):
+                    cells[row] += products.shuffle(range(first_lane, 4 * kind.lanes, 4)).to(I32)
     return sums
 
 

@@ -90,8 +90,9 @@ class Int8Weights:
                 steps = [2 + 4 * (start + step) for step in range(_UNROLLED)]
                 vectors = [[f.load(I32 * lanes, panel.place(at, 4, step)) for step in steps] for at in tile.columns]
                 for cells, row in zip(sums, inputs, strict=True):
-                    for cell, levels in zip(cells, vectors, strict=True):
-                        (cell.value,) = add_bytes([cell.value], levels, [row + start * 4], _UNROLLED)
+                    added = add_bytes([[cell.value] for cell in cells], vectors, [row + start * 4], _UNROLLED)
+                    for cell, (value,) in zip(cells, added, strict=True):
+                        cell.value = value
             scales = [from_bfloat16(f.load(I16 * lanes, panel.place(at, 2))) for at in tile.columns]
             is_first = group.equals(0)
             source = Rows(

@@ -230,9 +230,13 @@ class Function:
     def pointer(self, address: Value) -> Value:
         return self.emit(POINTER, f"inttoptr {address} to ptr")
 
-    def opaque(self, address: Value) -> Value:
-        """The same address in a register of its own, which LLVM can neither split into parts nor see to be the same."""
-        return self.emit(I64, f'call i64 asm "", "=r,0,i"({address}, i64 {next(self._numbers)})')
+    def opaque(self, value: Value) -> Value:
+        """The same in a register of its own, which LLVM can neither split into parts nor see to be the same.
+
+        It takes an address, or on x86 a vector.
+        """
+        register = "v" if value.type.lanes else "r"
+        return self.emit(value.type, f'call {value.type} asm "", "={register},0,i"({value}, i64 {next(self._numbers)})')
 
     def load(self, kind: Type, address: Value) -> Value:
         return self.emit(kind, f"load {kind}, {self.pointer(address)}, align 1")
