@@ -170,10 +170,10 @@ def run(engine, *requests):
 def fake_llm(codec, logits_of, draft_logits_of=None, prompt_lookup=False, window=2048, **pools):
     size = len(logits_of([0]))
     runtime = FakeHybridRuntime(logits_of, size, **pools) if pools else FakeRuntime(logits_of, size)
-    speculator = PromptLookup("float32") if prompt_lookup else None
+    speculator = PromptLookup(0.12) if prompt_lookup else None
     if draft_logits_of:
         draft = FakeRuntime(draft_logits_of, len(draft_logits_of([0])), parameters=1)
-        speculator = DraftModel(draft, window, runtime, "float32")
+        speculator = DraftModel(draft, window, runtime, 0.12)
     llm = LLM.__new__(LLM)
     llm._attach(Pipeline("fake", codec, LocalEngine(runtime, speculator), window, "fake", "float32"))
     return llm

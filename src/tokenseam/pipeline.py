@@ -214,10 +214,11 @@ def _local_pipeline(checkpoint: Checkpoint, codec: Codec, defaults: dict[str, An
     target = load(checkpoint, max_model_len=options.max_model_len)
     # Prompt lookup is on by default only where checking several tokens in one step cannot change an output.
     unasked = options.prompt_lookup is None and not draft_checkpoint and BACKENDS[target.backend].batch_invariant
-    speculator: Speculator | None = PromptLookup(target.dtype, unasked) if options.prompt_lookup or unasked else None
+    token_cost = BACKENDS[target.backend].token_cost(target.dtype)
+    speculator: Speculator | None = PromptLookup(token_cost, unasked) if options.prompt_lookup or unasked else None
     if draft_checkpoint:
         draft = load(draft_checkpoint)
-        speculator = DraftModel(draft.runtime, draft.window, target.runtime, target.dtype)
+        speculator = DraftModel(draft.runtime, draft.window, target.runtime, token_cost)
     engine = LocalEngine(target.runtime, speculator, max_sequences=options.max_num_seqs)
     return Pipeline(checkpoint.name, codec, engine, target.window, target.backend, target.dtype, defaults)
 

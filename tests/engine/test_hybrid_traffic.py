@@ -30,7 +30,7 @@ def drive(seed, kind):
     budget = rng.choice([1, 7, 64])
     runtime = tiny_runtime(rng, kind, MODEL, budget, 100)
     draft = tiny_runtime(rng, kind, rng.choice([MODEL, random_model(VOCABULARY, 1)]), LONGEST, 1)
-    speculator = rng.choice([None, PromptLookup("bfloat16"), DraftModel(draft, LONGEST, runtime, "bfloat16")])
+    speculator = rng.choice([None, PromptLookup(0.04), DraftModel(draft, LONGEST, runtime, 0.04)])
     engine = LocalEngine(runtime, speculator, token_budget=budget, max_sequences=rng.choice([1, 3, 16]))
     stems = [rng.choices(range(VOCABULARY), k=24) for _ in range(2)]
     arriving = [rng.choice([generation, generation, beams, scoring])(rng, stems) for _ in range(10)]

@@ -142,7 +142,7 @@ def test_a_replay_counts_in_the_budget_of_its_steps():
 def test_a_rejected_guess_replays_nothing_but_accepted_ones_where_chunks_are_split(pools, splits_chunks):
     runtime = FakeHybridRuntime(MODEL, 64, splits_chunks=splits_chunks, **pools)
     draft = FakeHybridRuntime(lambda ids: MODEL(ids) if sum(ids) % 4 else -MODEL(ids), 64, parameters=1, **pools)
-    engine = LocalEngine(runtime, DraftModel(draft, 999, runtime, "bfloat16"))
+    engine = LocalEngine(runtime, DraftModel(draft, 999, runtime, 0.04))
     run(engine, generation(PROMPT, 100))
     stats = engine.stats
     assert 0 < stats.accepted_tokens < stats.drafted_tokens

@@ -14,7 +14,7 @@ def tiny_engine(rng):
     block_size = rng.choice([1, 3, 8])
     runtime = FakeRuntime(MODEL, VOCABULARY, -(-LONGEST * rng.choice([1, 1, 2, 8]) // block_size), block_size)
     draft = FakeRuntime(rng.choice([MODEL, random_model(VOCABULARY, 1)]), VOCABULARY, 8, 8, parameters=1)
-    speculator = rng.choice([None, PromptLookup("bfloat16"), DraftModel(draft, LONGEST, runtime, "bfloat16")])
+    speculator = rng.choice([None, PromptLookup(0.04), DraftModel(draft, LONGEST, runtime, 0.04)])
     return LocalEngine(runtime, speculator, token_budget=rng.choice([1, 7, 64]), max_sequences=rng.choice([1, 3, 16]))
 
 

@@ -12,16 +12,18 @@ from tokenseam.engine.generation import Generation, Limits
 from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.requests import SequenceState
 from tokenseam.engine.sampling import Sampling
-from tokenseam.engine.speculation import DraftModel, PromptLookup
+from tokenseam.engine.speculation import DraftModel, PromptLookup, draft_length
 
 SIZE = 200
 LENGTH = 100
 MODEL = random_model(SIZE)
 
 
-def stats_with(draft_model, streams=1, temperature=0.0, draft_size=SIZE, dtype="bfloat16"):
+def stats_with(draft_model, streams=1, temperature=0.0, draft_size=SIZE, token_cost=0.04):
     runtime = FakeRuntime(MODEL, SIZE)
-    engine = LocalEngine(runtime, DraftModel(FakeRuntime(draft_model, draft_size, parameters=10), 999, runtime, dtype))
+    engine = LocalEngine(
+        runtime, DraftModel(FakeRuntime(draft_model, draft_size, parameters=10), 999, runtime, token_cost)
+    )
     sampling = Sampling(temperature=temperature)
     run(
         engine, *(Generation([n], sampling, [Completion(0, IdWatcher(LENGTH))], Limits(LENGTH)) for n in range(streams))
@@ -45,8 +47,12 @@ def half_right(ids):
     return MODEL(ids) if sum(ids) % 4 else -MODEL(ids)
 
 
-def test_drafts_are_shorter_in_float32():
-    assert stats_with(half_right, dtype="float32").drafted_tokens < stats_with(half_right).drafted_tokens
+def test_a_weak_match_is_not_drafted_from_where_arithmetic_is_slow():
+    assert [draft_length(0.3, 1, 0, 12, token_cost) for token_cost in (0.04, 0.25, 0.5)] == [2, 2, 0]
+
+
+def test_drafts_are_shorter_where_a_token_costs_more():
+    assert stats_with(half_right, token_cost=0.12).drafted_tokens < stats_with(half_right).drafted_tokens
 
 
 def test_drafts_shrink_under_load():
@@ -60,7 +66,7 @@ def test_a_draft_may_be_padded_differently():
 
 
 def test_prompt_lookup_copies_in_long_strides():
-    engine = LocalEngine(FakeRuntime(lambda ids: np.eye(SIZE)[(ids[-1] + 1) % SIZE], SIZE), PromptLookup("float32"))
+    engine = LocalEngine(FakeRuntime(lambda ids: np.eye(SIZE)[(ids[-1] + 1) % SIZE], SIZE), PromptLookup(0.12))
     request = Generation([*range(SIZE), 0], Sampling(), [Completion(0, IdWatcher(LENGTH))], Limits(LENGTH))
     run(engine, request)
     assert request.completions[0].watcher.token_ids == list(range(1, LENGTH + 1))
@@ -74,7 +80,7 @@ def decoding(prompt):
 
 def guess(seq):
     seq.draft, seq.computed = [], len(seq.ids) - 1
-    PromptLookup("bfloat16").propose([seq])
+    PromptLookup(0.04).propose([seq])
     return seq.draft
 
 

@@ -16,12 +16,10 @@ from tokenseam.runtimes.interface import Runtime
 from tokenseam.watcher import Watcher
 
 MAX_DRAFT = 12
-# What one more token in a step costs, as a share of a step over one. Small steps wait on memory, not on arithmetic,
-# but float32 kernels keep up with it for only a few rows. The costs are fixed and not timed, since a step's size can
-# change its rounding, and a seeded run must repeat.
-ROW_COST = 0.04
-FLOAT32_CHEAP_ROWS = 4
-FLOAT32_ROW_COST = 0.12
+# Costs are shares of a step over one token. A small step waits on memory and not on arithmetic, so its first few
+# tokens are cheap, unless the arithmetic is slow.
+_CHEAP_TOKENS = 4
+_CHEAP_TOKEN_COST = 0.04
 _NGRAM_SIZES = (2, 3, 6)
 
 
@@ -47,18 +45,19 @@ class DraftHistory:
         return (self.right + 2 * prior) / (self.right + self.wrong + 2)
 
 
-def step_cost(tokens: int, dtype: str) -> float:
-    # Quantized weights leave less waiting on memory, so they are costed as float32 is.
-    is_cheap = dtype in ("bfloat16", "float16") or tokens <= FLOAT32_CHEAP_ROWS
-    return 1 + (tokens - 1) * (ROW_COST if is_cheap else FLOAT32_ROW_COST)
+def step_cost(tokens: int, token_cost: float) -> float:
+    is_cheap = tokens <= _CHEAP_TOKENS and _CHEAP_TOKENS * token_cost <= 1
+    return 1 + (tokens - 1) * (_CHEAP_TOKEN_COST if is_cheap else token_cost)
 
 
-def draft_length(acceptance: float, load: int, draft_cost: float, limit: int, dtype: str) -> int:
+def draft_length(acceptance: float, load: int, draft_cost: float, limit: int, token_cost: float) -> int:
     """The length that yields the most tokens per unit of time, when `load` tokens are in the step anyway."""
 
     def speed(length: int) -> float:
         expected = (1 - acceptance ** (length + 1)) / (1 - acceptance)
-        return expected / (step_cost(load * (1 + length), dtype) + step_cost(load, dtype) * draft_cost * length)
+        return expected / (
+            step_cost(load * (1 + length), token_cost) + step_cost(load, token_cost) * draft_cost * length
+        )
 
     return max(range(min(limit, MAX_DRAFT) + 1), key=speed)
 
@@ -66,8 +65,8 @@ def draft_length(acceptance: float, load: int, draft_cost: float, limit: int, dt
 class PromptLookup(Speculator):
     """Finds the last few ids earlier in the sequence, and drafts what followed them there."""
 
-    def __init__(self, dtype: str, is_default: bool = False) -> None:
-        self._dtype, self.is_default = dtype, is_default
+    def __init__(self, token_cost: float, is_default: bool = False) -> None:
+        self._token_cost, self.is_default = token_cost, is_default
 
     def propose(self, seqs: Iterable[SequenceState]) -> None:
         for seq, history, load, room in _decoding(seqs):
@@ -75,7 +74,7 @@ class PromptLookup(Speculator):
             if match := _latest_match(history.packed):
                 size, end = match
                 # The longer the match, the likelier that it goes on.
-                length = draft_length(history.acceptance(prior=1 - 1.4 / size), load, 0, room, self._dtype)
+                length = draft_length(history.acceptance(prior=1 - 1.4 / size), load, 0, room, self._token_cost)
                 seq.draft = seq.ids[end : end + length]
 
     def reset_prefix_cache(self) -> None:
@@ -107,8 +106,8 @@ def _latest_match(packed: str) -> tuple[int, int] | None:
 class DraftModel(Speculator):
     """Drafts by generating with a smaller model, under the same rules and with the same random numbers."""
 
-    def __init__(self, draft: Runtime, window: int, target: Runtime, dtype: str) -> None:
-        self._dtype = dtype
+    def __init__(self, draft: Runtime, window: int, target: Runtime, token_cost: float) -> None:
+        self._token_cost = token_cost
         self._engine = LocalEngine(draft)
         self._window = window
         self._cost = draft.parameters / target.parameters
@@ -123,7 +122,7 @@ class DraftModel(Speculator):
             if load > self._max_load:
                 break
             room = min(room, max(self._window - len(seq.ids), 0), self._max_draft_tokens // load)
-            length = draft_length(history.acceptance(prior=0.7), load, self._cost, room, self._dtype)
+            length = draft_length(history.acceptance(prior=0.7), load, self._cost, room, self._token_cost)
             assert isinstance(seq.request, Generation)
             sampling = seq.request.sampling
             # The target's vocabulary may be padded with ids that the draft model cannot run.

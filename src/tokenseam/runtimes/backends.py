@@ -46,6 +46,11 @@ class Backend:
     """The same for a GGUF model."""
     reason_to_prefer: Callable[[], str | None] = lambda: None
     """Why `auto` tries it before the earlier rows on this machine, if it does."""
+    token_cost: Callable[[str], float] = lambda dtype: 0.04 if dtype in ("bfloat16", "float16") else 0.12
+    """What one more token adds to a step over one token, as a share of it, which decides how much is worth drafting.
+
+    It is not timed, since a step's size can change its rounding, and a seeded run must repeat.
+    """
     quantizes: bool = False
     batch_invariant: bool = False
     """Whether its results are the same bits in any batch, so that speculation cannot change an output."""
@@ -105,6 +110,12 @@ def _check_gguf_family(checkpoint: "Checkpoint", max_model_len: int | None) -> N
     read_gguf_architecture(file, read_gguf(checkpoint, file), max_model_len)
 
 
+def _native_token_cost(dtype: str) -> float:
+    from tokenseam.runtimes.native.processor import token_cost
+
+    return token_cost(dtype)
+
+
 def _has_amx() -> bool:
     from tokenseam.runtimes.native.processor import has_amx
 
@@ -132,7 +143,14 @@ def _llamacpp_has_gpu_library() -> bool:
 # `auto` tries those that run a format in this order.
 BACKENDS = {
     "native": Backend(
-        (WEIGHTS, GGUF), ("llvmlite",), _native, _check_family, _check_gguf_family, quantizes=True, batch_invariant=True
+        (WEIGHTS, GGUF),
+        ("llvmlite",),
+        _native,
+        _check_family,
+        _check_gguf_family,
+        token_cost=_native_token_cost,
+        quantizes=True,
+        batch_invariant=True,
     ),
     "openvino": Backend(
         (WEIGHTS, IR),

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from tokenseam.runtimes.native.kernels.byte_products import has_byte_dot
 from tokenseam.runtimes.native.kernels.target import Target
 
 
@@ -22,6 +23,17 @@ def host_target() -> Target:
 
 def has_amx() -> bool:
     return host_target().has("amx-bf16")
+
+
+def token_cost(dtype: str) -> float:
+    """A quarter of a step with AVX2, and half for GGUF's quantized types. Wider vectors and dot products lower it."""
+    target, name = host_target(), dtype.split()[0]
+    has_dot_product = name in ("bfloat16", "BF16") and target.has_bfloat16
+    if name not in ("float32", "bfloat16", "F32", "F16", "BF16"):
+        has_dot_product = has_byte_dot(target)
+    with_avx2 = 0.5 if "Q" in name or "MXFP4" in name else 0.25
+    # ARM's cores make up for their narrow vectors by having more units.
+    return with_avx2 * 8 / max(target.lanes, 8) / (2 if has_dot_product else 1)
 
 
 def default_threads(root: Path = Path("/")) -> int:
