@@ -45,6 +45,4 @@ FEWER_VARIANTS = {
     "runtimes/native/test_layer_kernels.py": {"bench": ["host"]},
     "runtimes/native/test_same_bits.py": {"threads": [2], "seed": [0]},
     "runtimes/test_adapters.py": {"backend": ["native"]},
-    "runtimes/test_architectures.py": {"backend": ["native"]},
-    "runtimes/test_int8.py::test_logits_stay_close": {"name": ["llama with biases"]},
 }

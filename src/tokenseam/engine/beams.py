@@ -39,7 +39,7 @@ class _Beam(Generic[W]):
 
 
 @dataclass
-class _Group(Generic[W]):
+class _BeamGroup(Generic[W]):
     live: list[_Beam[W]]
     finished: list[tuple[float, _Beam[W]]] = field(default_factory=list)
 
@@ -49,7 +49,7 @@ class BeamSearch(PromptRequest[W]):
         super().__init__(prompt, sampling, limits)
         self._options = options
         self._width = options.beams // options.groups
-        self._groups = [_Group([_Beam(self.prompt_seq, watcher)]) for _ in range(options.groups)]
+        self._groups = [_BeamGroup([_Beam(self.prompt_seq, watcher)]) for _ in range(options.groups)]
         self._rows: dict[SequenceState, Logits] = {}
         self._expected = 1
 
@@ -79,7 +79,7 @@ class BeamSearch(PromptRequest[W]):
             ]
             self.done = True
 
-    def _step_group(self, group: _Group[W], chosen: Counter[int]) -> list[tuple[_Beam[W], _Beam[W]]]:
+    def _step_group(self, group: _BeamGroup[W], chosen: Counter[int]) -> list[tuple[_Beam[W], _Beam[W]]]:
         """The (parent, child) pairs that continue. Their ids are added to `chosen`, which penalizes later groups.
 
         As in transformers, penalties act on log-probabilities.
@@ -126,7 +126,7 @@ class BeamSearch(PromptRequest[W]):
             return []
         return children
 
-    def _finish(self, group: _Group[W], beam: _Beam[W], length: int) -> None:
+    def _finish(self, group: _BeamGroup[W], beam: _Beam[W], length: int) -> None:
         group.finished.append((self._score(beam, length), beam))
         group.finished.sort(key=lambda each: -each[0])
         del group.finished[self._width :]

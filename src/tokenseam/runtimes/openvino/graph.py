@@ -49,7 +49,6 @@ class DecoderGraph:
         self._parts = parts
         self._attention = attention
         self._int8 = int8
-        self.returns_cache = bool(attention.results)
         self.vocab_size = shape.vocab_size
         self.parameters = shape.parameters
         names = (name for layer in range(len(shape.layers)) for name in cache_names(layer))
@@ -62,6 +61,7 @@ class DecoderGraph:
         self._rows = parameter("rows", [-1])
         logits = Decoder(parts, self).logits()
         parts.check_all_read()
+        self.returns_cache = bool(attention.results)
         waves = [wave for pair in self._waves.values() for wave in pair]
         self.model = ov.Model([logits, *attention.results], [self._embedded, self._rows, *waves, *attention.parameters])
 
