@@ -6,7 +6,7 @@ from tokenizers import processors
 from vocabularies import byte_level_tokenizer, write_byte_level
 
 from tokenseam.audit.checked_model import open_checked_model
-from tokenseam.audit.findings import Report
+from tokenseam.audit.findings import CheckReport
 from tokenseam.audit.probes import run_probes
 
 TEXT_END, START, END = range(3)
@@ -56,11 +56,11 @@ def swap_two_words(content):
 
 
 def checked(model, **options):
-    return run_probes(Report(), "model", open_checked_model(str(model), **options))
+    return run_probes(CheckReport(), "model", open_checked_model(str(model), **options))
 
 
 def compared(model, source):
-    return run_probes(Report(), "against", open_checked_model(str(model)), open_checked_model(str(source)))
+    return run_probes(CheckReport(), "against", open_checked_model(str(model)), open_checked_model(str(source)))
 
 
 def found(report):

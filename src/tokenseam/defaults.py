@@ -1,4 +1,4 @@
-"""Fills a request's unset options from generation_config.json or a GGUF file, and turns them into the engine's."""
+"""Fills a request's unset sampling options from generation_config.json or a GGUF file, for the engine's sampler."""
 
 import logging
 import secrets
@@ -24,7 +24,7 @@ _NEUTRAL = {
     "no_repeat_ngram_size": 0,
     "length_penalty": 1.0,
 }
-# Settings of transformers or llama.cpp that change the output and have no effect here, each with its value for off.
+# Settings of transformers or llama.cpp that tokenseam does not apply, each with the value that turns it off.
 _NOT_APPLIED = {
     "num_beams": 1,
     "typical_p": 1,
@@ -98,7 +98,7 @@ def resolve_sampling(params: SamplingParams, defaults: dict[str, Any], vocab_siz
 
 @lru_cache(maxsize=8)
 def _mask(ids: tuple[int, ...], vocab_size: int) -> NDArray[np.bool_]:
-    """Cached, so that the prompts of a batch share one."""
+    """The allowed ids as a mask. It is cached, so that the prompts of a batch share one."""
     allowed = np.zeros(vocab_size, bool)
     allowed[list(ids)] = True
     return allowed

@@ -1,4 +1,4 @@
-"""One prompt's generation as its caller sees it: results made of the watchers' text and the engine's numbers."""
+"""Builds one prompt's results from the watchers' text and the engine's log-probabilities."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,21 +16,21 @@ class Job:
     def __init__(self, request: PromptRequest[TextWatcher], table: TokenTable, prompt_index: int) -> None:
         self.request = request
         self.done = False
-        """Whether `take` has given the end of every output."""
+        """Whether `take` has returned the end of every output."""
         self._table = table
         self._prompt_index = prompt_index
         self._taken: defaultdict[int, int] = defaultdict(int)
         self._ended: set[int] = set()
 
     def take(self) -> Result | None:
-        """What has become final since the last call."""
+        """The text and tokens that have become final since the last call, if any."""
         request, prompt = self.request, self.request.prompt_seq
         if request.error:
             raise request.error
         if self.done or len(prompt.target_logprobs) < len(prompt.targets):
             return None
         is_first = not self._taken
-        outputs = [output for completion in request.completions if (output := self._news(completion))]
+        outputs = [output for completion in request.completions if (output := self._new_output(completion))]
         self.done = request.done
         if not outputs:
             return None
@@ -39,7 +39,7 @@ class Job:
             prompt_logprobs = [None, *map(self._with_bytes, request.prompt[1:], prompt.target_logprobs)]
         return Result(request.prompt, outputs, prompt_logprobs, prompt.reused or 0, self._prompt_index)
 
-    def _news(self, completion: Completion[TextWatcher]) -> Output | None:
+    def _new_output(self, completion: Completion[TextWatcher]) -> Output | None:
         index, watcher = completion.index, completion.watcher
         if index in self._ended:
             return None

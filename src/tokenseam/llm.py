@@ -27,8 +27,8 @@ Conversation = Sequence[Mapping[str, Any]]
 Stream = Generator[Result, None, None]
 Progress = Callable[[int], object] | None
 
-# The engine holds this many slices of a scoring call, each of about this many tokens, however long the call is. What
-# two slices share comes from the prefix cache.
+# A scoring call is cut into slices of about SLICE_TOKENS, and the engine holds only a few at a time, so that a long
+# call needs no more memory than a short one. What two slices share comes from the prefix cache.
 SLICE_TOKENS = 16_384
 SLICES_AT_ONCE = 8
 
@@ -48,7 +48,7 @@ class _Slice(Scoring):
         self._reported = 0
 
     def take(self) -> tuple[int, list[tuple[int, list[Score]]]]:
-        """How many more choices have finished and, once all have, each question's number and scores."""
+        """The number of choices finished since the last call and, once all are, each question's index and scores."""
         newly, self._reported = self.finished - self._reported, self.finished
         items = iter(self.items)
         return newly, [
@@ -67,7 +67,7 @@ class LLM:
     def _attach(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._lock = threading.Lock()
-        self._queue = threading.Lock()
+        self._next_in_line = threading.Lock()
         self._abandoned: list[Request] = []
         self.codec: Codec = pipeline.codec
         self.max_model_len = pipeline.window
@@ -80,20 +80,20 @@ class LLM:
         return replace(self._pipeline.engine.stats)
 
     def reset_prefix_cache(self) -> None:
-        with self._turn():
+        with self._engine_lock():
             self._pipeline.engine.reset_prefix_cache()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Whoever waits for the lock holds the queue, so a thread that steps in a loop cannot take the lock back."""
+    def _engine_lock(self) -> Iterator[None]:
+        """Lock the engine. The second lock keeps a thread that steps in a loop from starving one that waits."""
         with ExitStack() as held:
-            with self._queue:
+            with self._next_in_line:
                 held.enter_context(self._lock)
             yield
 
     def generate(self, prompts: Text | Sequence[Text], params: Params = None) -> list[Result]:
-        """A result for each prompt. Markers in a text count as their tokens, and nothing is added to ids."""
-        return _whole(self.generate_stream(prompts, params))
+        """A result for each prompt. In text, a special token's spelling becomes that token. Ids are run as given."""
+        return _collect(self.generate_stream(prompts, params))
 
     def generate_stream(self, prompts: Text | Sequence[Text], params: Params = None) -> Stream:
         """Results that each hold what is new for one prompt. Closing the stream cancels the rest."""
@@ -116,7 +116,7 @@ class LLM:
     ) -> list[Result]:
         """A result for each conversation."""
         options: dict[str, Any] = {"tools": tools, "documents": documents, "template_kwargs": template_kwargs}
-        return _whole(self.chat_stream(messages, params, continue_final_message=continue_final_message, **options))
+        return _collect(self.chat_stream(messages, params, continue_final_message=continue_final_message, **options))
 
     def chat_stream(
         self,
@@ -137,14 +137,14 @@ class LLM:
         return self._stream([job for job, _ in prepared])
 
     def score(self, pairs: Iterable[tuple[Text, Text]], on_progress: Progress = None) -> list[Score]:
-        """The log-probability of each (context, continuation). `on_progress` hears how many have just finished."""
+        """The log-probability of each (context, continuation). `on_progress` gets the number newly finished."""
         questions = [(context, [continuation]) for context, continuation in map(_pair, pairs)]
         return [score for (score,) in self.score_choices(questions, on_progress)]
 
     def score_choices(
         self, questions: Iterable[tuple[Text, Sequence[Text]]], on_progress: Progress = None
     ) -> list[list[Score]]:
-        """Like `score` for each (context, continuations), with one cut between the context and all its choices."""
+        """Like `score`, for (context, continuations). All choices get the same context ids, so they compare."""
         by_prefix = sorted(enumerate(map(self._question, questions)), key=lambda numbered: numbered[1].context)
         scores = dict(self._scores(by_prefix, on_progress))
         return [scores[number] for number in range(len(scores))]
@@ -158,8 +158,8 @@ class LLM:
     def _scores(
         self, questions: Iterable[tuple[int, _Question]], on_progress: Progress
     ) -> Generator[tuple[int, list[Score]], None, None]:
-        with closing(self._drive(_slices(questions), _Slice.take, SLICES_AT_ONCE)) as news:
-            for finished, scores in news:
+        with closing(self._run_requests(_slices(questions), _Slice.take, SLICES_AT_ONCE)) as updates:
+            for finished, scores in updates:
                 if on_progress and finished:
                     on_progress(finished)
                 yield from scores
@@ -182,39 +182,40 @@ class LLM:
 
     def _stream(self, jobs: list[Job]) -> Stream:
         by_request: dict[Request, Job] = {job.request: job for job in jobs}
-        with closing(self._drive(list(by_request), lambda request: by_request[request].take())) as news:
-            yield from filter(None, news)
+        with closing(self._run_requests(list(by_request), lambda request: by_request[request].take())) as updates:
+            yield from filter(None, updates)
 
-    def _drive(
+    def _run_requests(
         self, requests: Iterable[Request], read: Callable[[Any], Any], at_once: int | None = None
     ) -> Generator[Any, None, None]:
-        """Step the engine until the requests are done, and yield what `read` makes of each that may have news."""
+        """Step the engine until the requests are done, and yield `read(request)` for each that may have advanced."""
         engine = self._pipeline.engine
         waiting = iter(requests)
         open_requests: dict[Request, None] = {}
         last_step = None
         try:
-            while (fresh := list(islice(waiting, at_once and at_once - len(open_requests)))) or open_requests:
-                open_requests |= dict.fromkeys(fresh)
-                with self._turn():
+            while (added := list(islice(waiting, at_once and at_once - len(open_requests)))) or open_requests:
+                open_requests |= dict.fromkeys(added)
+                with self._engine_lock():
                     self._cancel_abandoned()
-                    for request in fresh:
+                    for request in added:
                         engine.add(request)
-                    # Where another caller has stepped or reset the engine meanwhile, any request may have news.
-                    undisturbed = not fresh and last_step == engine.stats.steps and engine.busy
-                    moved = [
+                    # If another caller has stepped or reset the engine, any request may have advanced, so all are read.
+                    undisturbed = not added and last_step == engine.stats.steps and engine.busy
+                    updated = [
                         each for each in (engine.step() if undisturbed else open_requests) if each in open_requests
                     ]
                     last_step = engine.stats.steps
-                    news = [read(request) for request in moved]
-                    for request in moved:
+                    updates = [read(request) for request in updated]
+                    for request in updated:
                         if request.error:
                             raise request.error
                         if request.done:
                             del open_requests[request]
-                yield from news
+                yield from updates
         finally:
-            # The garbage collector may close a stream while this very thread holds the lock.
+            # Cancel what is left, without waiting for the lock: the garbage collector may close a stream while this
+            # very thread holds it. The next step then does the cancelling.
             self._abandoned += open_requests
             if self._lock.acquire(blocking=False):
                 try:
@@ -227,7 +228,7 @@ class LLM:
             self._pipeline.engine.cancel(self._abandoned.pop())
 
 
-def _whole(stream: Stream) -> list[Result]:
+def _collect(stream: Stream) -> list[Result]:
     with closing(stream):
         return join_results(stream)
 
@@ -253,7 +254,7 @@ def _slices(questions: Iterable[tuple[int, _Question]]) -> Iterator[_Slice]:
 
 
 def _is_list(value: Any) -> bool:
-    """Lists, tuples and arrays."""
+    """Whether the value is a list, a tuple or an array."""
     return hasattr(value, "__len__") and hasattr(value, "__getitem__") and not isinstance(value, str | bytes | Mapping)
 
 

@@ -96,7 +96,7 @@ class Pipeline:
     def prepare(
         self, prompt_ids: Sequence[int], params: SamplingParams, prompt_index: int = 0, reply: Reply = CONTINUATION
     ) -> Job:
-        """Safe on any thread. The job runs once its request is added to the engine."""
+        """Check a request and build its job, on any thread. The job runs once its request is added to the engine."""
         max_tokens = self._max_tokens(len(prompt_ids), params)
         prompt = self.checked_ids("the prompt", prompt_ids)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
@@ -223,7 +223,10 @@ def _local_pipeline(checkpoint: Checkpoint, codec: Codec, defaults: dict[str, An
 
 
 def _expected(checkpoint: Checkpoint, codec: Codec) -> "ExpectedModel":
-    """The tokens that every decoder spells alike: whole characters, and for added tokens only ASCII."""
+    """What a server must report to pass as this model.
+
+    It lists only the tokens that every server spells alike: whole characters, and of added tokens only ASCII.
+    """
     from tokenseam.remote.connecting import ExpectedModel
 
     config, table = text_settings(checkpoint.config("config.json")), codec.table

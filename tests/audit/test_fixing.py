@@ -10,7 +10,7 @@ from vocabularies import user
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.audit.checked_model import open_checked_model
-from tokenseam.audit.findings import Report
+from tokenseam.audit.findings import CheckReport
 from tokenseam.audit.fixing import write_fixed
 from tokenseam.audit.probes import run_probes
 
@@ -29,7 +29,7 @@ MENDABLE = {
 
 def fixed(model, folder, eos_token=None, **options):
     opened = open_checked_model(str(model), eos_token=eos_token, **options)
-    return write_fixed(opened, run_probes(Report(), "model", opened), folder, eos_token, set())
+    return write_fixed(opened, run_probes(CheckReport(), "model", opened), folder, eos_token, set())
 
 
 def contents(folder):

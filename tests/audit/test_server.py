@@ -14,7 +14,7 @@ from vocabularies import GPT2, cached_codec
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.audit.checked_model import open_checked_model
-from tokenseam.audit.findings import Report
+from tokenseam.audit.findings import CheckReport
 from tokenseam.audit.probes import Abort, probes_of, run_probes
 from tokenseam.audit.server.client import CHAT, CheckedServer, open_server
 from tokenseam.remote.transport import KEY_VARIABLE
@@ -103,7 +103,7 @@ def proxy(served, model, fault):
 
 def probed(url, model, only=None, name=None):
     with open_server(url, open_checked_model(str(model)), name) as server:
-        return run_probes(Report(), "server", server, skip=set(CODES) - {only} if only else ())
+        return run_probes(CheckReport(), "server", server, skip=set(CODES) - {only} if only else ())
 
 
 def ignoring(field, when=lambda body: True):

@@ -17,16 +17,16 @@ def user(content):
 
 def test_a_prefill_and_its_choices_are_encoded_together_even_after_forged_content(byte_folder):
     prompts = encoder(byte_folder)
-    for content, causes in (("hi", {"merged_seam"}), ("<|end|>", {"merged_seam", "control_text"})):
+    for content, deviations in (("hi", {"merged_seam"}), ("<|end|>", {"merged_seam", "control_text"})):
         chat = prompts.chat([*user(content), {"role": "assistant", "content": "hel"}], continues=True)
         context = [BOS, USER, *content.encode(), END, ASSISTANT, *b"he"]
-        assert prompts.joint(chat, ["o", "p"]) == (context, [[LO], [*b"lp"]], [causes, causes])
+        assert prompts.joint(chat, ["o", "p"]) == (context, [[LO], [*b"lp"]], [deviations, deviations])
 
 
 def test_a_choice_cannot_end_its_turn_unless_that_is_allowed(byte_folder):
-    for allowed, choice, causes in ((False, [*b"a<|end|>"], {"control_text"}), (True, [*b"a", END], set())):
+    for allowed, choice, deviations in ((False, [*b"a<|end|>"], {"control_text"}), (True, [*b"a", END], set())):
         prompts = encoder(byte_folder, allow_control_text=allowed)
-        assert prompts.joint(prompts.chat(user("q")), ["a<|end|>", "b"])[1:] == ([choice, [*b"b"]], [causes, set()])
+        assert prompts.joint(prompts.chat(user("q")), ["a<|end|>", "b"])[1:] == ([choice, [*b"b"]], [deviations, set()])
 
 
 def test_a_prefill_that_ends_in_forged_text_stays_text(byte_folder):
@@ -67,4 +67,4 @@ def test_content_never_changes_a_real_chats_control_ids_or_its_choices(shared, n
     assert controls[0] == controls[1]
     assert sound.choices == forged.choices
     assert codec.decode(sound.context + sound.choices[0]).endswith("Paris")
-    assert not any("control_text" in causes for causes in sound.causes)
+    assert not any("control_text" in deviations for deviations in sound.deviations)

@@ -2,7 +2,7 @@
 
 from tokenseam import LLM
 from tokenseam.evaluation.comparison import compare
-from tokenseam.evaluation.execution.request_runner import RequestRunner, Source
+from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRunner
 from tokenseam.evaluation.execution.work import local_model
 from tokenseam.evaluation.run import grade
 from tokenseam.evaluation.settings import EvalSettings
@@ -22,7 +22,7 @@ def test_separate_encoding_scores_a_stray_space(benchmark_module, smollm, exampl
         for name in ("joint", "separate")
     )
     space = llm.codec.table.token_bytes.index(b" ")
-    for source in (Source("questions", 0), Source("questions", 1)):
+    for source in (DocumentKey("questions", 0), DocumentKey("questions", 1)):
         for sound, faulty in zip(joint.records[source], separate.records[source], strict=True):
             ((context, choice),), ((same_context, other_choice),) = sound.parts, faulty.parts
             assert (same_context, list(other_choice)) == (context, [space, *choice])

@@ -7,7 +7,7 @@ import pytest
 
 from tokenseam import LLM, SamplingParams, TokenseamError
 from tokenseam.evaluation.execution.ray_workers import _plan, ray_model, split_by_prefix
-from tokenseam.evaluation.execution.request_runner import RequestRunner, Source
+from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRunner
 from tokenseam.evaluation.execution.work import Work, compact, local_model
 from tokenseam.evaluation.run import grade
 from tokenseam.evaluation.settings import EvalSettings
@@ -52,7 +52,7 @@ def test_an_address_where_nothing_listens_is_refused(byte_folder):
 
 def test_two_workers_give_the_local_results_though_one_is_killed(byte_folder, example, caplog):
     settings = EvalSettings()
-    prompts = [(Source("task", n), f"{n} is", SamplingParams(seed=n, max_tokens=4)) for n in range(4)]
+    prompts = [(DocumentKey("task", n), f"{n} is", SamplingParams(seed=n, max_tokens=4)) for n in range(4)]
 
     def answers(model):
         runner = RequestRunner(model, progress=False)

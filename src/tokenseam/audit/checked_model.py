@@ -1,4 +1,4 @@
-"""The model under check: its codec, and what the usual engine makes of its files."""
+"""The model under check: its codec, and how other engines such as transformers read its files."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 
-from tokenseam.audit.corpus import ANSWER, ANSWERED, FOLLOW_UP, FOLLOWED_UP, Chat
+from tokenseam.audit.corpus import ANSWER, ANSWERED, FOLLOW_UP, FOLLOWED_UP, Messages
 from tokenseam.audit.findings import Tokens
 from tokenseam.audit.probes import Skip
 from tokenseam.checkpoint.gguf_header import read_gguf
@@ -24,9 +24,9 @@ from tokenseam.text.formats.registry import vocabulary_files
 from tokenseam.text.model_files import ModelFiles, read_model_files
 from tokenseam.text.stop_ids import END_OF_TURN, GIVEN, LLAMA_CPP
 
-# Templates that write the date must write the same one each time.
+# The date is fixed, so that templates that write it give the same text each time.
 _TODAY = datetime(2025, 1, 31)
-_NO_FILES = (END_OF_TURN, GIVEN, LLAMA_CPP)
+_SOURCES_BESIDES_FILES = (END_OF_TURN, GIVEN, LLAMA_CPP)
 
 
 class CheckedModel:
@@ -34,7 +34,7 @@ class CheckedModel:
         self.files, self.name = files, files.model.name
         self.is_template_given = chat_template is not None
         self.templates = None if chat_template is None else given_templates(files, chat_template)
-        """The user's, else those that the model ships. Never a format that only tokenseam knows."""
+        """The user's templates, else those that the model ships. tokenseam's built-in fallbacks do not count."""
         self.template_error: str | None = None
         declared = identified_template(files)
         self.declared_format = Templates({"default": declared[0]}, declared[1]) if declared else None
@@ -56,11 +56,11 @@ class CheckedModel:
 
     @cached_property
     def end_of_turn(self) -> int | None:
-        """Where several tokens close a turn, as in Command R7B, it is enough that a config stops on one of them."""
+        """The id that closes the assistant's turn. Of several, as in Command R7B, one that a config stops on wins."""
         first = next((token for token, sources in self.codec.stop_sources.items() if END_OF_TURN in sources), None)
         if first is not None and first not in self.declared_stop_ids:
             with suppress(Skip, TokenseamError):
-                # Phi-3 writes its EOS after a whole chat, and so after the last turn only.
+                # The token must close earlier turns too. Phi-3 writes its EOS only after the last one.
                 last = self.render(ANSWERED, False).rpartition(ANSWER)[2]
                 earlier = self.render(FOLLOWED_UP).rpartition(ANSWER)[2].partition(FOLLOW_UP)[0]
                 for token in self.declared_stop_ids:
@@ -70,7 +70,7 @@ class CheckedModel:
 
     @property
     def stop_ids(self) -> list[int]:
-        """What an engine must stop on. The end of turn comes first, for engines that keep one id."""
+        """The ids that an engine must stop on. The end of turn comes first, for engines that keep one id."""
         named = [token for token, sources in self.codec.stop_sources.items() if sources != [END_OF_TURN]]
         return list(dict.fromkeys(token for token in (self.end_of_turn, *named) if token is not None))
 
@@ -84,21 +84,21 @@ class CheckedModel:
         by_file: dict[str, list[int]] = {}
         for token, sources in self.codec.stop_sources.items():
             for source in sources:
-                if source not in _NO_FILES:
+                if source not in _SOURCES_BESIDES_FILES:
                     by_file.setdefault(source, []).append(token)
         return by_file
 
     def encode(self, text: str) -> list[int]:
-        """With nothing added."""
+        """Encode without adding BOS or EOS."""
         return self.codec.encode(text, False)
 
     def added_bos(self) -> list[int]:
-        """What goes before plain text."""
-        self.encode("a")  # A vocabulary that cannot encode cannot tell.
+        """The ids that the tokenizer puts before plain text."""
+        self.encode("a")  # This raises for a vocabulary that cannot encode, which skips the probe.
         return list(self.files.vocabulary.prefix_ids)
 
-    def render(self, messages: Chat, prompted: bool = True, templates: Templates | None = None) -> str:
-        """The template's text as transformers has it: a message may be lost, and content may spell a marker."""
+    def render(self, messages: Messages, prompted: bool = True, templates: Templates | None = None) -> str:
+        """Render as transformers does, with no check for a lost message or for content that spells a marker."""
         template = ChatTemplate(templates, self.files.named) if templates else self.require_template()
         return template.render(read_chat(messages, None, prompted, template_kwargs={"now": _TODAY}))
 
@@ -109,18 +109,18 @@ class CheckedModel:
             raise Skip("the model has no chat template")
         return self._template
 
-    def chat_ids(self, messages: Chat, now: datetime = _TODAY) -> list[int]:
-        """The right ids."""
+    def chat_ids(self, messages: Messages, now: datetime = _TODAY) -> list[int]:
+        """The correct ids of a chat, as tokenseam encodes it."""
         return self.codec.encode_chat(messages, template_kwargs={"now": now})
 
-    def as_chatml(self, messages: Chat) -> str:
+    def as_chatml(self, messages: Messages) -> str:
         return self.render(messages, True, Templates({"default": builtin_template("chatml", self.files)}, "ChatML"))
 
     def tokens(self, ids: Sequence[int]) -> Tokens:
         return Tokens(list(ids), list(map(self.codec.table.bytes_of, ids)))
 
     def tokens_of(self, text: str) -> Tokens | str:
-        """For evidence of a fault that shows in text, and so is found even where nothing can be encoded."""
+        """The text's tokens as evidence, or the text itself if the vocabulary cannot encode."""
         try:
             return self.tokens(self.encode(text))
         except TokenseamError:
@@ -140,7 +140,7 @@ def open_checked_model(
     checkpoint = open_model(model, revision)
     gguf = frozenset(filter(is_gguf, checkpoint.files))
     if vocabulary_files(checkpoint) and tokenizer not in gguf:
-        # Conversions beside a model do not speak for it. Those on disk are compared with it.
+        # GGUF files beside a model are not its own files. model/mismatch.py compares those on disk with it.
         checkpoint = replace(checkpoint, files=checkpoint.files - gguf)
     elif gguf and checkpoint.commit is not None:
         from tokenseam.checkpoint.gguf_on_hub import with_headers_only

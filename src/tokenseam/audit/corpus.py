@@ -2,7 +2,7 @@
 
 import json
 
-Chat = list[dict[str, str]]
+Messages = list[dict[str, str]]
 
 TEXTS = (
     "The ferry left at dawn, and nobody on board knew the harbour would freeze.",
@@ -26,7 +26,7 @@ TEXTS = (
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "Be brief.", "Hi", "Hello!", "写一首诗"
 
 
-def chat(**contents: str) -> Chat:
+def chat(**contents: str) -> Messages:
     """One message for each keyword, which is its role with any digits after it left out."""
     return [{"role": role.rstrip("0123456789"), "content": content} for role, content in contents.items()]
 
@@ -38,5 +38,5 @@ INSTRUCTED = chat(system=SYSTEM, user=QUESTION)
 CHATS = (ASKED, INSTRUCTED, FOLLOWED_UP)
 
 
-def shown(messages: Chat) -> str:
+def shown(messages: Messages) -> str:
     return ", ".join(f"{each['role']} {json.dumps(each['content'], ensure_ascii=False)}" for each in messages)

@@ -1,4 +1,4 @@
-"""Where two encoders or two vocabularies part, and the least input that shows it."""
+"""Finds where two encoders or two vocabularies differ, and a short input that shows it."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -8,15 +8,15 @@ from tokenseam.audit.findings import Evidence
 Encoder = Callable[[str], list[int]]
 
 
-def least_text(texts: Iterable[str], shows: Callable[[str], bool]) -> str | None:
-    """The first text that shows a fault, cut down at both ends in twice the logarithm of its length in trials."""
+def minimal_text(texts: Iterable[str], shows: Callable[[str], bool]) -> str | None:
+    """The first text that shows a fault, trimmed at both ends by bisection for as long as it still does."""
     text = next(filter(shows, texts), None)
     if text is None:
         return None
     for at_end in (True, False):
         step = 2 ** (len(text).bit_length() - 1)
         while step:
-            # Blank text and a first space are cases of their own in most tokenizers, and so other faults.
+            # Never trim to blank text or a leading space, which most tokenizers treat specially.
             shorter = text[:-step] if at_end else text[step:].lstrip()
             if shorter.strip() and shows(shorter):
                 text = shorter
@@ -27,8 +27,8 @@ def least_text(texts: Iterable[str], shows: Callable[[str], bool]) -> str | None
 def encoding_difference(
     checked: CheckedModel, expected: Encoder, actual: Encoder, texts: Iterable[str], other: CheckedModel | None = None
 ) -> Evidence | None:
-    """`other` spells the actual ids, where they are not the subject's."""
-    text = least_text(texts, lambda text: expected(text) != actual(text))
+    """A short text that the encoders differ on. `other` is the model of the actual ids, if not `checked`."""
+    text = minimal_text(texts, lambda text: expected(text) != actual(text))
     if text is None:
         return None
     return Evidence(repr(text), checked.tokens(expected(text)), (other or checked).tokens(actual(text)))

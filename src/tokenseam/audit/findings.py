@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from tokenseam.text.table import text_or_bytes
 
 Severity = Literal["error", "warning", "note"]
-"""Wrong tokens now; a common engine will get them wrong; worth knowing."""
+"""An error means wrong tokens now, a warning that a common engine gets them wrong, and a note is information."""
 
 
 class Tokens(NamedTuple):
@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """A side is told in words where it has no ids."""
+    """An input, and its expected and actual results: tokens, or a description where there are no ids."""
 
     input: str
     expected: Tokens | str
@@ -28,15 +28,15 @@ class Evidence(NamedTuple):
 
 
 @dataclass
-class Draft:
-    """What `--fix` is going to write."""
+class RepairedFiles:
+    """The configs and templates that `--fix` will write. A finding's `repair` edits them."""
 
     generation_config: dict[str, Any]
     tokenizer_config: dict[str, Any]
     templates: dict[str, str]
 
 
-Mend = Callable[[Draft], None]
+Repair = Callable[[RepairedFiles], None]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Finding:
     message: str
     evidence: Evidence
     fix: str
-    mend: Mend | None = None
+    repair: Repair | None = None
     code: str = ""
     """Filled in from the probe."""
 
@@ -57,7 +57,7 @@ class Skipped(NamedTuple):
 
 
 @dataclass
-class Report:
+class CheckReport:
     findings: list[Finding] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     tried: list[str] = field(default_factory=list)

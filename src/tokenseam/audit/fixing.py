@@ -1,4 +1,4 @@
-"""`--fix`: a new folder with the model's vocabulary and its configs and template mended. The source is only read."""
+"""`--fix`: writes the model's vocabulary and its repaired configs and template to a new folder."""
 
 import difflib
 import json
@@ -10,20 +10,20 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
 from tokenseam.audit.checked_model import CheckedModel, open_checked_model
-from tokenseam.audit.findings import Draft, Report
+from tokenseam.audit.findings import CheckReport, RepairedFiles
 from tokenseam.audit.probes import run_probes
 from tokenseam.checkpoint.files import read_text
 from tokenseam.errors import TokenseamError
 from tokenseam.text.model_files import ModelFiles
 
-_BESIDE = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _JINJA, _NAMED = "chat_template.jinja", "additional_chat_templates"
-# One mend can bring another fault to light, as a new template does its end of turn.
+# Probes run again after each repair, which can reveal another fault: a new template has a new end of turn.
 _ROUNDS = 8
 
 
 @dataclass(frozen=True)
-class Fixed:
+class FixResult:
     folder: str
     diff: str
     mended: list[str]
@@ -33,12 +33,14 @@ class Fixed:
 
 
 def copy_text_files(files: ModelFiles, folder: Path) -> None:
-    """The vocabulary and the configs: what a tokenizer needs, and neither weights nor code."""
+    """Copy what a tokenizer needs: the vocabulary and the configs, but neither weights nor code."""
     vocabulary = PurePosixPath(files.vocabulary_file)
     if str(vocabulary) not in files.source.files:
         raise TokenseamError(f"{vocabulary} lies apart from the model's configs: put it in their folder")
     merges = [str(vocabulary.with_name("merges.txt"))] if vocabulary.name == "vocab.json" else []
-    wanted = [(files.source, file) for file in (str(vocabulary), *merges, *_BESIDE)] + [(files.model, "config.json")]
+    wanted = [(files.source, file) for file in (str(vocabulary), *merges, *_TOKENIZER_CONFIGS)] + [
+        (files.model, "config.json")
+    ]
     (folder / vocabulary).parent.mkdir(parents=True, exist_ok=True)
     for holder, file in wanted:
         if file in holder.files:
@@ -60,64 +62,64 @@ def check_destination(model: CheckedModel, folder: Path) -> None:
 
 
 def write_fixed(
-    model: CheckedModel, report: Report, folder: Path, eos_token: list[str] | None, skip: set[str]
-) -> Fixed:
+    model: CheckedModel, report: CheckReport, folder: Path, eos_token: list[str] | None, skip: set[str]
+) -> FixResult:
     files = model.files
     # Once there is a generation_config.json, transformers no longer looks for these ids in config.json.
     ids = {key: value for key, value in files.model.config("config.json").items() if key.endswith("_token_id")}
-    draft = Draft(
+    repaired = RepairedFiles(
         dict(files.generation_config or {key: value for key, value in ids.items() if value is not None}),
         dict(files.config.options),
         dict(model.templates.by_name) if model.templates else {},
     )
-    # No mend bears on these, and the scratch folder has neither the other vocabularies nor the weights.
+    # These probes are not run again: no repair affects them, and the scratch folder lacks the files they read.
     unchanged = {"tokenizer-mismatch", "vocab-size"}
     if model.template_error and not (model.templates or model.declared_format):
-        unchanged.add("template-error")  # A template that cannot be read is left out, which does not mend it.
+        unchanged.add("template-error")  # An unreadable template is dropped, not repaired.
     with TemporaryDirectory() as scratch:
         copy_text_files(files, Path(scratch))
         for rounds_left in reversed(range(_ROUNDS)):
-            _write(draft, Path(scratch))
+            _write(repaired, Path(scratch))
             after = run_probes(
-                Report(), "model", open_checked_model(scratch, eos_token=eos_token), skip=skip | unchanged
+                CheckReport(), "model", open_checked_model(scratch, eos_token=eos_token), skip=skip | unchanged
             )
-            if not (rounds_left and _mend_one(draft, after)):
+            if not (rounds_left and _apply_one_repair(repaired, after)):
                 break
     try:
         copy_text_files(files, folder)
-        _write(draft, folder)
+        _write(repaired, folder)
     except OSError as error:
         raise TokenseamError(f"cannot write {folder} ({error.strerror}): give --fix another folder") from error
     still = [each for each in report.findings if each.code in unchanged or each.code not in after.tried]
     left = {each.code for each in (*after.findings, *still) if each.severity != "note"}
     mended = {each.code for each in report.findings} & set(after.passed)
-    diff = "".join(_diff(model, folder, name, text) for name, text in _contents(draft).items())
-    return Fixed(str(folder), diff, sorted(mended), sorted(left))
+    diff = "".join(_diff(model, folder, name, text) for name, text in _contents(repaired).items())
+    return FixResult(str(folder), diff, sorted(mended), sorted(left))
 
 
-def _mend_one(draft: Draft, report: Report) -> bool:
-    """One at a time, since the others were found in files that no longer stand."""
-    before = deepcopy(draft)
-    for mend in filter(None, (finding.mend for finding in report.findings)):
-        mend(draft)
-        if draft != before:
+def _apply_one_repair(repaired: RepairedFiles, report: CheckReport) -> bool:
+    """Apply the first repair that changes anything. The other findings are then out of date."""
+    before = deepcopy(repaired)
+    for repair in filter(None, (finding.repair for finding in report.findings)):
+        repair(repaired)
+        if repaired != before:
             return True
     return False
 
 
-def _write(draft: Draft, folder: Path) -> None:
-    for name, text in _contents(draft).items():
+def _write(repaired: RepairedFiles, folder: Path) -> None:
+    for name, text in _contents(repaired).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
-def _contents(draft: Draft) -> dict[str, str]:
-    """Templates get files of their own, which outrank the config. A copy there is kept in step, for older engines."""
-    config, templates = dict(draft.tokenizer_config), draft.templates
+def _contents(repaired: RepairedFiles) -> dict[str, str]:
+    """Each file's text. A template gets its own file, and any copy in the config is updated for older engines."""
+    config, templates = dict(repaired.tokenizer_config), repaired.templates
     if templates and "chat_template" in config:
         listed = [{"name": name, "template": source} for name, source in templates.items()]
         config["chat_template"] = templates["default"] if list(templates) == ["default"] else listed
-    contents = {"generation_config.json": _json(draft.generation_config), "tokenizer_config.json": _json(config)}
+    contents = {"generation_config.json": _json(repaired.generation_config), "tokenizer_config.json": _json(config)}
     return contents | {_template_file(name): source for name, source in templates.items()}
 
 
@@ -132,7 +134,7 @@ def _json(config: object) -> str:
 
 
 def _diff(model: CheckedModel, folder: Path, name: str, text: str) -> str:
-    """JSON is compared in one layout, so that only what changes shows."""
+    """A file's diff. Both sides of a JSON file are formatted alike, so that only real changes show."""
     files = model.files
     if name.endswith(".json"):
         config = files.generation_config if name == "generation_config.json" else files.config.options

@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from tokenseam.audit.findings import Finding, Report, Severity, Skipped
+from tokenseam.audit.findings import CheckReport, Finding, Severity, Skipped
 from tokenseam.errors import TokenseamError
 
 Group = Literal["model", "against", "server"]
 
 
 class Skip(Exception):
-    """Why a probe cannot run. One that can go on with the rest of its work yields this."""
+    """Says why a probe cannot run. A probe that can still do the rest of its work yields it instead of raising."""
 
 
 class Abort(TokenseamError):
@@ -31,7 +31,7 @@ class Probe:
 
 
 def probe(code: str, name: str) -> Callable[[Callable[..., Findings]], Probe]:
-    """Several probes may share a code. The name says what goes unchecked if this one is skipped."""
+    """Declare a probe. Several may share a code, and the name says what goes unchecked if it is skipped."""
     return lambda run: Probe(code, name, run)
 
 
@@ -45,7 +45,7 @@ def all_codes() -> list[str]:
     return sorted({each.code for group in get_args(Group) for each in probes_of(group)})
 
 
-def run_probes(report: Report, group: Group, *targets: object, skip: Collection[str] = ()) -> Report:
+def run_probes(report: CheckReport, group: Group, *targets: object, skip: Collection[str] = ()) -> CheckReport:
     """Add the group's results to the report, whose findings stay in order of severity."""
     for each in probes_of(group):
         report.tried.append(each.code)

@@ -64,7 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _run(arguments: list[str]) -> int:
-    """The exit status. Typer itself ends quietly on Ctrl-C, with 130, and on a closed pipe, with 1."""
+    """Run a command and return its exit status. Typer itself handles Ctrl-C, with 130, and a closed pipe, with 1."""
     try:
         check_arguments(arguments)
         return app(arguments or ["--help"], prog_name="tokenseam", standalone_mode=False) or 0

@@ -52,7 +52,7 @@ def chat(loading: ModelOptions, sampling: SamplingOptions, system: System = None
 
 
 def _noting_first_output(stream: Iterable[Result], reply: list[str]) -> Iterator[Result]:
-    """Collect the text as it passes, so that a reply that is stopped stays in the history as far as it got."""
+    """Pass the stream on and copy its text to `reply`, so that the history keeps an interrupted reply too."""
     for piece in stream:
         reply += [output.text for output in piece.outputs if output.index == 0]
         yield piece

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Message = dict[str, str]
 
-# With no max_tokens, old turns make way for a reply of this many tokens, or a quarter of a small window.
+# With no max_tokens, old turns are dropped to leave this many tokens for the reply, or a quarter of a small window.
 _REPLY_ROOM = 1024
 
 
@@ -27,7 +27,7 @@ class ChatHistory:
     turns: list[tuple[str, str]] = field(default_factory=list)
 
     def messages_for(self, question: str) -> list[Message]:
-        """The history and the question. Old turns go if they leave no room for a reply; the system message stays."""
+        """The history and the question. Old turns are dropped if the reply would not fit; the system message stays."""
         least = max(self.params.max_tokens or 0, self.params.min_tokens, 1)
         alone = self._length(question, len(self.turns))
         if alone + least > self.window:

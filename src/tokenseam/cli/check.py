@@ -37,7 +37,7 @@ def check(
         raise TokenseamError("--server-model names one of a server's models: add --server URL")
 
     from tokenseam.audit.checked_model import open_checked_model
-    from tokenseam.audit.findings import Report
+    from tokenseam.audit.findings import CheckReport
     from tokenseam.audit.fixing import check_destination, write_fixed
     from tokenseam.audit.probes import all_codes, run_probes
     from tokenseam.cli.findings import report_lines
@@ -45,7 +45,7 @@ def check(
     skipped = set(skip or ())
     if skipped and (unknown := skipped.difference(all_codes())):
         raise TokenseamError(f"there is no code {min(unknown)!r} to skip: choose from {', '.join(all_codes())}")
-    checked, report = open_checked_model(model, revision, tokenizer, chat_template, eos_token), Report()
+    checked, report = open_checked_model(model, revision, tokenizer, chat_template, eos_token), CheckReport()
     if fix is not None:
         check_destination(checked, fix := fix.expanduser())
     # What can be refused comes first.

@@ -51,7 +51,7 @@ def evaluate(
     _check_gate(comparing.fail_on_drop, len(specs))
     with redirect_stdout(sys.stderr):  # lm-eval, its tasks and Ray print as they go.
         settings = _settings(tasks, running)
-        check_models(specs, settings.apply_chat_template)  # Before the tasks, of which a large group takes a minute.
+        check_models(specs, settings.apply_chat_template)  # First, since a large group of tasks takes a minute to load.
         evaluation = run.evaluate(_suites(tasks, settings), specs, settings)
     try:
         write(json_output.as_json(evaluation, running.log_samples) if as_json else text_report.as_text(evaluation))

@@ -16,7 +16,7 @@ _task = functools.partial(Option, rich_help_panel="Tasks and questions")
 _comparison = functools.partial(Option, rich_help_panel="Comparison")
 _run = functools.partial(Option, rich_help_panel="Output and workers")
 
-# lm-eval's spelling of each parameter that it has too.
+# lm-eval's own flag for each option that both commands have.
 _LM_EVAL_FLAGS = {"output": "--output_path"} | {
     name: f"--{name}"
     for name in (
@@ -27,7 +27,7 @@ _LM_EVAL_FLAGS = {"output": "--output_path"} | {
 
 
 def with_lm_eval_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Give those parameters a hidden twin each. As second names, they would take the room of the help's text."""
+    """Accept lm-eval's flags too, as hidden options. As second names they would crowd out the help's text."""
     parameters = inspect.signature(command).parameters
     twins = [
         parameters[name].replace(

@@ -6,18 +6,18 @@ from itertools import zip_longest
 from os.path import commonprefix
 
 from tokenseam.audit.differences import counted
-from tokenseam.audit.findings import Evidence, Finding, Report, Tokens
-from tokenseam.audit.fixing import Fixed
+from tokenseam.audit.findings import CheckReport, Evidence, Finding, Tokens
+from tokenseam.audit.fixing import FixResult
 
 Line = tuple[str, str | None]
-"""With its colour."""
+"""A line's text and its colour."""
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 _WIDTH, _INDENT = 116, 12
 _CONTEXT_TOKENS = 2
 
 
-def report_lines(report: Report, fixed: Fixed | None, can_fix: bool) -> Iterator[Line]:
+def report_lines(report: CheckReport, fixed: FixResult | None, can_fix: bool) -> Iterator[Line]:
     for finding in report.findings:
         yield from _finding(finding, can_fix)
     by_reason: dict[str, list[str]] = {}
@@ -42,10 +42,10 @@ def _finding(finding: Finding, can_fix: bool) -> Iterator[Line]:
     yield f"{finding.severity}: {finding.code}", _COLOURS[finding.severity]
     yield textwrap.fill(finding.message, _WIDTH, initial_indent="  ", subsequent_indent="  "), None
     expected, actual = _side_by_side(finding.evidence)
-    # These are not wrapped, since their spaces count.
+    # These lines are not wrapped, since their spaces are part of the evidence.
     for label, text in (("input", finding.evidence.input), ("expected", expected), ("actual", actual)):
         yield f"  {label:<{_INDENT - 2}}{text}".replace("\n", "\\n").rstrip(), None
-    yield _wrapped("  fix", finding.fix + (" --fix does this." if finding.mend and can_fix else "")), None
+    yield _wrapped("  fix", finding.fix + (" --fix does this." if finding.repair and can_fix else "")), None
     yield "", None
 
 
@@ -61,7 +61,7 @@ def _wrapped(label: str, text: str) -> str:
 
 
 def _side_by_side(evidence: Evidence) -> list[str]:
-    """Two runs of tokens stand in columns, from just before their first difference to the end of the line."""
+    """The expected and the actual side. Tokens are aligned in columns, from just before the first difference."""
     sides = evidence[1:]
     runs = [side.labels() for side in sides if isinstance(side, Tokens)]
     if len(runs) == 2 and (hidden := len(commonprefix(runs)) - _CONTEXT_TOKENS) > 1:  # noqa: RUF071 (not paths)

@@ -27,7 +27,7 @@ def _model_flag(name: str, annotation: Any = None) -> Any:
     kind, shown = get_args(annotation or ModelOptions.__annotations__[name])
     if name == "model":
         return Argument(**shown._asdict())
-    # A switch that is named gets no --no- twin.
+    # Typer adds a --no- form to a boolean flag unless the flag's name is given.
     names = [f"--{name.replace('_', '-')}"] if kind is bool else []
     return Option(*names, rich_help_panel="Model", **shown._asdict())
 

@@ -11,7 +11,7 @@ from tokenseam.text.table import text_or_bytes
 
 
 def show(stream: Iterable[Result], params: SamplingParams, as_json: bool) -> None:
-    """Print one prompt's stream, live if it is one plain text."""
+    """Print one prompt's stream. A single plain output is printed as it arrives."""
     from tokenseam.job import join_results
 
     live = params.n == 1 and not as_json

@@ -1,4 +1,4 @@
-"""The standard streams. Text that models and users wrote is printed so that it cannot drive a terminal."""
+"""Reads and writes the standard streams. Control characters are escaped, so that no text can drive a terminal."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from typer import style
 
 from tokenseam.errors import TokenseamError
 
-# C0 and C1 controls but for tab and newline. They are shown one by one, so a sequence split over two writes is safe.
+# The C0 and C1 controls except tab and newline. Each is escaped alone, so a sequence split over two writes is safe.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -19,13 +19,13 @@ def printable(text: str) -> str:
 
 
 def _spelled(match: re.Match[str]) -> str:
-    # JSON escapes the C0 controls itself and leaves the others, so those are spelled its way: printed JSON stays exact.
+    # json.dumps escapes only the C0 controls. The others get JSON's own escapes here, so printed JSON stays valid.
     code = ord(match[0])
     return f"\\x{code:02x}" if code < 0x20 else f"\\u{code:04x}"
 
 
 def write(text: str) -> None:
-    """Write a result at once. A pipe often ends at a terminal too, so it gets no more than its carriage returns."""
+    """Write and flush. Output to a pipe is escaped too, as it often reaches a terminal, but keeps carriage returns."""
     sys.stdout.write(printable(text) if sys.stdout.isatty() else "\r".join(map(printable, text.split("\r"))))
     sys.stdout.flush()
 
@@ -39,12 +39,12 @@ def write_coloured(spans: Iterable[tuple[str, str | None]]) -> None:
 
 
 def notify(message: str) -> None:
-    """Say one line on standard error."""
+    """Print one line on standard error."""
     print(f"tokenseam: {printable(' '.join(message.splitlines()))}", file=sys.stderr, flush=True)
 
 
 def check_arguments(arguments: list[str]) -> None:
-    """Python hands over bytes that it cannot decode as lone surrogates, which no tokenizer takes."""
+    """Refuse arguments that are not UTF-8. Python turns such bytes into lone surrogates, which no tokenizer takes."""
     for number, argument in enumerate(arguments, 1):
         try:
             argument.encode()

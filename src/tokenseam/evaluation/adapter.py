@@ -15,7 +15,7 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.execution.request_runner import RequestRunner, Source
+from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRunner
 from tokenseam.evaluation.execution.work import codec_facts, local_model
 from tokenseam.evaluation.settings import read_date
 from tokenseam.llm import LLM
@@ -64,7 +64,7 @@ class TokenseamLM(LM):  # type: ignore[misc]
 
     def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
         self._warn_of_changed_chats(requests)
-        # Only one document's choices share a cut, so that no score depends on which other documents are run.
+        # Choices are encoded together only within a document, so that no score depends on which others are run.
         questions = [
             (source, context, [request.args[1] for request in choices])
             for (source, context), choices in groupby(requests, lambda each: (_source(each), each.args[0]))
@@ -76,12 +76,12 @@ class TokenseamLM(LM):  # type: ignore[misc]
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
         self._warn_of_changed_chats(requests)
-        seen: Counter[Source] = Counter()
+        seen: Counter[DocumentKey] = Counter()
         prompts = []
         for request in requests:
             source = _source(request)
             seen[source] += 1
-            # A seed of its own, which does not depend on the other tasks or documents.
+            # Each request gets its own seed, so that its output does not depend on the other tasks or documents.
             seed = int.from_bytes(hashlib.sha256(repr([self._seed, *source, seen[source]]).encode()).digest()[:7])
             prompts.append((source, request.args[0], sampling_params(request.args[1], seed)))
         return self._runner.generate(prompts)
@@ -97,12 +97,12 @@ class TokenseamLM(LM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        """lm-eval caches rendered chats under this name."""
+        """A hash of the vocabulary, template and date, since lm-eval caches rendered chats under this name."""
         facts = repr([codec_facts(self._runner.model.codec), self._runner.today])
         return f"tokenseam-{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
 
     def get_model_info(self) -> dict[str, Any]:
-        """`simple_evaluate` adds this to its results' "config"."""
+        """How the model was run. `simple_evaluate` adds this to its results' "config" entry."""
         return self._runner.config() | {"requests": self._runner.request_counts()}
 
     def _warn_of_changed_chats(self, requests: Sequence[Instance]) -> None:
@@ -129,5 +129,5 @@ def sampling_params(generation_kwargs: Mapping[str, Any], seed: int) -> Sampling
     return SamplingParams(max_tokens=given["max_gen_toks"], stop=stop, seed=seed, **options)
 
 
-def _source(request: Instance) -> Source:
-    return Source(request.task_name, request.doc_id)
+def _source(request: Instance) -> DocumentKey:
+    return DocumentKey(request.task_name, request.doc_id)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
-from tokenseam.evaluation.execution.request_runner import RequestRecord, Source
+from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRecord
 from tokenseam.evaluation.scores import Interval, Measure, ModelRun, Paired, difference_interval, is_binary
 
 
 @dataclass(frozen=True)
 class Change:
-    """In one measure."""
+    """How one measure differs between the baseline and a run."""
 
     task: str
     metric: str
@@ -23,15 +23,17 @@ class Change:
     difference: float
     interval: Interval | None
     lost: int | None
-    """The documents that went from right to wrong. None where a metric is not one of right and wrong."""
+    """How many documents went from right to wrong. None for a metric that is not 0 or 1."""
     gained: int | None
     logprob_gap: float | None
-    """The mean distance between a request's two log-probabilities."""
+    """The mean absolute difference between the two runs' log-probabilities of a request."""
     changed_outputs: int | None
 
 
 @dataclass(frozen=True)
 class Flip:
+    """A document that one run gets right and the other wrong."""
+
     task: str
     doc_id: int
     lost: list[str]
@@ -48,14 +50,16 @@ class RequestToken:
 
 @dataclass(frozen=True)
 class FirstDifference:
+    """The first token at which two runs' requests differ."""
+
     task: str
     doc_id: int | None
     request: int
     position: int
     after: str
-    """The text just before it."""
+    """The text just before the token that differs."""
     baseline: RequestToken | None
-    """None where the ids have ended."""
+    """None if the baseline's ids end before this position."""
     token: RequestToken | None
 
 
@@ -72,7 +76,7 @@ class Comparison:
 
 
 class _Matched(NamedTuple):
-    source: Source
+    source: DocumentKey
     number: int
     before: RequestRecord
     after: RequestRecord
@@ -101,11 +105,11 @@ def compare(baseline: ModelRun, run: ModelRun) -> Comparison:
 
 
 def drops(baseline: ModelRun, comparison: Comparison, most: float) -> Iterator[tuple[Measure, Change]]:
-    """The measures that are worse by more than `most`, which for a score above 1 is a share of it."""
+    """The measures that are worse by more than `most`. For a score above 1, `most` is a share of the score."""
     for measure, change in zip(baseline.measures, comparison.changes, strict=True):
         direction = baseline.higher_is_better(measure)
         drop = abs(change.difference) if direction is None else -change.difference if direction else change.difference
-        # A drop of exactly the allowance passes, whatever the rounding. A score that is no number does not.
+        # A drop of exactly the allowance passes despite rounding, and a NaN fails.
         if not measure.is_part and not drop <= most * max(1, abs(change.baseline)) + 1e-12:
             yield measure, change
 
@@ -163,7 +167,7 @@ def _flips(baseline: ModelRun, run: ModelRun) -> list[Flip]:
 
 
 def _given(record: RequestRecord) -> list[object]:
-    """What was generated is an answer, not a part of the request."""
+    """The ids that a request gave the model, without any that it generated."""
     return [part[0] if record.logprob is None else part for part in record.parts]
 
 

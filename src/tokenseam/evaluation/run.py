@@ -1,4 +1,4 @@
-"""One evaluation: puts every suite to each model in turn, and compares each run with the first."""
+"""Runs one evaluation: scores each model in turn on every suite, and compares each run with the first."""
 
 import gc
 import logging
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 class Evaluation:
     runs: list[ModelRun]
     comparisons: list[Comparison]
-    """Of each later run with the first."""
+    """Each later run, compared with the first."""
 
 
 def evaluate(suites: Sequence[Suite], specs: Sequence[RunSpec], settings: EvalSettings) -> Evaluation:
@@ -61,6 +61,7 @@ def evaluate(suites: Sequence[Suite], specs: Sequence[RunSpec], settings: EvalSe
 
 
 def grade(suites: Sequence[Suite], runner: RequestRunner, settings: EvalSettings, keep_samples: bool) -> ModelRun:
+    """Score one loaded model on every suite, and merge their results in lm-eval's shape."""
     started = time.time()
     results: dict[str, Any] = {"format_version": FORMAT_VERSION}
     suite_results = [suite.grade(runner, keep_samples) for suite in suites]
@@ -75,7 +76,7 @@ def grade(suites: Sequence[Suite], runner: RequestRunner, settings: EvalSettings
 
 
 def _as_before_native(specs: Sequence[RunSpec]) -> list[RunSpec]:
-    """A stored answer is found only by the backend that gave it."""
+    """Make `auto` choose as the first release did, since a stored answer is keyed by the backend that gave it."""
     automatic = [each for each in specs if each.options.backend == "auto"]
     if automatic:
         log.info("the output folder is older than the native backend, so auto leaves that out to reuse its answers.")
@@ -117,7 +118,7 @@ def _run(
 
 
 def _labelled(runs: Sequence[ModelRun]) -> list[ModelRun]:
-    """Each is named by its backend and dtype, and by whatever else tells it from the others."""
+    """Label each run with its backend and dtype, and with whatever else tells it from the others."""
     configs = [run.results["config"] for run in runs]
     labels = []
     for config in configs:

@@ -22,6 +22,8 @@ from tokenseam.runtimes.loading import choose_format, formats_in
 
 @dataclass(frozen=True)
 class RunSpec:
+    """One model, run in one way."""
+
     options: ModelOptions
     pair_encoding: str = "joint"
     is_against: bool = False
@@ -33,7 +35,7 @@ class RunSpec:
 
     @contextmanager
     def with_against_flags(self) -> Iterator[None]:
-        """The way out of a baseline's error is an option of the baseline's own."""
+        """Make an error from the baseline suggest --against-backend and --against-dtype, its own flags."""
         try:
             yield
         except TokenseamError as error:
@@ -49,7 +51,7 @@ def expand_specs(
     pair_encodings: Sequence[str],
     against: Mapping[str, Any],
 ) -> list[RunSpec]:
-    """Every combination. `against` holds a baseline's model, revision, backend and dtype, each or None."""
+    """A run for every combination. `against` holds a baseline's model, revision, backend and dtype, each or None."""
     backends, dtypes, pair_encodings = backends or ["auto"], dtypes or ["auto"], pair_encodings or ["joint"]
     for name in pair_encodings:
         check_pair_encoding(name)
@@ -61,8 +63,8 @@ def expand_specs(
     if given := {name: value for name, value in against.items() if value is not None}:
         if "model" not in given:
             raise TokenseamError(f"--against-{next(iter(given))} describes another model: name it with --against")
-        # A server holds one model, and would answer for the baseline with the very model that is compared with it.
-        # What an export is compared with is most often its source, which a backend for exports alone cannot run.
+        # The baseline takes the first backend, with two exceptions. A server holds only the model that is being
+        # compared. And a backend for exports alone cannot run the source that an export is usually compared with.
         only_exports = backends_named(backends[0]) and not backends_for(WEIGHTS, backends[0])
         backend = "auto" if is_url(backends[0]) or only_exports else backends[0]
         chosen.insert(0, ({**options, "revision": None, "backend": backend, "dtype": dtypes[0], **given}, "joint"))
@@ -70,7 +72,7 @@ def expand_specs(
     if kinds == {True} and len(dtypes) > 1:
         raise TokenseamError("dtype cannot work with a remote backend, where it is the server's to set: leave it out")
     if len(kinds) > 1:
-        # Each option goes to the backends that can take it. Where none can, loading says so.
+        # Local and remote runs are mixed, so each drops the options that only the other kind takes.
         for each, _ in chosen:
             each |= LOCAL_ONLY if is_url(each["backend"]) else REMOTE_ONLY
     return [

@@ -1,4 +1,4 @@
-"""Writes a file so that nobody ever reads half of it."""
+"""Writes files atomically, so that no reader sees half of one."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ def save(path: Path, pieces: Iterable[str]) -> None:
 
 
 def save_cached(path: Path, text: str) -> None:
-    """What can be made again is worth no more than a warning."""
+    """Save a file of the cache. A failure is only a warning, since the file can be made again."""
     try:
         save(path, [text])
     except TokenseamError as error:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tokenseam.evaluation.execution.request_runner import RequestRecord, RequestRunner, Source
+from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRecord, RequestRunner
 from tokenseam.text.table import TokenTable
 
 Aggregate = Callable[[list[Any]], float]
@@ -19,7 +19,7 @@ Interval = tuple[float, float]
 
 Z = 1.959964
 RESAMPLES = 1000
-# As in lm-eval, since these read every text again for each resample.
+# These metrics get fewer resamples, as in lm-eval, since they read every text again for each.
 _SLOW_RESAMPLES = dict.fromkeys(("bleu", "chrf", "chrfpp", "ter"), 100)
 
 
@@ -31,11 +31,11 @@ class Measure:
     metric: str
     filter: str
     tasks: Mapping[str, Aggregate | None]
-    """Those that it is made of, each with what turns its documents' values into a score. None is their mean."""
+    """The tasks that it covers, each with the function that turns document values into a score. None is the mean."""
     by_size: bool = True
     """Whether a group weighs its tasks by their documents."""
     is_part: bool = False
-    """Whether a group sums it up."""
+    """Whether it is part of a group's score, and so is shown under that group."""
 
     @property
     def title(self) -> str:
@@ -45,12 +45,14 @@ class Measure:
 @dataclass(frozen=True)
 class SuiteResult:
     results: dict[str, Any]
-    """In lm-eval's shape."""
+    """The scores and task configs, in the shape of lm-eval's results."""
     samples: dict[str, list[Sample]]
     measures: list[Measure]
 
 
 class Suite(Protocol):
+    """A set of tasks or questions. It builds the requests, and turns their answers into scores."""
+
     @property
     def names(self) -> list[str]: ...
 
@@ -59,10 +61,10 @@ class Suite(Protocol):
 
 @dataclass(frozen=True)
 class ModelRun(SuiteResult):
-    """All suites on one model."""
+    """One model's results on all suites."""
 
     label: str
-    records: Mapping[Source, list[RequestRecord]]
+    records: Mapping[DocumentKey, list[RequestRecord]]
     table: TokenTable
 
     def score(self, measure: Measure) -> float:
@@ -81,12 +83,12 @@ class ModelRun(SuiteResult):
         return None if stderr is None else (score - Z * stderr, score + Z * stderr)
 
     def higher_is_better(self, measure: Measure) -> bool | None:
-        """A group's is that of its tasks, since lm-eval may leave a group of groups, such as mmlu, without one."""
+        """A group takes its tasks' direction, since lm-eval may give none to a group of groups such as mmlu."""
         directions = {self.results["higher_is_better"].get(task, {}).get(measure.metric) for task in measure.tasks}
         return directions.pop() if len(directions) == 1 else None
 
     def values(self, measure: Measure, task: str) -> dict[int, Any]:
-        """By document."""
+        """Each document's value of the measure, by its id."""
         return {
             sample["doc_id"]: sample[measure.metric]
             for sample in self.samples[task]
@@ -107,7 +109,7 @@ def is_binary(values: Sequence[Any]) -> bool:
 
 
 def proportion_interval(values: Sequence[Any]) -> Interval:
-    """Wilson's, which unlike the standard error does not shrink to nothing when every answer is right."""
+    """Wilson's interval, which unlike the standard error does not shrink to nothing when every answer is right."""
     count, right = len(values), float(sum(values))
     middle = (right + Z**2 / 2) / (count + Z**2)
     half = Z * math.sqrt(right * (count - right) / count + Z**2 / 4) / (count + Z**2)
@@ -115,7 +117,7 @@ def proportion_interval(values: Sequence[Any]) -> Interval:
 
 
 def difference_interval(tasks: Sequence[Paired], by_size: bool, difference: float) -> Interval | None:
-    """For one task, or for a group's weighted mean. None where there are too few documents to tell."""
+    """The interval of a difference in one task, or in a group's weighted mean. None with too few documents."""
     if len(tasks) == 1:
         return _task_interval(tasks[0])
     if by_size and all(task.aggregate is None for task in tasks):
@@ -139,7 +141,7 @@ def _task_interval(task: Paired) -> Interval | None:
 
 
 def _flips_interval(task: Paired) -> Interval:
-    """Agresti and Min's: half a document is added to each of the four outcomes, so that no flips prove no certainty."""
+    """Agresti and Min's paired interval. It adds half a document to each outcome, so its width is never zero."""
     count = len(task.before) + 2
     gained = sum(bool(after > before) for before, after in zip(task.before, task.after, strict=True)) + 0.5
     lost = sum(bool(after < before) for before, after in zip(task.before, task.after, strict=True)) + 0.5
@@ -149,14 +151,14 @@ def _flips_interval(task: Paired) -> Interval:
 
 
 def _bootstrap(task: Paired, aggregate: Aggregate) -> Interval | None:
-    """Both runs are scored on the same resample of the documents."""
+    """A paired bootstrap: both runs are scored on the same resample of the documents."""
     draw, documents = random.Random(0), range(len(task.before))
     differences = []
     for _ in range(_SLOW_RESAMPLES.get(getattr(aggregate, "__name__", ""), RESAMPLES)):
         picks = draw.choices(documents, k=len(documents))
         try:
             before, after = (aggregate([values[pick] for pick in picks]) for values in (task.before, task.after))
-        except Exception:  # A task's own function, which may need each document exactly once.
+        except Exception:  # A task's own function may fail on a resample that repeats documents.
             return None
         differences.append(after - before)
     low, high = np.quantile(differences, [0.025, 0.975])

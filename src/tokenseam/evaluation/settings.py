@@ -1,4 +1,4 @@
-"""How tasks and questions are put to a model, whichever model that is."""
+"""The settings of an evaluation that are the same for every model in it."""
 
 import math
 import secrets
@@ -14,7 +14,7 @@ from tokenseam.params import check_number
 
 
 class Seeds(NamedTuple):
-    """lm-eval's four, with its defaults. The third is torch's there."""
+    """lm-eval's four seeds, with its defaults. lm-eval gives the third to torch."""
 
     random: int = 0
     numpy: int = 1234
@@ -38,7 +38,7 @@ class EvalSettings:
     confirm_run_unsafe_code: bool = False
     template_date: date | None = None
     output: Path | None = None
-    """Where finished requests are kept."""
+    """The folder where finished requests are kept, so that a run can resume."""
     keep_samples: bool = False
     workers: int | None = None
     ray_address: str | None = None
@@ -64,7 +64,7 @@ class EvalSettings:
         return math.ceil(documents * self.limit) if self.limit < 1 else min(int(self.limit), documents)
 
     def config(self) -> dict[str, Any]:
-        """Under lm-eval's names."""
+        """The settings that results.json records, under lm-eval's names."""
         return {
             "limit": int(self.limit) if self.limit and self.limit >= 1 else self.limit,
             "num_fewshot": self.num_fewshot,
@@ -77,7 +77,7 @@ class EvalSettings:
 
 
 def read_seeds(text: str) -> Seeds:
-    """One seed for all, or three or four. "None" draws one, so that it can be recorded and every run shares it."""
+    """Parse one seed for all, or three or four. "None" draws a seed now, so that it is recorded and shared."""
     words = [word.strip().lower() for word in text.split(",")]
     is_seed = [word == "none" or (word.isdecimal() and len(word) <= 10 and int(word) < 2**32) for word in words]
     if len(words) not in (1, 3, 4) or not all(is_seed):

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes and middleware."""
 
 import asyncio
 import time
@@ -48,7 +48,7 @@ def create_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
         finally:
             service.worker.stop()
 
-    # FastAPI's own documentation pages load their scripts from elsewhere.
+    # FastAPI's documentation pages are off, since they load scripts from other sites.
     app = FastAPI(title="tokenseam", version=version("tokenseam"), docs_url=None, redoc_url=None, lifespan=lifespan)
     router = APIRouter(route_class=BoundedRoute, responses={"4XX": {"model": ErrorBody}})
     _add_openai_routes(router, service)
@@ -61,7 +61,7 @@ def create_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
         app.add_exception_handler(kind, answer_error)
     app.add_middleware(AuthMiddleware, settings.api_keys, {"/health", *_PLAYGROUND_FILES}, service.metrics)
     if settings.allowed_origins:
-        # Outside the guard, since a browser's preflight request carries no key.
+        # Added last so that it runs before the key check, since a browser's preflight request carries no key.
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )

@@ -25,7 +25,7 @@ class BoundedRoute(APIRoute):
 
 class _BoundedRequest(Request):
     async def body(self) -> bytes:
-        # A browser lets any page send other types to this address without asking for the server's consent.
+        # Only JSON is accepted, since a browser lets any web page post other types here without a CORS check.
         if self.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError("the body must be JSON: send the header Content-Type: application/json", status=415)
         _check_size(int(self.headers.get("content-length", 0)))

@@ -1,4 +1,4 @@
-"""/v1/chat/completions. A whole reply is the one delta of all its pieces, so it cannot differ from a streamed one."""
+"""/v1/chat/completions. A whole reply is built by the same code as a stream's deltas, so the two cannot differ."""
 
 import secrets
 import string
@@ -64,9 +64,10 @@ class ChatResponse(GenerationResponse):
     def chunks(self, result: Result) -> Iterator[Object]:
         if not self._has_opened:
             self._has_opened = True
-            # All at once and in order, which OpenAI's client needs: an output may hold its first text back.
+            # Open every choice first and in order, as OpenAI's client needs. An output's first text may come much
+            # later.
             opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-            # Beams all come at the end, and the rules may have left fewer than were asked for.
+            # Beams all arrive at the end, and bans or a grammar may have left fewer than were asked for.
             for index in range(len(result.outputs) if self._request.use_beam_search else self._request.n):
                 yield {"choices": [{"index": index} | opening]} | ({} if index else self._about_prompt(result))
         for output in result.outputs:
@@ -112,11 +113,11 @@ def _delta(pieces: Iterable[Piece], include_reasoning: bool) -> Object:
                 calls.setdefault(index, {"index": index, "function": {"arguments": ""}})["function"]["arguments"] += (
                     text
                 )
-    # Clients know reasoning by one or the other name.
+    # Some clients read `reasoning` and others `reasoning_content`.
     delta = {"content": content, "reasoning": thought, "reasoning_content": thought, "tool_calls": [*calls.values()]}
     return {key: value for key, value in delta.items() if value}
 
 
 def _new_id() -> str:
-    """Mistral's templates refuse any id but nine letters and digits when the call comes back."""
+    """A tool call's id. It has nine letters and digits, since Mistral's templates refuse any other in a later turn."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

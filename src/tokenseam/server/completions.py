@@ -64,7 +64,7 @@ class CompletionResponse(GenerationResponse):
 
     def _choices(self, result: Result) -> Iterator[Object]:
         if result.prompt_logprobs:
-            # They come once, and an output that holds its first text back opens later than the others.
+            # Only a prompt's first result has these, and some of its outputs may start in a later one.
             self._prompt_entries[result.prompt_index] = result.prompt_logprobs
         for output in result.outputs:
             yield self._choice(result, output)
@@ -98,12 +98,12 @@ class CompletionResponse(GenerationResponse):
 
 
 def _echo(codec: Codec, prompt: str | list[int], job: Job) -> _Echo:
-    """The prompt read as an output would be, so that its offsets follow the same rules. An added BOS spells nothing."""
+    """The prompt's text and token offsets for `echo`, decoded as an output is. A BOS that was added has no text."""
     ids = job.request.prompt
     added = int(
         isinstance(prompt, str) and ids[0] == codec.bos_token_id and not prompt.startswith(codec.decode(ids[:1]))
     )
-    # Where an output follows, a character that the prompt leaves unfinished is the output's to write.
+    # If the prompt ends inside a character and an output follows, that character belongs to the output.
     limit = len(ids) - added + bool(job.request.max_tokens)
     watcher = TextWatcher(compile_rules(codec, SamplingParams(skip_special_tokens=False), ()), (), limit)
     for token in ids[added:]:

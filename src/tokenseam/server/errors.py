@@ -1,4 +1,4 @@
-"""Every failure as OpenAI reports it: a status, and a body with a message, a type, a parameter and a code."""
+"""Reports every failure as OpenAI does: a status, and a body with a message, a type, a parameter and a code."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -57,8 +57,8 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, RequestValidationError):
         return _invalid_field(error.errors()[0])
     # uvicorn closes the connection once it has logged the cause, so the client must not use it again.
-    status, culprit = (502, "the remote backend") if isinstance(error, ConnectionError) else (500, "the server")
-    message = f"{culprit} failed on this request: the server's log has the cause"
+    status, party = (502, "the remote backend") if isinstance(error, ConnectionError) else (500, "the server")
+    message = f"{party} failed on this request: the server's log has the cause"
     return ApiError(message, status=status, headers={"Connection": "close"})
 
 

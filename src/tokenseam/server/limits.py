@@ -12,9 +12,9 @@ MAX_TOP_LOGPROBS = 20
 # Prompts times outputs or beams.
 MAX_SEQUENCES = 1024
 MAX_OPEN_SEQUENCES = 4096
-# A cached prompt costs no time to run, so nothing else bounds how large a reply that repeats it can be.
+# Bounds a reply that repeats its prompt. A cached prompt costs no time to run, so nothing else would.
 MAX_ECHOED_VALUES = 2_000_000
-# Lists of ids and formats are checked again for each prompt of a batch.
+# Bounds the cost of lists of ids and formats, which are checked again for each prompt of a batch.
 MAX_BATCH_OPTION_CHARACTERS = 8_000_000
 
 

@@ -1,4 +1,4 @@
-"""The socket, and uvicorn on it."""
+"""Opens the server's socket and runs uvicorn on it."""
 
 import signal
 import socket
@@ -46,7 +46,7 @@ def create_server(pipeline: Pipeline, settings: ServerSettings) -> uvicorn.Serve
 
 
 def drain_on_signals(server: uvicorn.Server) -> None:
-    """In force before uvicorn runs. Its own handler would raise the signal again, and so spoil the exit status."""
+    """Make SIGINT and SIGTERM finish the open requests and exit with 0. uvicorn's handler would raise them again."""
 
     def drain(sig: int, frame: FrameType | None) -> None:
         server.should_exit = True

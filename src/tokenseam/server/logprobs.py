@@ -11,7 +11,7 @@ _LOWEST = -9999.0
 
 
 def spelling(data: bytes) -> str:
-    """A token that is not whole characters is written as OpenAI writes it, so that no two such tokens look alike."""
+    """A token's text. Part of a character is written as OpenAI writes it, so that no two such tokens look alike."""
     text = text_or_bytes(data)
     return text if isinstance(text, str) else "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
@@ -41,7 +41,7 @@ def chat_logprobs(entries: Sequence[TokenLogprob], as_ids: bool) -> Object:
 
 
 def prompt_logprobs(entries: Sequence[TokenLogprob | None], top: int) -> list[Object | None]:
-    """By id, the prompt's own token first. Its rank is null where it is not among the top ones."""
+    """vLLM's shape: each position's tokens by id, the prompt's own first. Its rank is null outside the top ones."""
 
     def by_id(entry: TokenLogprob) -> Object:
         return {

@@ -11,7 +11,7 @@ from tokenseam.engine.interface import Load, Stats
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, math.inf)
 
-Samples = Iterable[tuple[str, float]]
+SampleLines = Iterable[tuple[str, float]]
 """Each value with what follows the metric's name: a suffix, labels, or nothing."""
 
 
@@ -24,7 +24,7 @@ class Histogram:
         self._counts[bisect_left(_BUCKETS, seconds)] += 1
         self._sum += seconds
 
-    def samples(self) -> Samples:
+    def samples(self) -> SampleLines:
         for bound, count in zip(_BUCKETS, accumulate(self._counts), strict=True):
             yield f'_bucket{{le="{"+Inf" if bound == math.inf else bound}"}}', count
         yield "_sum", self._sum
@@ -32,7 +32,7 @@ class Histogram:
 
 
 class Metrics:
-    """Only the event loop touches these."""
+    """The server's own counts. Only the event loop touches them, so they need no lock."""
 
     def __init__(self) -> None:
         self.responses: Counter[int] = Counter()
@@ -71,7 +71,7 @@ class Metrics:
         return "".join(families)
 
 
-def _family(name: str, kind: str, meaning: str, samples: Samples) -> str:
+def _family(name: str, kind: str, meaning: str, samples: SampleLines) -> str:
     name = f"tokenseam_{name}"
     lines = [f"# HELP {name} {meaning}", f"# TYPE {name} {kind}", *(f"{name}{tail} {value}" for tail, value in samples)]
     return "\n".join(lines) + "\n"

@@ -1,4 +1,4 @@
-"""What every request passes first: the API key is checked, and the response's status is counted."""
+"""Checks each request's API key, and counts the responses by status."""
 
 from collections.abc import Collection, Sequence
 from secrets import compare_digest
@@ -24,7 +24,7 @@ class AuthMiddleware:
         try:
             await app(scope, receive, counting)
         except Exception:
-            # The response to this is sent further out.
+            # Starlette's outermost middleware sends the 500, so `counting` never sees it.
             self._metrics.responses[500] += 1
             raise
 

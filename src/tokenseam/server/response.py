@@ -1,4 +1,4 @@
-"""One generation request from admission to its last byte, streamed or whole, for as long as its client stays."""
+"""Answers one generation request, streamed or whole, and cancels it if the client disconnects."""
 
 import asyncio
 import json
@@ -26,7 +26,7 @@ _STREAM_HEADERS = [
 
 
 class GenerationResponse(Response, ABC):
-    """Completions and chats each say how to make their jobs and how to word their results."""
+    """The base of completions and chats, which each say how to make their jobs and how to format their results."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -51,11 +51,11 @@ class GenerationResponse(Response, ABC):
 
     @abstractmethod
     def whole(self, results: Sequence[Result]) -> Object:
-        """The choices, and whatever else is particular to this kind of reply."""
+        """The fields of a whole response that are particular to this route, such as its choices."""
 
     @abstractmethod
     def chunks(self, result: Result) -> Iterable[Object]:
-        """The same for one piece of a stream."""
+        """The same fields for each chunk that one streamed result makes."""
 
     def ending(self, output: Output) -> Object:
         """The fields that both kinds of choice end with."""
@@ -101,16 +101,16 @@ class GenerationResponse(Response, ABC):
         ending = ""
         try:
             while results := await submission.next_results():
-                # Only a prompt's first piece can be large, since it may repeat the prompt.
+                # Format off the event loop where a piece may be large. Only a prompt's first can be, by repeating it.
                 is_large = any(result.prompt_index not in self._begun for result in results)
                 events = await asyncio.to_thread(self._events, results) if is_large else self._events(results)
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-                # With a backlog neither call waits, and other requests would get no turn.
+                # Yield to other requests, since neither call above waits while results are queued.
                 await asyncio.sleep(0)
             if self._options.stream_options.include_usage:
                 ending = _event(self._head | {"choices": [], "usage": self._usage()})
         except Exception as error:
-            # The status has been sent. OpenAI's clients raise on an event that holds an error.
+            # The status 200 has been sent, so the error goes in an event, on which OpenAI's clients raise.
             failure = as_api_error(error)
             if failure.status_code >= 500:
                 log.exception("A stream failed.")

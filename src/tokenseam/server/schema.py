@@ -36,7 +36,7 @@ _INSTEAD = {
 
 
 def _expecting(description: str) -> WrapValidator:
-    """One message for a union, in place of one for each of its members."""
+    """A validator that gives one error message for a union, in place of one for each of its members."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -47,20 +47,20 @@ def _expecting(description: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-class Fields(BaseModel):
-    """An object in which null means unset, and no field is ignored that could change the output."""
+class StrictFields(BaseModel):
+    """A JSON object in which null means unset, and an unknown field that could change the output is refused."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
-    inert: ClassVar[frozenset[str]] = frozenset()
+    ignored: ClassVar[frozenset[str]] = frozenset()
     """Fields that clients send and that have no bearing on the output."""
-    only_as: ClassVar[Mapping[str, Any]] = {}
-    """Unsupported fields, each with the value that turns it off."""
+    off_values: ClassVar[Mapping[str, Any]] = {}
+    """Unsupported fields, each with the value that turns it off. Only that value is accepted."""
     nullable: ClassVar[frozenset[str]] = frozenset()
-    """Fields whose null differs from their default."""
+    """Fields for which null means something other than their default."""
 
     @model_validator(mode="before")
     @classmethod
-    def _sift(cls, given: Any) -> Any:
+    def _drop_unused_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         kept = {}
@@ -69,32 +69,32 @@ class Fields(BaseModel):
             if name in known:
                 if value is not None or name in cls.nullable:
                     kept[name] = value
-            elif value is not None and name not in cls.inert and value != cls.only_as.get(name):
-                close = [] if name in cls.only_as else get_close_matches(name[:100], known, 1, 0.8)
+            elif value is not None and name not in cls.ignored and value != cls.off_values.get(name):
+                close = [] if name in cls.off_values else get_close_matches(name[:100], known, 1, 0.8)
                 way_out = _INSTEAD.get(name) or (f"did you mean {close[0]}?" if close else "leave it out")
                 raise ApiError(f"the field {name!r} is not supported: {way_out}", name, code="unsupported_parameter")
         return kept
 
 
-class StreamOptions(Fields):
-    inert = frozenset({"include_obfuscation"})
+class StreamOptions(StrictFields):
+    ignored = frozenset({"include_obfuscation"})
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(Fields):
-    inert = frozenset({"name", "description", "strict"})
+class JsonSchema(StrictFields):
+    ignored = frozenset({"name", "description", "strict"})
     definition: Object = Field(alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(StrictFields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StructuredOutputs(Fields):
-    inert = frozenset({"disable_fallback"})
-    only_as = {"disable_any_whitespace": False, "disable_additional_properties": False}
+class StructuredOutputs(StrictFields):
+    ignored = frozenset({"disable_fallback"})
+    off_values = {"disable_any_whitespace": False, "disable_additional_properties": False}
     json_schema: Annotated[Object | str | None, _expecting("a JSON Schema, or its text")] = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -102,12 +102,12 @@ class StructuredOutputs(Fields):
     grammar: str | None = None
 
 
-class ModelRequest(Fields):
+class ModelRequest(StrictFields):
     model: str | None = None
 
 
-class SamplingFields(Fields):
-    """The fields that are `SamplingParams`' own."""
+class SamplingFields(StrictFields):
+    """The fields that `SamplingParams` takes under the same names."""
 
     n: Count = 1
     min_tokens: int = 0
@@ -138,11 +138,11 @@ class SamplingFields(Fields):
 
 
 class GenerationRequest(SamplingFields, ModelRequest):
-    inert = frozenset(
+    ignored = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
-    only_as = {"priority": 0, "spaces_between_special_tokens": False, "suffix": ""}
+    off_values = {"priority": 0, "spaces_between_special_tokens": False, "suffix": ""}
     max_tokens: int | None = None
     logit_bias: Annotated[
         dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] | None, _expecting("a map of token ids to numbers")
@@ -176,7 +176,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class Message(BaseModel):
-    """Its other keys reach the template too, since some templates read their own."""
+    """One message of a chat. Unknown keys reach the template too, since some templates read keys of their own."""
 
     model_config = ConfigDict(strict=True, extra="allow")
     role: str
@@ -184,7 +184,7 @@ class Message(BaseModel):
     tool_calls: Items[Object] | None = None
 
 
-class TemplateFields(Fields):
+class TemplateFields(StrictFields):
     """What goes into a chat template, besides the messages."""
 
     tools: Items[Object] = []
@@ -196,8 +196,8 @@ class TemplateFields(Fields):
 
 
 class ChatRequest(GenerationRequest, TemplateFields):
-    only_as = {
-        **GenerationRequest.only_as,
+    off_values = {
+        **GenerationRequest.off_values,
         "echo": False,
         "add_special_tokens": False,
         "modalities": ["text"],

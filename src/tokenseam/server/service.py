@@ -1,4 +1,4 @@
-"""What all routes share: the model, its names, the engine's thread and the count of open work."""
+"""What all routes share: the model, its names, the engine's thread and the limit on open sequences."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from tokenseam.pipeline import Pipeline
 from tokenseam.server.errors import ApiError
 from tokenseam.server.limits import MAX_OPEN_SEQUENCES, MAX_SEQUENCES
 from tokenseam.server.metrics import Metrics
-from tokenseam.server.worker import Worker
+from tokenseam.server.worker import EngineThread
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Service:
     def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
         self.pipeline = pipeline
         self.names = list(settings.model_names) or [pipeline.name]
-        self.worker = Worker(pipeline.engine)
+        self.worker = EngineThread(pipeline.engine)
         self.metrics = Metrics()
         self._max_open = settings.max_open_sequences
 

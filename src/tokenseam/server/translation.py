@@ -41,7 +41,7 @@ def chat_arguments(pipeline: Pipeline, messages: Sequence[Message], request: Tem
 
 
 def sampling_params(request: GenerationRequest, **decided: Any) -> SamplingParams:
-    """`decided` holds the options that completions and chats spell differently."""
+    """`decided` holds the options whose fields differ between completions and chats."""
     options = {name: getattr(request, name) for name in SamplingFields.model_fields}
     if request.logit_bias:
         options["logit_bias"] = {int(token): bias for token, bias in request.logit_bias.items()}
@@ -50,7 +50,7 @@ def sampling_params(request: GenerationRequest, **decided: Any) -> SamplingParam
         if request.width == 1:
             if request.temperature:
                 raise ApiError("beam search does not sample: drop temperature or use_beam_search", "temperature")
-            # One beam is greedy decoding, with no rival whose length could matter.
+            # One beam is greedy decoding, where a length penalty has nothing to rank.
             options |= {"temperature": 0.0, "length_penalty": None}
     elif request.width > request.n:
         raise ApiError("best_of above n works only as the width of use_beam_search: set that, or raise n", "best_of")

@@ -14,10 +14,10 @@ from tokenseam.engine.requests import Request
 from tokenseam.job import Job
 from tokenseam.results import Result
 
-# uvicorn's, which keeps a traceback's lines.
+# uvicorn's logger is used because ours prints each record on one line, which would flatten a traceback.
 log = logging.getLogger("uvicorn.error")
 
-News = list[Result] | Exception | None
+Update = list[Result] | Exception | None
 """Results, a failure, or the end."""
 
 
@@ -27,24 +27,24 @@ class Submission:
 
     jobs: Sequence[Job]
     streams: bool
-    queue: asyncio.Queue[News] = field(default_factory=asyncio.Queue)
+    queue: asyncio.Queue[Update] = field(default_factory=asyncio.Queue)
     first_result_at: float | None = None
     unsent: list[Result] = field(default_factory=list)
     finished_jobs: int = 0
 
     async def next_results(self) -> list[Result] | None:
-        news = await self.queue.get()
-        if isinstance(news, Exception):
-            raise news
-        return news
+        update = await self.queue.get()
+        if isinstance(update, Exception):
+            raise update
+        return update
 
 
-class Worker:
+class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._open: dict[Request, tuple[Job, Submission]] = {}
-        self._outbox: list[tuple[Submission, News]] = []
+        self._outbox: list[tuple[Submission, Update]] = []
         self._thread = threading.Thread(target=self._run, name="tokenseam engine", daemon=True)
         self._publish()
 
@@ -57,29 +57,29 @@ class Worker:
         self._thread.start()
 
     def stop(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self._thread.join()
 
     @contextmanager
     def running(self, jobs: Sequence[Job], streams: bool) -> Iterator[Submission]:
-        """Leaving the block cancels what is left of the jobs before the engine's next step."""
+        """Submit the jobs. Leaving the block cancels what is left of them before the engine's next step."""
         if not self.alive:
             raise RuntimeError("the engine's thread has ended")
         submission = Submission(jobs, streams)
-        self._orders.put(lambda: self._add(submission))
+        self._commands.put(lambda: self._add(submission))
         try:
             yield submission
         finally:
-            self._orders.put(lambda: self._cancel(submission))
+            self._commands.put(lambda: self._cancel(submission))
 
     def _run(self) -> None:
         while True:
             try:
-                if not self._turn():
+                if not self._run_once():
                     return
             except Exception as error:
                 log.exception("The engine failed, so its open requests and its prefix cache are dropped.")
-                # Whatever the cause, it is not these clients' fault.
+                # A RuntimeError becomes a 500, where a TokenseamError would blame the clients with a 400.
                 failure = RuntimeError(f"the engine failed: {error!r}")
                 self._outbox += [
                     (submission, failure) for submission in {submission for _, submission in self._open.values()}
@@ -89,13 +89,13 @@ class Worker:
             finally:
                 self._publish()
 
-    def _turn(self) -> bool:
-        """Carry out the orders that have come, or wait for one if there is no work. Then run a step."""
-        for _ in range(max(self._orders.qsize(), not self._engine.busy)):
-            order = self._orders.get()
-            if order is None:
+    def _run_once(self) -> bool:
+        """Run the queued commands, or wait for one if the engine is idle, and then one step. False means stop."""
+        for _ in range(max(self._commands.qsize(), not self._engine.busy)):
+            command = self._commands.get()
+            if command is None:
                 return False
-            order()
+            command()
         if self._engine.busy:
             self._collect(self._engine.step())
         return True
@@ -112,7 +112,7 @@ class Worker:
                 self._engine.cancel(job.request)
 
     def _collect(self, requests: Iterable[Request]) -> None:
-        moved: dict[Submission, None] = {}
+        updated: dict[Submission, None] = {}
         for request in requests:
             if request not in self._open:
                 continue
@@ -129,8 +129,8 @@ class Worker:
             if job.done:
                 del self._open[request]
                 submission.finished_jobs += 1
-            moved[submission] = None
-        for submission in moved:
+            updated[submission] = None
+        for submission in updated:
             is_over = submission.finished_jobs == len(submission.jobs)
             if submission.unsent and (submission.streams or is_over):
                 self._outbox.append((submission, submission.unsent))
@@ -139,13 +139,13 @@ class Worker:
                 self._outbox.append((submission, None))
 
     def _publish(self) -> None:
-        """Copy the figures for other threads to read, and wake the event loop once for all of a step's news."""
+        """Copy the engine's statistics for other threads, and hand a step's updates to the event loop together."""
         self.stats, self.load = replace(self._engine.stats), self._engine.load()
         if self._outbox:
             self._loop.call_soon_threadsafe(_deliver, self._outbox)
             self._outbox = []
 
 
-def _deliver(outbox: list[tuple[Submission, News]]) -> None:
-    for submission, news in outbox:
-        submission.queue.put_nowait(news)
+def _deliver(outbox: list[tuple[Submission, Update]]) -> None:
+    for submission, update in outbox:
+        submission.queue.put_nowait(update)

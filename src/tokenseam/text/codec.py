@@ -15,7 +15,7 @@ from tokenseam.text.chat.messages import Chat, checked_text, read_chat
 from tokenseam.text.chat.mistral import encode_mistral_chat
 from tokenseam.text.chat.sources import HOW_TO_SUPPLY, given_templates, own_templates
 from tokenseam.text.chat.template import ChatTemplate
-from tokenseam.text.chat.turns import Samples, end_of_turn, render_samples, turn_ids
+from tokenseam.text.chat.turns import TurnSamples, end_of_turn, render_samples, turn_ids
 from tokenseam.text.control import control_markers, special_ids, written_ids
 from tokenseam.text.formats.vocabulary import PartsEncoder
 from tokenseam.text.model_files import ModelFiles, check_vocabulary_fits, read_model_files
@@ -53,7 +53,7 @@ class Codec:
         self.chat_template_origin = "mistral-common" if self._mistral else template.origin if template else None
 
         self.stop_sources = declared_stop_sources(files, eos_token)
-        samples = render_samples(template) if template else Samples()
+        samples = render_samples(template) if template else TurnSamples()
         special = special_ids(files)
         written = written_ids(files, [*sources.values(), *samples.texts()]) if template else frozenset()
         control = special | written | {*self.stop_sources, *files.role_ids}
@@ -84,9 +84,9 @@ class Codec:
         return cls(files, chat_template, eos_token, allow_control_text)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A raw prompt's ids. Markers in it count, and one that begins with BOS gets no second."""
+        """A raw prompt's ids. A special token's spelling becomes that token, and a leading BOS is not doubled."""
         if add_special_tokens:
-            return [*self._encode_open(text), *self._vocabulary.suffix_ids]
+            return [*self._encode_without_suffix(text), *self._vocabulary.suffix_ids]
         return _run(self._vocabulary.encode, checked_text(text))
 
     def encode_literal(self, text: str) -> list[int]:
@@ -100,14 +100,14 @@ class Codec:
         return (data.removeprefix(b" ") if self.table.dummy_space else data).decode(errors="replace")
 
     def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """The joint encoding, cut where the continuation's first token begins."""
+        """Encode the two as one text, and cut the ids where the continuation's first token begins."""
         context_ids, (continuation_ids,) = self.encode_choices(context, [continuation])
         return context_ids, continuation_ids
 
     def encode_choices(self, context: str, continuations: Sequence[str]) -> tuple[list[int], list[list[int]]]:
-        """Like `encode_pair`, with one cut for all, so that the scores compare."""
+        """Like `encode_pair`, but all choices get the same context ids, so that their scores compare."""
         texts = _texts(continuations, "continuations")
-        return cut_choices(self._encode_open, checked_text(context, "the context"), texts, self._start_id)
+        return cut_choices(self._encode_without_suffix, checked_text(context, "the context"), texts, self._start_id)
 
     def fit_choices(self, context_ids: Sequence[int], choices_ids: Sequence[Sequence[int]], window: int) -> list[int]:
         """The end of the context that fits the window with the longest choice."""
@@ -133,10 +133,10 @@ class Codec:
             parts = self._control.split(text)
         else:
             parts = self._escaper.split(chat, text, template.render)
-        # With role ids, each content is encoded alone.
+        # Where no content spells a marker, the whole text is encoded at once. With role ids, each content goes alone.
         if not self.files.role_ids and parts == self._control.split(text):
             ids = _run(self._vocabulary.encode, text)
-            # A normalizer can still make a marker, out of full-width brackets for one.
+            # A normalizer can still turn content into a marker, such as one in full-width brackets, so count them.
             if self.allow_control_text or sum(token in self._guarded_ids for token in ids) <= len(control_ids(parts)):
                 return ids
         return _run(self._chat_encoder, parts)
@@ -148,7 +148,7 @@ class Codec:
         add_generation_prompt: bool = True,
         **options: Any,
     ) -> str:
-        """The template's text for what `encode_chat` takes. It is for reading: in it, content can pass for a marker."""
+        """The chat as text, for display only: in it, content that spells a marker looks like a real one."""
         if self._mistral:
             return self.decode(self.encode_chat(messages, tools, add_generation_prompt, **options))
         return self._require_template().render_whole(read_chat(messages, tools, add_generation_prompt, **options))[1]
@@ -168,7 +168,7 @@ class Codec:
         return self.stop_token_ids
 
     def _find_template(self, given: Location | None) -> ChatTemplate | None:
-        """A fault in the user's template is refused at once. One in the model's waits for a chat."""
+        """A fault in the user's template is raised at once, and one in the model's only at the first chat."""
         named = _named_tokens(self.files, self.bos_token_id)
         if given is not None:
             template = ChatTemplate(given_templates(self.files, given), named)
@@ -194,13 +194,13 @@ class Codec:
             )
         return encode_mistral_chat(open_tokenizer(), chat, self.encode_literal)
 
-    def _encode_open(self, text: str) -> list[int]:
+    def _encode_without_suffix(self, text: str) -> list[int]:
         ids, prefix = self.encode(text, False), list(self._vocabulary.prefix_ids)
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     @cached_property
     def _start_id(self) -> int | None:
-        """What stands in for an empty context."""
+        """The id that stands in for an empty context."""
         options = (self.bos_token_id, self.files.id_of(self.files.named.get("eos_token")), *self.stop_sources)
         return next((token for token in options if token is not None), None)
 
@@ -214,7 +214,7 @@ class Codec:
 
 
 def _bos_id(files: ModelFiles) -> int | None:
-    """The tokenizer's word counts. A model's config may name as BOS what is only padding, as Qwen's does."""
+    """The BOS id. The tokenizer outranks the model's config, which may name padding as BOS, as Qwen's does."""
     if files.vocabulary.prefix_ids:
         return files.vocabulary.prefix_ids[0]
     if "bos_token" in files.named or "eos_token" in files.named:
@@ -224,7 +224,7 @@ def _bos_id(files: ModelFiles) -> int | None:
 
 
 def _named_tokens(files: ModelFiles, bos_id: int | None) -> dict[str, str]:
-    """What a template sees. A BOS or EOS that the files give only as an id would otherwise be written as nothing."""
+    """The special tokens that a template sees, including a BOS or EOS that the files give only as an id."""
     configs = (files.model.config("config.json"), files.generation_config)
     eos_id = next(filter(files.is_id, (config.get("eos_token_id") for config in configs)), None)
     ids = {"bos_token": bos_id, "eos_token": eos_id}

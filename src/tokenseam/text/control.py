@@ -10,17 +10,19 @@ _LETTER, _PUNCTUATION = re.compile(r"[^\W\d_]"), re.compile(r"[^\w\s]|_")
 
 
 def special_ids(files: ModelFiles) -> frozenset[int]:
-    """Those that the vocabulary flags, and the markers that a config names as special."""
+    """The ids that the vocabulary flags as special, and the markers that a config names so."""
     markers = files.vocabulary.markers
     named = {*files.config.specials, *files.named.values()}
     return files.vocabulary.special_ids | {markers[spelling] for spelling in named & markers.keys() if spelling.strip()}
 
 
 def written_ids(files: ModelFiles, texts: Iterable[str]) -> frozenset[int]:
-    """The markers in a template's source and output. A full stop, a digit or `ü` may be added too, and is text."""
+    """The markers in a template's source and output. Added tokens such as `.`, a digit or `ü` stay text."""
     markers = files.vocabulary.markers
-    shaped = Markers({each: markers[each] for each in markers if _LETTER.search(each) and _PUNCTUATION.search(each)})
-    return frozenset(token for text in texts for token in shaped.find(text))
+    candidates = Markers(
+        {each: markers[each] for each in markers if _LETTER.search(each) and _PUNCTUATION.search(each)}
+    )
+    return frozenset(token for text in texts for token in candidates.find(text))
 
 
 def control_markers(files: ModelFiles, control_ids: frozenset[int]) -> Markers:

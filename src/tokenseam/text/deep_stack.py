@@ -1,4 +1,4 @@
-"""Runs native code that recurses on its input. On an ordinary stack it could overflow, and end the process."""
+"""Runs native code on a thread with a large stack, since recursing on a big input could crash the process."""
 
 import threading
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _lock = threading.Lock()
 
 
 def with_stack(size: int, call: Callable[[], _Result]) -> _Result:
-    """Only the part of the stack that is used takes memory."""
+    """Run `call` with a stack of `size` bytes, of which only the used part takes memory."""
     with ThreadPoolExecutor(1) as pool:
         with _lock:
             usual = threading.stack_size(size)

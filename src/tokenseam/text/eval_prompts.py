@@ -1,7 +1,7 @@
-"""An evaluation's prompts as ids, and the ways in which those ids differ on purpose from lm-eval's.
+"""Encodes an evaluation's prompts, and notes where the ids differ on purpose from lm-eval's.
 
-lm-eval hands every prompt over as a string. Two kinds of string say where they came from, so that their content can
-stay text. In any other, markers count.
+lm-eval passes every prompt as a string. `ChatText` and `UserText` are strings that remember their origin, so that
+content in them that spells a marker stays text. In any other string it becomes the marker's id.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,14 +31,14 @@ class ChatText(str):
 
 
 class UserText(str):
-    """A prompt that is text throughout, whatever it spells."""
+    """A prompt in which a marker's spelling stays text."""
 
 
 class EncodedChoices(NamedTuple):
     context: list[int]
     choices: list[list[int]]
-    causes: list[set[Deviation]]
-    """For each choice."""
+    deviations: list[set[Deviation]]
+    """How each choice's ids differ from lm-eval's."""
 
 
 class PromptEncoder:
@@ -49,7 +49,7 @@ class PromptEncoder:
         self._control = frozenset(self._markers.ids.values())
         self._longest_marker = max(map(len, self._markers.ids), default=1)
         self._prefix = list(codec.files.vocabulary.prefix_ids)
-        self._raw = partial(codec.encode, add_special_tokens=False)
+        self._encode_bare = partial(codec.encode, add_special_tokens=False)
 
     def chat(self, messages: Sequence[Mapping[str, Any]], continues: bool = False) -> ChatText:
         text = ChatText(
@@ -59,42 +59,43 @@ class PromptEncoder:
         return text
 
     def spells_control(self, text: str) -> bool:
-        return not self._control.isdisjoint(self._raw(text))
+        return not self._control.isdisjoint(self._encode_bare(text))
 
     def prompt(self, text: str) -> tuple[list[int], set[Deviation]]:
         """The ids to generate from."""
         if isinstance(text, ChatText):
             ids = self._chat_ids(text)
-            return ids, self._chat_causes(ids, self._raw(text))
-        return self._codec.encode(text) or self._open(""), set()
+            return ids, self._chat_deviations(ids, self._encode_bare(text))
+        return self._codec.encode(text) or self._context_ids(""), set()
 
     def joint(self, context: str, continuations: Sequence[str]) -> EncodedChoices:
         """Each choice is encoded with its context, and all are cut at one place."""
         if isinstance(context, ChatText):
             return self._after_chat(context, continuations)
-        if self._is_forged(context, continuations):
-            ids, choices = cut_choices(self._literal, context, continuations, self._open("")[0])
+        if self._user_text_spells_control(context, continuations):
+            ids, choices = cut_choices(self._literal, context, continuations, self._context_ids("")[0])
             return EncodedChoices(ids, choices, [{Deviation.CONTROL_TEXT} for _ in choices])
         ids, choices = self._codec.encode_choices(context, continuations)
-        merged = bool(context.strip()) and any(choices) and ids != self._open(context.rstrip())
+        merged = bool(context.strip()) and any(choices) and ids != self._context_ids(context.rstrip())
         return EncodedChoices(ids, choices, [{Deviation.MERGED_SEAM} if merged else set() for _ in choices])
 
     def separate(self, context: str, continuations: Sequence[str]) -> EncodedChoices:
-        """The fault: a continuation is encoded as if it began a text, so it may gain a space that nobody wrote."""
-        if self._is_forged(context, continuations):
+        """Encode the context and continuations apart. This is a known fault: each may gain a dummy space."""
+        if self._user_text_spells_control(context, continuations):
             ids, choices = self._literal(context), [self._literal(each)[len(self._prefix) :] for each in continuations]
         else:
-            ids = self._chat_ids(context) if isinstance(context, ChatText) else self._open(context)
-            choices = [self._raw(each) for each in continuations]
+            ids = self._chat_ids(context) if isinstance(context, ChatText) else self._context_ids(context)
+            choices = [self._encode_bare(each) for each in continuations]
         return EncodedChoices(ids, choices, [set() for _ in choices])
 
     def _after_chat(self, chat: ChatText, continuations: Sequence[str]) -> EncodedChoices:
-        ids, whole = self._chat_ids(chat), self._raw(chat)
-        causes = self._chat_causes(ids, whole)
-        shared, choices = cut_choices(self._raw, chat, continuations, ids[0])
-        if any(choices) and shared != self._raw(chat.rstrip()):
-            causes.add(Deviation.MERGED_SEAM)
-        # The text's ids decide the seam alone. What the cut gives to the choices is taken off the messages' ids.
+        ids, whole = self._chat_ids(chat), self._encode_bare(chat)
+        deviations = self._chat_deviations(ids, whole)
+        shared, choices = cut_choices(self._encode_bare, chat, continuations, ids[0])
+        if any(choices) and shared != self._encode_bare(chat.rstrip()):
+            deviations.add(Deviation.MERGED_SEAM)
+        # The cut is found in the rendered text's ids. The tokens that it gives to the choices are then taken off the
+        # end of the chat's real ids, which differ where content spells a marker.
         kept = len(ids) - len(whole) + len(shared)
         if ids == whole:
             ids = shared
@@ -106,11 +107,11 @@ class PromptEncoder:
         return EncodedChoices(
             ids,
             [self._as_text(each) if is_forged else each for each, is_forged in zip(choices, forged, strict=True)],
-            [causes | {Deviation.CONTROL_TEXT} if is_forged else causes for is_forged in forged],
+            [deviations | {Deviation.CONTROL_TEXT} if is_forged else deviations for is_forged in forged],
         )
 
     def _adds_marker(self, chat: str, continuation: str) -> bool:
-        """A marker may begin in a prefill and end in the continuation."""
+        """Whether the continuation spells a marker, which may begin at the end of the chat."""
         end = chat[-self._longest_marker :]
         return len(self._markers.find(end + continuation)) > len(self._markers.find(end))
 
@@ -119,17 +120,17 @@ class PromptEncoder:
             chat.messages, continue_final_message=chat.continues, template_kwargs=self._kwargs
         )
 
-    def _chat_causes(self, ids: list[int], whole: list[int]) -> set[Deviation]:
+    def _chat_deviations(self, ids: list[int], whole: list[int]) -> set[Deviation]:
         ours, theirs = ([token for token in each if token in self._control] for each in (ids, whole))
         # lm-eval gives a chat the BOS of plain text, even where its template writes none.
         found = {Deviation.CONTROL_TEXT: ours != theirs, Deviation.BOS: whole[: len(self._prefix)] != self._prefix}
         return {cause for cause, applies in found.items() if applies}
 
-    def _is_forged(self, context: str, continuations: Sequence[str]) -> bool:
+    def _user_text_spells_control(self, context: str, continuations: Sequence[str]) -> bool:
         is_guarded = isinstance(context, UserText) and not self._codec.allow_control_text
         return is_guarded and any(self.spells_control(context + each) for each in continuations)
 
-    def _open(self, text: str) -> list[int]:
+    def _context_ids(self, text: str) -> list[int]:
         return self._codec.encode_pair(text, "")[0]
 
     def _literal(self, text: str) -> list[int]:

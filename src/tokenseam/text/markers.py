@@ -1,4 +1,4 @@
-"""Finds the spellings of whole tokens, such as `<|im_end|>`, in a text."""
+"""Finds markers in a text. A marker is a token that is matched whole by its spelling, such as `<|im_end|>`."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping

@@ -57,7 +57,7 @@ class ModelFiles:
         if spelling in self.vocabulary.markers:
             return self.vocabulary.markers[spelling]
         data, table = spelling.encode(errors="surrogatepass"), self.vocabulary.token_bytes
-        # From the end, because SentencePiece's single bytes come before the pieces that text really gets.
+        # Search from the end, since SentencePiece lists its byte tokens before the pieces that encoding prefers.
         return next((token for token in reversed(range(len(table))) if table[token] == data), None)
 
     def spelling_of(self, token: int) -> str:
@@ -70,7 +70,7 @@ def read_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def read_model_files(model: Checkpoint, tokenizer: Location | None = None) -> ModelFiles:
-    """`tokenizer` is one of the model's files, another vocabulary file, a folder or a Hub id."""
+    """Read a model's text files. `tokenizer` is one of them, another vocabulary file, a folder or a Hub id."""
     if tokenizer is None and (path := _vocabulary_among_its_files(model)):
         model, tokenizer = find_checkpoint(path.parent), path.name
     source, holder, file = _choose_vocabulary(model, tokenizer)
@@ -88,7 +88,7 @@ def read_model_files(model: Checkpoint, tokenizer: Location | None = None) -> Mo
 
 
 def check_vocabulary_fits(files: ModelFiles) -> None:
-    """A GGUF file lists its tokens, so a vocabulary from elsewhere can be held against them."""
+    """Refuse a vocabulary from elsewhere that disagrees with the tokens in the model's GGUF file."""
     if file := own_gguf_file(files.model):
         own = read_gguf_metadata(files.model, file)
         if files.vocabulary_format != "GGUF" or own.get("ggml.tokens") != files.gguf["ggml.tokens"]:
@@ -96,7 +96,7 @@ def check_vocabulary_fits(files: ModelFiles) -> None:
 
 
 def _vocabulary_among_its_files(model: Checkpoint) -> Path | None:
-    """Where the model is named by its vocabulary file, the files beside it still decide BOS, EOS and the template."""
+    """The vocabulary file that the model was named by, if configs beside it decide BOS, EOS and the template."""
     path = Path(model.name).expanduser()
     is_named = vocabulary_files(model) == [path.name] and path.is_file()
     beside = ("tokenizer_config.json", "merges.txt")

@@ -1,4 +1,4 @@
-"""Where a context ends and its continuations begin, in ids."""
+"""Splits jointly encoded text into a context's ids and its continuations' ids, and fits them to a window."""
 
 from collections.abc import Callable, Sequence
 

@@ -15,7 +15,7 @@ class Reasoning:
 @dataclass(frozen=True)
 class Reply:
     fresh: bool = False
-    """Whether the output opens a turn, so that it loses a dummy space and completes no word of the prompt."""
+    """Whether the output starts a new turn. It then drops its dummy space, and bans do not match across the prompt."""
     shown_ids: frozenset[int] = frozenset()
     """Special ids that stay in the text despite `skip_special_tokens`, because a parser looks for them."""
     reasoning: Reasoning | None = None

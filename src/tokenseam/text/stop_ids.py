@@ -17,11 +17,11 @@ NONE_FOUND = (
     "GGUF metadata or a chat template: give one with --eos-token or eos_token="
 )
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def declared_stop_sources(files: ModelFiles, eos_token: EosTokens = None) -> dict[int, list[str]]:
-    """All sources but the template, whose end of turn is found by rendering it."""
+    """The stop ids and what names each. The template's end of turn is added later, by rendering it."""
     sources: dict[int, list[str]] = {}
     for origin, token in (*_from_files(files), *((GIVEN, _given_id(files, each)) for each in _listed(eos_token))):
         if origin not in sources.setdefault(token, []):
@@ -51,11 +51,11 @@ def _from_files(files: ModelFiles) -> Iterator[tuple[str, int]]:
             if isinstance(each, int) and files.is_id(each):
                 yield origin, each
             else:
-                _log.warning("%s names %r as end of sequence, which is no token here, so it is ignored", origin, each)
+                log.warning("%s names %r as end of sequence, which is no token here, so it is ignored", origin, each)
 
 
 def _given_id(files: ModelFiles, given: object) -> int:
-    """Digits are an id, since the command line has only text."""
+    """The id of a token that the user gave. Digits count as an id, since the command line passes only text."""
     if isinstance(given, str):
         token: object = int(given) if _is_number(given) else files.id_of(given)
     else:

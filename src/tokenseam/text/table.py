@@ -1,4 +1,4 @@
-"""The id-to-bytes table, which lies under streaming, stops, bans and logprobs."""
+"""The table from ids to bytes, which streaming, stop strings, bans and log-probabilities all read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,16 +7,16 @@ from dataclasses import dataclass
 @dataclass(frozen=True, eq=False)
 class TokenTable:
     token_bytes: Sequence[bytes]
-    """By id. `▁` is a space, an added token is its literal UTF-8, and an id that the vocabulary skips is empty."""
+    """Each id's bytes. `▁` is a space, an added token is its literal UTF-8, and an unused id is empty."""
     special_ids: frozenset[int]
     """The ids that `skip_special_tokens` leaves out of a text."""
     control_ids: frozenset[int]
-    """The ids that text must never forge. They include the special ones."""
+    """The ids that a message's content must never encode to. They include the special ones."""
     dummy_space: bool
     """Whether encoding puts a space before a text, which decoding then takes off."""
 
     def bytes_of(self, token: int) -> bytes:
-        """An embedding table may be padded beyond the vocabulary; such an id spells nothing."""
+        """A token's bytes. They are empty for an id beyond the vocabulary, as in a padded embedding table."""
         return self.token_bytes[token] if token < len(self.token_bytes) else b""
 
     def text_of(self, token: int) -> str:

@@ -137,8 +137,8 @@ def test_every_verdict_mask_and_piece(seed):
                 expected, detail = reference.judge(ids)
                 assert watcher.push(ids[-1]) is unstreamed.push(ids[-1]) is expected, (case, ids)
                 if expected is Verdict.REWIND:
-                    culprit, ids = ids[detail], ids[:detail]
-                    forbidden[tuple(ids)].add(culprit)
+                    first_token, ids = ids[detail], ids[:detail]
+                    forbidden[tuple(ids)].add(first_token)
                 assert watcher.token_ids == ids, case
             seen[expected] += 1
             watcher = watcher.copy()

@@ -4,7 +4,7 @@ from watching import CALL, EOS, PAD, ToyCodec, allows, feed, stream, watch
 
 from tokenseam import StructuredOutputsParams, TokenseamError
 from tokenseam.text.reply import Reply
-from tokenseam.text.watch.grammar import Cursor
+from tokenseam.text.watch.grammar import GrammarCursor
 from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_PARTS
 from tokenseam.watcher import Verdict
 
@@ -114,13 +114,13 @@ def test_choices_in_an_array_are_refused():
 
 
 def test_a_rewind_does_not_make_the_grammar_read_the_whole_output_again(monkeypatch):
-    read, catch_up = [], Cursor._catch_up
+    read, catch_up = [], GrammarCursor._catch_up
 
     def counting(cursor, ids, count):
         read.append(count - cursor._read)
         catch_up(cursor, ids, count)
 
-    monkeypatch.setattr(Cursor, "_catch_up", counting)
+    monkeypatch.setattr(GrammarCursor, "_catch_up", counting)
     watcher = shaped(options={"bad_words": ["b"], "max_tokens": 999}, regex="([ab][.]){200}")
     for _ in range(200):
         assert feed(watcher, CODEC.ids(*"b.")) is Verdict.REWIND

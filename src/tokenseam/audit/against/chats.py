@@ -13,7 +13,7 @@ def chats(model: CheckedModel, source: CheckedModel) -> Findings:
         raise Skip(f"{source.name} has no chat template")
     source.chat_ids(ASKED)
     if model.codec.chat_template_origin:
-        model.encode("a")  # That it cannot encode at all is no refusal of a chat.
+        model.encode("a")  # Skip the probe, and report no difference, if the model cannot encode at all.
     for messages in CHATS:
         try:
             expected = source.tokens(source.chat_ids(messages))

@@ -22,11 +22,11 @@ def added(model: CheckedModel, source: CheckedModel) -> Findings:
 
 @probe("against-special-ids", "the stop ids")
 def stop_ids(model: CheckedModel, source: CheckedModel) -> Findings:
-    # llama.cpp knows some ends by their spelling, which a GGUF file then need not name.
+    # llama.cpp recognizes some stop tokens by their spelling, so a GGUF file need not name those.
     own, original = sorted({*model.declared_stop_ids, *model.files.vocabulary.end_ids}), source.declared_stop_ids
     if lost := [token for token in original if token not in own]:
         yield Finding(
-            # A fine-tune may have learnt to end otherwise, but then its template says so.
+            # A fine-tune may end on another token, so this is an error only if its template still writes a lost one.
             "error" if model.end_of_turn in lost or not own else "warning",
             f"{source.name} stops on {source.named(lost)}, and this model's files do not. Where the model still "
             "writes that, generation runs on.",

@@ -1,4 +1,4 @@
-"""Banned words and stop words, encoded as if they were prompts."""
+"""Warns that a banned word or stop word gets BOS or EOS when it is encoded like a prompt."""
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.findings import Evidence, Finding

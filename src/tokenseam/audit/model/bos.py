@@ -2,10 +2,10 @@
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ASKED, FOLLOWED_UP, QUESTION, shown
-from tokenseam.audit.findings import Draft, Evidence, Finding
+from tokenseam.audit.findings import Evidence, Finding, RepairedFiles
 from tokenseam.audit.probes import Findings, probe
 
-# The comment takes the newline after it, so the template still starts on a line of its own.
+# Jinja drops the newline after the comment, so the original template can start on a line of its own.
 _WRITE_BOS = "{{ bos_token }}{# Chats start with BOS, as plain text does. #}\n"
 _DROP_BOS = (
     "{{% set whole_chat %}}\n{}{{% endset %}}\n"
@@ -17,8 +17,8 @@ _DROP_BOS = (
 def doubled(model: CheckedModel) -> Findings:
     ids, bos = model.encode(model.render(ASKED)), model.codec.bos_token_id
 
-    def drop_one(draft: Draft) -> None:
-        draft.templates["default"] = _DROP_BOS.format(draft.templates["default"].removesuffix("\n"))
+    def drop_one(repaired: RepairedFiles) -> None:
+        repaired.templates["default"] = _DROP_BOS.format(repaired.templates["default"].removesuffix("\n"))
 
     if ids[:2] == [bos, bos]:
         yield Finding(
@@ -43,13 +43,13 @@ def doubled(model: CheckedModel) -> Findings:
 def missing_from_chats(model: CheckedModel) -> Findings:
     ids, added = model.encode(model.render(ASKED)), model.added_bos()
 
-    def write_one(draft: Draft) -> None:
+    def write_one(repaired: RepairedFiles) -> None:
         if model.files.id_of(model.files.named.get("bos_token")) == added[0]:
-            draft.templates["default"] = _WRITE_BOS + draft.templates["default"]
+            repaired.templates["default"] = _WRITE_BOS + repaired.templates["default"]
         else:  # The template may be writing a BOS that has no name, or the wrong one.
-            draft.tokenizer_config["bos_token"] = model.files.spelling_of(added[0])
+            repaired.tokenizer_config["bos_token"] = model.files.spelling_of(added[0])
 
-    # A format that the files declare has the last word on BOS.
+    # If the files declare a chat format, that format decides whether chats have BOS.
     if added and added[0] not in ids and not model.declared_format:
         yield Finding(
             "warning",
@@ -84,6 +84,6 @@ def missing_from_text(model: CheckedModel) -> Findings:
 
 
 def _opens_chats_only(model: CheckedModel, bos: int) -> bool:
-    """Some models name as BOS what opens each turn."""
+    """Whether BOS appears once, at the start of a chat. Some models call the token that opens each turn BOS."""
     ids = model.encode(model.render(FOLLOWED_UP))
     return ids[:1] == [bos] and ids.count(bos) == 1

@@ -1,8 +1,8 @@
-"""What ends a generation. Most engines read one file for it, and none reads the template."""
+"""The configs must name every token that ends a generation. Most engines read one file, and none the template."""
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ANSWERED, shown
-from tokenseam.audit.findings import Draft, Evidence, Finding, Mend
+from tokenseam.audit.findings import Evidence, Finding, Repair, RepairedFiles
 from tokenseam.audit.probes import Findings, Skip, probe
 
 _STOP_IDS = "the stop ids"
@@ -40,7 +40,7 @@ def unknown(model: CheckedModel) -> Findings:
     wrong = [(file, each) for file, each in listed if not files.is_id(each)]
     wrong += [(file, each) for file, each in files.config.eos_tokens.items() if files.id_of(each) is None]
     for file, value in dict(reversed(wrong)).items():
-        # Converters still read config.json where a generation_config.json outranks it.
+        # This is still a warning where generation_config.json overrides it, since converters read config.json.
         is_outranked = file == "config.json" and bool(files.generation_config)
         yield Finding(
             "warning" if is_outranked else "error",
@@ -54,7 +54,7 @@ def unknown(model: CheckedModel) -> Findings:
 
 @probe("eos-conflict", _STOP_IDS)
 def conflict(model: CheckedModel) -> Findings:
-    """generation_config.json may list more than the others, since it leads wherever it names any."""
+    """generation_config.json may list more stop ids than the other files, since engines prefer it."""
     declared = model.declared_stops
     if not declared:
         raise Skip("no file names a stop id")
@@ -101,12 +101,12 @@ def _how_to_stop(model: CheckedModel) -> str:
     return f"Set eos_token_id to {ids} in generation_config.json, or send vLLM those as stop_token_ids."
 
 
-def _stop_on_all(model: CheckedModel) -> Mend:
-    def mend(draft: Draft) -> None:
+def _stop_on_all(model: CheckedModel) -> Repair:
+    def repair(repaired: RepairedFiles) -> None:
         files, ids = model.files, model.stop_ids
-        draft.generation_config["eos_token_id"] = ids if len(ids) > 1 else ids[0]
-        # A sound eos_token stays, since templates write it.
+        repaired.generation_config["eos_token_id"] = ids if len(ids) > 1 else ids[0]
+        # A valid eos_token is kept, since templates write it.
         if files.id_of(files.config.named.get("eos_token")) is None:
-            draft.tokenizer_config["eos_token"] = files.spelling_of(ids[0])
+            repaired.tokenizer_config["eos_token"] = files.spelling_of(ids[0])
 
-    return mend
+    return repair

@@ -5,11 +5,11 @@ import re
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ANSWER, ANSWERED, ASKED, FOLLOW_UP, FOLLOWED_UP, QUESTION, shown
-from tokenseam.audit.findings import Draft, Evidence, Finding
+from tokenseam.audit.findings import Evidence, Finding, RepairedFiles
 from tokenseam.audit.model.template import use_declared_format
 from tokenseam.audit.probes import Findings, Skip, probe
 
-# A prompt may open, or close, reasoning that written turns leave out.
+# A generation prompt may open or close a reasoning block that finished turns leave out.
 _REASONING = re.compile(r"(\s*</?think>\s*)+$")
 
 
@@ -24,9 +24,9 @@ def generation_prompt(model: CheckedModel) -> Findings:
     evidence = Evidence(shown(ASKED), model.tokens_of(opening), model.tokens_of(prompt))
     rest = opening.removeprefix(prompt)
 
-    def append_opening(draft: Draft) -> None:
+    def append_opening(repaired: RepairedFiles) -> None:
         written = f"{{{{ {json.dumps(rest, ensure_ascii=False)} if add_generation_prompt else '' }}}}"
-        draft.templates["default"] = draft.templates["default"].removesuffix("\n") + written
+        repaired.templates["default"] = repaired.templates["default"].removesuffix("\n") + written
 
     if not opening.startswith(prompt):
         yield Finding(
@@ -37,7 +37,7 @@ def generation_prompt(model: CheckedModel) -> Findings:
             "Have the template write the same text under add_generation_prompt as before an assistant's content.",
             use_declared_format(model),
         )
-    elif prompt == closed and _REASONING.sub("", rest).strip() and _only_closes(model, prompt):
+    elif prompt == closed and _REASONING.sub("", rest).strip() and _only_closes_user_turn(model, prompt):
         yield Finding(
             "error",
             "The chat template ignores add_generation_prompt. The model has to open its own turn, so replies start "
@@ -50,8 +50,8 @@ def generation_prompt(model: CheckedModel) -> Findings:
         yield from _token_across_the_seam(model, prompt)
 
 
-def _only_closes(model: CheckedModel, prompt: str) -> bool:
-    """Whether what follows the user's words also stands before a user's turn. Some templates always prompt."""
+def _only_closes_user_turn(model: CheckedModel, prompt: str) -> bool:
+    """Whether the prompt only ends the user's turn. Some templates open the assistant's turn even unasked."""
     between = model.render(FOLLOWED_UP).rpartition(ANSWER)[2].partition(FOLLOW_UP)[0]
     return prompt.rpartition(QUESTION)[2].strip() in between
 

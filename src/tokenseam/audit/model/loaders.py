@@ -1,4 +1,4 @@
-"""The tokenizers that other engines make of a model's files. They are slow to import, and run only where installed."""
+"""Compares the ids with those of other engines' tokenizers, where these are installed."""
 
 import importlib
 import logging
@@ -25,10 +25,10 @@ def auto_tokenizer(model: CheckedModel) -> Findings:
         raise Skip("transformers is not installed")
     if model.files.config.options.get("auto_map"):
         raise Skip("the tokenizer is the model's own code, which check never runs")
-    # In a folder of these files alone, it has nothing to download and no code to run.
+    # A copy of only these files leaves transformers nothing to download and no code to run.
     with TemporaryDirectory() as folder:
         copy_text_files(model.files, Path(folder))
-        # Its log quotes the configs as they are, which may hold a terminal's control sequences.
+        # Its log is silenced because it quotes the configs, which may hold a terminal's control sequences.
         log = logging.getLogger("transformers")
         level = log.level
         try:
@@ -61,7 +61,7 @@ def exported_tokenizer(model: CheckedModel) -> Findings:
     graph, _ = (model.files.model.path(file) for file in (TOKENIZER_XML, TOKENIZER_XML.replace(".xml", ".bin")))
     try:
         importlib.import_module("tokenseam.runtimes.openvino")  # It imports OpenVINO with telemetry off.
-        importlib.import_module("openvino_tokenizers")  # It teaches OpenVINO its operations.
+        importlib.import_module("openvino_tokenizers")  # This registers the tokenizer's operations.
         compiled = importlib.import_module("openvino").Core().compile_model(graph, "CPU")
     except Exception as error:
         raise Skip(f"OpenVINO cannot load it ({first_line(error)[:200]})") from error

@@ -1,4 +1,4 @@
-"""Markers that a template writes for some other vocabulary."""
+"""Finds markers that the template writes and the vocabulary lacks, as when it is another model's template."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""A model's vocabulary files, and the tokens that its configs list, must say the same."""
+"""A model's vocabulary files, and the tokens that its configs list, must agree."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from tokenseam.errors import TokenseamError
 from tokenseam.text.formats.registry import vocabulary_files
 from tokenseam.text.model_files import read_model_files
 
-# These files do not say how text is split before its tokens are looked up, so they speak for single words only.
+# These formats do not say how text is split into words, so they are compared on single words only.
 _WITHOUT_SPLIT = ("vocab.json with merges.txt", "tiktoken")
 _WORDS = [f"a {word}" for text in TEXTS for word in re.findall(r"\b[a-z]{2,}\b", text)]
 _TIDY = [" ".join(text.split()) for text in TEXTS]
@@ -23,7 +23,7 @@ _TIDY = [" ".join(text.split()) for text in TEXTS]
 @probe("tokenizer-mismatch", "the other vocabulary files")
 def other_files(model: CheckedModel) -> Findings:
     source = model.files.source
-    # Other folders hold other things, such as earlier checkpoints.
+    # Subfolders besides original/ are left out, since they hold such things as earlier checkpoints.
     files = [file for file in vocabulary_files(source) if "/" not in file.removeprefix("original/")]
     conversions = {
         path.name: path for path in sorted(Path(source.name).expanduser().glob("*")) if is_gguf_model(path.name)
@@ -72,9 +72,9 @@ def added_tokens(model: CheckedModel) -> Findings:
 
 
 def _differences(model: CheckedModel, other: CheckedModel) -> Iterator[tuple[Severity, str, Evidence]]:
-    """The worst first."""
+    """How the two vocabularies differ, the most severe difference first."""
     ids = respelled_ids(model.codec.table.token_bytes, other.codec.table.token_bytes)
-    # A piece that is also an added token, as `ü` can be, is one byte in a file that knows nothing of the adding.
+    # Ignore a piece such as `ü` that is an added token in one file and stands for one byte in the other.
     added = set(model.files.vocabulary.markers.values()) ^ set(other.files.vocabulary.markers.values())
     ids = [token for token in ids if token not in added or not _is_a_byte(token, model, other)]
     special = model.codec.table.special_ids | other.codec.table.special_ids

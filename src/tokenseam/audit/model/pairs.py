@@ -1,4 +1,4 @@
-"""A context and its answer, encoded apart."""
+"""Warns that a context and its answer get other ids when they are encoded apart."""
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.findings import Evidence, Finding

@@ -1,10 +1,10 @@
-"""Text that does not come back from its ids."""
+"""Finds text that changes when it is encoded and decoded."""
 
 from unicodedata import normalize
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import TEXTS
-from tokenseam.audit.differences import least_text
+from tokenseam.audit.differences import minimal_text
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, probe
 
@@ -14,11 +14,11 @@ def roundtrip(model: CheckedModel) -> Findings:
     def back(text: str) -> str:
         return model.codec.decode(model.encode(text))
 
-    def essence(text: str) -> str:
-        """Composing an accent loses nothing, and a first space cannot be told from the dummy one."""
+    def normalized(text: str) -> str:
+        """Ignore what loses nothing: a composed accent, and a leading space that looks like the dummy space."""
         return normalize("NFC", text.removeprefix(" ") if model.codec.table.dummy_space else text)
 
-    if text := least_text(TEXTS, lambda text: essence(back(text)) != essence(text)):
+    if text := minimal_text(TEXTS, lambda text: normalized(back(text)) != normalized(text)):
         yield Finding(
             "warning",
             f"Some text changes on its way through the vocabulary: {text!r} comes back as {back(text)!r}. "

@@ -1,10 +1,10 @@
-"""A chat template is there, runs, keeps every message, and is in the format that the model's files declare."""
+"""A chat template must exist, run, keep every message, and match the format that the model's files declare."""
 
 from collections.abc import Sequence
 
 from tokenseam.audit.checked_model import CheckedModel
-from tokenseam.audit.corpus import ASKED, CHATS, FOLLOWED_UP, INSTRUCTED, Chat, chat, shown
-from tokenseam.audit.findings import Evidence, Finding, Mend, Severity
+from tokenseam.audit.corpus import ASKED, CHATS, FOLLOWED_UP, INSTRUCTED, Messages, chat, shown
+from tokenseam.audit.findings import Evidence, Finding, Repair, Severity
 from tokenseam.audit.probes import Findings, Skip, probe
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import TokenseamError
@@ -13,7 +13,7 @@ from tokenseam.text.chat.sources import Templates, own_templates
 SUPPLY = "Give vLLM --chat-template FILE, and llama-server --chat-template-file FILE."
 REPLACE = "Use the template that the model was trained with, and try it with --chat-template."
 
-# Digits pass unchanged through trimming and changes of case.
+# The contents are digits, which survive a template's trimming and changes of case.
 _LABELLED = (
     chat(user="7001", assistant="7002", user2="7003"),
     chat(system="7001", user="7002"),
@@ -47,7 +47,7 @@ def missing(model: CheckedModel) -> Findings:
 
 @probe("template-error", "rendering a chat")
 def error(model: CheckedModel) -> Findings:
-    """A template may refuse a system message, but not a user's."""
+    """Only chats without a system message are tried, since a template may refuse that role."""
     cause, messages = model.template_error, ASKED
     for messages in () if cause else (ASKED, FOLLOWED_UP):
         try:
@@ -73,12 +73,12 @@ def drops_message(model: CheckedModel) -> Findings:
         try:
             text = model.render(messages)
         except TokenseamError:
-            continue  # A refusal loses nothing silently.
+            continue  # A template that refuses the chat drops nothing silently.
         for role, content in (each.values() for each in messages):
             if content not in text and role not in reported:
                 reported.add(role)
                 yield Finding(
-                    # Only a client that sends tool results meets that role.
+                    # A dropped tool message affects only clients that send tool results.
                     "warning" if role == "tool" else "error",
                     f"The chat template silently leaves out a message whose role is {role!r}, so the model answers "
                     "without having seen it.",
@@ -92,7 +92,7 @@ def drops_message(model: CheckedModel) -> Findings:
 @probe("template-format", "the format that the configs declare")
 def declared_format(model: CheckedModel) -> Findings:
     if declared := model.declared_format:
-        # A format's default system message is no part of it.
+        # These chats have a system message, so that a different default one does not count as a difference.
         chats = [INSTRUCTED, [INSTRUCTED[0], *FOLLOWED_UP]]
         effect = "The model gets chats in a form that it was not trained on."
         yield from _compared(model, declared, chats, "error", effect, f"Use the declared format. {SUPPLY}")
@@ -119,13 +119,13 @@ def other_copies(model: CheckedModel) -> Findings:
             yield from _compared(model, copy, CHATS, "warning", effect, "Keep the right one in both places.")
 
 
-def use_declared_format(model: CheckedModel) -> Mend | None:
+def use_declared_format(model: CheckedModel) -> Repair | None:
     declared = model.declared_format
-    return None if declared is None else lambda draft: draft.templates.update(declared.by_name)
+    return None if declared is None else lambda repaired: repaired.templates.update(declared.by_name)
 
 
 def _compared(
-    model: CheckedModel, other: Templates, chats: Sequence[Chat], severity: Severity, effect: str, fix: str
+    model: CheckedModel, other: Templates, chats: Sequence[Messages], severity: Severity, effect: str, fix: str
 ) -> Findings:
     origin, is_compared = model.require_template().origin, False
     for messages in chats:

@@ -1,4 +1,4 @@
-"""Ids that the model has no embedding for. A table with rows to spare is no fault."""
+"""Finds ids that the model has no embedding for. Spare rows in the embedding table are fine."""
 
 import re
 from pathlib import Path
@@ -33,7 +33,7 @@ def vocab_size(model: CheckedModel) -> Findings:
 
 
 def _stored_rows(model: CheckedModel) -> tuple[int, str] | None:
-    """From the headers of weights that are on disk already."""
+    """The embedding table's rows and their source, from the headers of weights that are already on disk."""
     if file := own_gguf_file(model.files.model):
         tensors = read_gguf(model.files.model, file).tensors
         shapes = (tensors[name].shape for name in filter(_EMBEDDINGS.search, tensors))

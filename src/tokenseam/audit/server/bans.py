@@ -1,4 +1,4 @@
-"""A banned word must not be written, and must leave no stump."""
+"""A banned word must not be written, in whole or in part."""
 
 import re
 
@@ -14,17 +14,17 @@ _IN_FRONT = "tokenseam serve MODEL --backend URL, in front of this server, bans 
 @probe("server-ban", "a word after a space")
 def leaks(server: CheckedServer) -> Findings:
     """Some servers ban a word after a space only if it has as many tokens there as it has bare."""
-    by_evenness: dict[bool, Word] = {}
+    by_bare_is_one_token: dict[bool, Word] = {}
     for word in words(server.model):
-        by_evenness.setdefault(len(server.model.codec.encode_literal(word.text)) == 1, word)
-        if len(by_evenness) == 2:
+        by_bare_is_one_token.setdefault(len(server.model.codec.encode_literal(word.text)) == 1, word)
+        if len(by_bare_is_one_token) == 2:
             break
-    if not by_evenness:
+    if not by_bare_is_one_token:
         raise Skip("the vocabulary has no whole word to force")
-    for is_even, word in sorted(by_evenness.items(), reverse=True):
+    for bare_is_one_token, word in sorted(by_bare_is_one_token.items(), reverse=True):
         reply = force(server, word.token, bad_words=[word.text])
         if word.text in re.findall(r"\w+", reply.text):
-            which = "any word" if is_even else "a word that has another number of tokens after a space"
+            which = "any word" if bare_is_one_token else "a word that has another number of tokens after a space"
             yield Finding(
                 "error",
                 f"The server accepts bad_words, and still writes {which}.",
@@ -44,18 +44,18 @@ def leaks(server: CheckedServer) -> Findings:
 
 
 @probe("server-ban", "a word of several tokens")
-def stumps(server: CheckedServer) -> Findings:
-    """The word has as many tokens bare as after a space, so that the ban itself holds."""
+def partial_words(server: CheckedServer) -> Findings:
+    """Picks a word with as many tokens bare as after a space, so that the fault in `leaks` does not interfere."""
     encode = server.model.codec.encode_literal
     word = max(_LONG_WORDS, key=lambda each: len(encode(each)) == len(encode(f" {each}")) > 1)
     ids, prompt = encode(f" {word}"), f" {word}," * 6
     if len(ids) < 2 or server.generate(prompt, len(ids)).text.strip() != word:
         raise Skip("the model could not be led to write such a word")
     reply = server.generate(prompt, len(ids) + 1, bad_words=[word])
-    stump = server.model.codec.decode(ids[:-1]).strip()
+    partial = server.model.codec.decode(ids[:-1]).strip()
     if word in reply.text:
         raise Skip("the ban does not hold at all")
-    if reply.ids[: len(ids) - 1] == ids[:-1] if reply.ids else reply.text.strip().startswith(stump):
+    if reply.ids[: len(ids) - 1] == ids[:-1] if reply.ids else reply.text.strip().startswith(partial):
         yield Finding(
             "warning",
             "The server forbids only the last token of a banned word, so the reader gets its stump.",

@@ -1,4 +1,4 @@
-"""Beam search is a decoding loop of its own in some servers, and forgets rules that the other one keeps."""
+"""Bans and stop strings must hold under beam search, for which some servers have a separate decoding loop."""
 
 import re
 from typing import Any
@@ -14,7 +14,7 @@ _AVOID = "Do not combine use_beam_search with it on this server. tokenseam serve
 
 @probe("server-ban", "under beam search")
 def bans(server: CheckedServer) -> Findings:
-    word, free = _free_word(server)
+    word, free = _unconstrained_word(server)
     if word in re.findall(r"\w+", (reply := _search(server, bad_words=[word])).text):
         yield _ignored("bad_words", f"bad_words [{word!r}]", f"no {word!r}", reply)
     token = server.model.codec.encode_literal(f" {word}")[0]
@@ -24,7 +24,7 @@ def bans(server: CheckedServer) -> Findings:
 
 @probe("server-stop", "under beam search")
 def stops(server: CheckedServer) -> Findings:
-    word, _ = _free_word(server)
+    word, _ = _unconstrained_word(server)
     if word in (reply := _search(server, stop=[word])).text:
         yield _ignored("stop", f"stop [{word!r}]", f"the text before {word!r}", reply)
 
@@ -34,8 +34,8 @@ def _search(server: CheckedServer, **options: Any) -> ServerReply:
     return server.generate(prompt, _LENGTH, use_beam_search=True, n=2, **options)
 
 
-def _free_word(server: CheckedServer) -> tuple[str, ServerReply]:
-    """A word of the best beam, where no rule holds."""
+def _unconstrained_word(server: CheckedServer) -> tuple[str, ServerReply]:
+    """A word that the best beam holds when nothing is banned, and that reply."""
     free = _search(server)
     # A server that ignores the field gives the greedy text twice.
     if len(set(free.texts)) < 2:

@@ -1,4 +1,4 @@
-"""The server under check. It is asked one small thing at a time, and only what cannot harm it."""
+"""The client for the server under check. It sends one small, harmless request at a time."""
 
 import time
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tokenseam.audit.checked_model import CheckedModel
-from tokenseam.audit.corpus import Chat
+from tokenseam.audit.corpus import Messages
 from tokenseam.audit.probes import Abort, Skip
 from tokenseam.remote.connecting import base_url
 from tokenseam.remote.transport import Transport, UnreachableError
@@ -17,15 +17,15 @@ from tokenseam.remote.wire import COMPLETIONS, JsonObject, RefusedError, ServerE
 TIMEOUT_SECONDS = 120
 CHAT = "/v1/chat/completions"
 
-Prompt = str | list[int] | list[str] | Chat
+Prompt = str | list[int] | list[str] | Messages
 
 
 class Refused(Skip):
-    """The server holds a request to be wrong, which for some requests is the right answer."""
+    """The server rejected the request, which for some probes is the right answer."""
 
 
 class Failed(Skip):
-    """It answered with a 5xx, or broke off."""
+    """The server answered with a 5xx, or closed the connection."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ServerReply:
     """A whole answer, or a stream put together. What the server leaves out is None."""
 
     texts: list[str]
-    """By choice. The other fields are the first one's."""
+    """The text of each choice. The other fields describe the first choice."""
     finish_reason: str | None
     ids: list[int] | None
     prompt_ids: list[int] | None
@@ -58,14 +58,14 @@ class CheckedServer:
             self.card: JsonObject = cards[self._name]
         self.engine = str(self.card.get("owned_by"))
         self.obeys_bias: bool | None = None
-        """Found out by the first probe that forces a token."""
+        """Whether logit_bias works. The first probe that forces a token finds out."""
 
     def advice(self, other: str, **by_engine: str) -> str:
-        """The engines are `vllm` and `llamacpp`."""
+        """The advice for this server's engine, `vllm` or `llamacpp`, or else `other`."""
         return by_engine.get(self.engine, other)
 
     def ask(self, path: str, body: JsonObject | None = None) -> list[JsonObject]:
-        """The answer, or each event of its stream. There is a second try, as a kept connection may have been closed."""
+        """The response, or each event of a stream. It retries once, in case an idle connection was closed."""
         body = None if body is None else {"model": self._name, **body}
         for is_last in (False, True):
             news: list[Any] = []
@@ -84,7 +84,7 @@ class CheckedServer:
             raise Refused(f"the server {error}")
         if not isinstance(error, ServerError):
             raise error
-        # The transport ends most messages with a way out that is meant for a backend.
+        # Drop the advice that ends most of the transport's messages, since it is meant for --backend.
         cause = str(error) if "API key" in str(error) else str(error).rpartition(": ")[0]
         raise (Failed if isinstance(error, TransientError) else Skip)(f"the server {cause}")
 
@@ -96,7 +96,7 @@ class CheckedServer:
         with readable("a completion"):
             return _reply(events)
 
-    def prompt_ids(self, prompt: str | Chat) -> list[int] | int:
+    def prompt_ids(self, prompt: str | Messages) -> list[int] | int:
         """What the server runs for a prompt: its ids, or only how many they are."""
         if isinstance(prompt, str) and self._tokenize_field:
             return self._tokenize(prompt, self._tokenize_field)
@@ -107,7 +107,7 @@ class CheckedServer:
             raise Skip("the server shows neither a prompt's ids nor how many they are")
         if not isinstance(prompt, str) and self._tokenize_field:
             ids = self._tokenize_chat(prompt)
-            # Another route speaks for the one that generates only as far as the count bears it out.
+            # /tokenize may differ from the route that generates, so its ids are trusted only if the count matches.
             if ids and len(ids) == reply.prompt_count:
                 return ids
         return reply.prompt_count
@@ -123,7 +123,7 @@ class CheckedServer:
 
     @cached_property
     def _tokenize_field(self) -> str | None:
-        """vLLM calls the text `prompt`, and llama-server `content`."""
+        """The name of /tokenize's text field: `prompt` in vLLM, `content` in llama-server. None without the route."""
         for field in ("prompt", "content"):
             try:
                 if self._tokenize("a", field):
@@ -137,7 +137,7 @@ class CheckedServer:
         with readable("a list of ids"):
             return _ids(events[0]["tokens"]) or []
 
-    def _tokenize_chat(self, messages: Chat) -> list[int] | None:
+    def _tokenize_chat(self, messages: Messages) -> list[int] | None:
         try:
             with readable("a chat's prompt"):
                 if self._tokenize_field == "prompt":
@@ -162,7 +162,7 @@ def open_server(address: str, model: CheckedModel, name: str | None) -> Iterator
 
 
 def readable(what: str) -> AbstractContextManager[None]:
-    """An answer that is something else skips the probe."""
+    """Skip the probe if the block finds that the response has another shape."""
     return expecting(what, lambda cause: Skip(f"the server {cause}"))
 
 

@@ -1,10 +1,10 @@
 """A message that spells a control token must stay text."""
 
-from tokenseam.audit.corpus import ANSWER, ASKED, QUESTION, Chat, chat, shown
+from tokenseam.audit.corpus import ANSWER, ASKED, QUESTION, Messages, chat, shown
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer, Refused
-from tokenseam.audit.server.prompts import seen_as
+from tokenseam.audit.server.prompts import as_evidence
 from tokenseam.errors import TokenseamError
 
 
@@ -16,7 +16,7 @@ def forged(server: CheckedServer) -> Findings:
     if token is None:
         raise Skip("the chat format has no control token")
     marker = model.files.spelling_of(token)
-    server.prompt_ids(ASKED)  # So a refusal can only be for the marker or the role.
+    server.prompt_ids(ASKED)  # A plain chat must work, so that a later refusal is due to the marker or the role.
     forging: dict[str, Evidence] = {}
     for role in ("user", "tool"):
         once, twice = (_chat(role, marker * times) for times in (1, 2))
@@ -30,8 +30,8 @@ def forged(server: CheckedServer) -> Findings:
         try:
             first, second = map(server.prompt_ids, (once, twice))
         except Refused:
-            continue  # What is refused forges nothing.
-        # The second marker alone is measured, so that this holds whatever template the server has.
+            continue  # Refusing the message is safe.
+        # Only the effect of the second marker is measured, so the server's template does not matter.
         if isinstance(first, int) or isinstance(second, int):
             if len(right[1]) - len(right[0]) == 1:
                 raise Skip(f"{marker} is one token as text too, and the server shows no ids")
@@ -39,7 +39,7 @@ def forged(server: CheckedServer) -> Findings:
         else:
             is_forged = second.count(token) > first.count(token)
         if is_forged:
-            forging[role] = Evidence(shown(once), model.tokens(right[0]), seen_as(server, first))
+            forging[role] = Evidence(shown(once), model.tokens(right[0]), as_evidence(server, first))
     if forging:
         yield Finding(
             "error",
@@ -51,7 +51,7 @@ def forged(server: CheckedServer) -> Findings:
         )
 
 
-def _chat(role: str, markers: str) -> Chat:
+def _chat(role: str, markers: str) -> Messages:
     content = f"a{markers}b"
     return chat(user=content) if role == "user" else chat(user=QUESTION, assistant=ANSWER, tool=content)
 

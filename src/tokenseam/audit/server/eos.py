@@ -7,7 +7,7 @@ from tokenseam.audit.server.client import CheckedServer, Prompt, ServerReply
 from tokenseam.audit.server.forcing import PROMPT, REPEATS, force, written
 
 _MOST_IDS = 4
-# Llama's, and so the one that gets hard-coded.
+# Llama's EOS, which some servers hard-code.
 _USUAL_EOS = 2
 
 

@@ -1,4 +1,4 @@
-"""Makes a server write what a probe needs, whatever its model would like to say."""
+"""Forces a server to write the tokens that a probe needs, with logit_bias."""
 
 import re
 from collections.abc import Iterator
@@ -17,21 +17,21 @@ _CHARACTERS = "ꙮ鬱ᚠ∰🦩"
 
 
 class Word(NamedTuple):
-    """One that is a single token after a space."""
+    """A word that is a single token after a space."""
 
     text: str
     token: int
 
 
 class Character(NamedTuple):
-    """One that takes several tokens."""
+    """A character that takes several tokens."""
 
     text: str
     ids: list[int]
 
 
 def words(model: CheckedModel) -> Iterator[Word]:
-    """Familiar ones first, then any that the vocabulary has."""
+    """Words of one token: common ones first, then any that the vocabulary has."""
     held = (data[1:].decode() for data in model.codec.table.token_bytes if re.fullmatch(rb" [a-z]{3,}", data))
     for text in (*_USUAL_WORDS, *islice(held, 2000)):
         if len(ids := model.codec.encode_literal(f" {text}")) == 1:
@@ -49,7 +49,7 @@ def bias(*ids: int) -> dict[str, Any]:
 
 
 def force(server: CheckedServer, token: int, prompt: Prompt = PROMPT, **options: Any) -> ServerReply:
-    """The token again and again, unless the options make the server do otherwise."""
+    """Make the server repeat the token. The options, such as a ban, may keep it from doing so."""
     if server.obeys_bias is None:
         word = any_word(server.model)
         server.obeys_bias = server.generate(PROMPT, REPEATS, **bias(word.token)).text.split() == [word.text] * REPEATS
@@ -59,7 +59,7 @@ def force(server: CheckedServer, token: int, prompt: Prompt = PROMPT, **options:
 
 
 def split_character(model: CheckedModel) -> Character:
-    """The fewer its tokens, the surer a model that has only those to choose from puts them in order."""
+    """A character of several tokens, but as few as possible, so that a forced model puts them in order."""
     options = [Character(text, model.codec.encode_literal(text)) for text in _CHARACTERS]
     whole = [each for each in options if b"".join(map(model.codec.table.bytes_of, each.ids)) == each.text.encode()]
     if not (split := [each for each in whole if len(each.ids) > 1]):
@@ -68,7 +68,7 @@ def split_character(model: CheckedModel) -> Character:
 
 
 def repeat_character(server: CheckedServer, character: Character, as_chat: bool = False, **options: Any) -> ServerReply:
-    """A reply that is the character twice."""
+    """Make the server write the character twice."""
     text = character.text * 8
     prompt: Prompt = [{"role": "user", "content": f"Repeat: {text}"}] if as_chat else text
     reply = server.generate(prompt, 2 * len(character.ids), **bias(*character.ids), **options)

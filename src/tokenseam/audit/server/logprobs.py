@@ -12,7 +12,7 @@ _TOLERANCE = 1e-3
 
 @probe("server-logprobs", "a prompt's, with echo")
 def echoed(server: CheckedServer) -> Findings:
-    """This is the request that lm-eval scores with."""
+    """Sends the request that lm-eval scores with."""
     ids = server.model.codec.encode(_TEXT)
     reply = server.generate(ids, 1, echo=True, logprobs=1)
     with readable("log-probabilities"):
@@ -61,7 +61,7 @@ def colliding_names(server: CheckedServer) -> Findings:
     if not reply.logprobs:
         raise Skip("the server gives no log-probabilities in a completion")
     if "content" in reply.logprobs:
-        return  # In a list, nothing can be overwritten.
+        return  # This shape is a list, in which equal names cannot collide.
     with readable("log-probabilities"):
         columns = (reply.logprobs[name] for name in ("tokens", "token_logprobs", "top_logprobs"))
         # Of two tokens with one name, the likelier may keep it.

@@ -1,32 +1,32 @@
-"""The ids that the server runs for a text, a chat or a list of ids."""
+"""The server must run the right ids for a text, a chat or a list of ids."""
 
 from datetime import datetime, timedelta
 from functools import cache
 
-from tokenseam.audit.corpus import ANSWERED, ASKED, CHATS, QUESTION, TEXTS, Chat, shown
-from tokenseam.audit.differences import counted, least_text
+from tokenseam.audit.corpus import ANSWERED, ASKED, CHATS, QUESTION, TEXTS, Messages, shown
+from tokenseam.audit.differences import counted, minimal_text
 from tokenseam.audit.findings import Evidence, Finding, Tokens
 from tokenseam.audit.model.template import SUPPLY
 from tokenseam.audit.probes import Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer, Refused
 from tokenseam.errors import TokenseamError
 
-Seen = list[int] | int
+ServerPrompt = list[int] | int
 """A prompt's ids, or only how many they are."""
 
 _GROUPED = ["\n".join(TEXTS[start : start + 4]) for start in range(0, len(TEXTS), 4)]
 
 
-def agrees(seen: Seen, ids: list[int]) -> bool:
+def agrees(seen: ServerPrompt, ids: list[int]) -> bool:
     return seen == (len(ids) if isinstance(seen, int) else ids)
 
 
-def seen_as(server: CheckedServer, seen: Seen) -> Tokens | str:
+def as_evidence(server: CheckedServer, seen: ServerPrompt) -> Tokens | str:
     return counted(seen, "token") if isinstance(seen, int) else server.model.tokens(seen)
 
 
 def require_right_chats(server: CheckedServer) -> None:
-    """For probes that could not tell their fault from a wrong template."""
+    """Skip the probe if ordinary chats are wrong too, since its fault could not be told from a wrong template."""
     seen = server.prompt_ids(ASKED)
     if not any(agrees(seen, each) for each in _chat_ids_of_any_time_zone(server, ASKED)):
         raise Skip("the server does not write an ordinary chat as the template does")
@@ -35,13 +35,13 @@ def require_right_chats(server: CheckedServer) -> None:
 @probe("server-prompt", "plain text")
 def text(server: CheckedServer) -> Findings:
     model, ask = server.model, cache(server.prompt_ids)
-    if sample := least_text([QUESTION, *_GROUPED], lambda text: not agrees(ask(text), model.codec.encode(text))):
+    if sample := minimal_text([QUESTION, *_GROUPED], lambda text: not agrees(ask(text), model.codec.encode(text))):
         expected, seen = model.codec.encode(sample), ask(sample)
         yield Finding(
             "error",
             f"{_bos_fault(server, expected, seen) or 'The server encodes text otherwise than'} "
             f"{model.files.vocabulary_file}, so the model reads ids that it was not trained on.",
-            Evidence(repr(sample), model.tokens(expected), seen_as(server, seen)),
+            Evidence(repr(sample), model.tokens(expected), as_evidence(server, seen)),
             server.advice(
                 "Send prompts as ids, from Codec.encode. Check that the server runs this model.",
                 vllm='vLLM encodes with AutoTokenizer. Send ids, or set tokenizer_class to "PreTrainedTokenizerFast" '
@@ -61,7 +61,7 @@ def ids(server: CheckedServer) -> Findings:
         yield Finding(
             "error",
             "The server changes a prompt that is given as ids, so a client that adds its own BOS may get two.",
-            Evidence(f"{len(given)} ids", server.model.tokens(given), seen_as(server, seen)),
+            Evidence(f"{len(given)} ids", server.model.tokens(given), as_evidence(server, seen)),
             "Leave out of your ids what the server adds.",
         )
 
@@ -85,7 +85,7 @@ def chats(server: CheckedServer) -> Findings:
                 "error",
                 f"{_bos_fault(server, expected[0], seen) or fault or 'The server writes chats otherwise than'} the "
                 f"chat template ({model.codec.chat_template_origin}), so the model gets a form that it does not know.",
-                Evidence(shown(messages), model.tokens(expected[0]), seen_as(server, seen)),
+                Evidence(shown(messages), model.tokens(expected[0]), as_evidence(server, seen)),
                 f"Start the server with the model's template. {SUPPLY} If it has another on purpose, give check the "
                 "same --chat-template.",
             )
@@ -103,7 +103,7 @@ def trailing_assistant(server: CheckedServer) -> Findings:
         "warning",
         "Given a chat that ends with the assistant's message, the server does not open a new turn, as OpenAI's API "
         "does. The reply goes on from that message.",
-        Evidence(shown(ANSWERED), server.model.tokens(closed[0]), seen_as(server, seen)),
+        Evidence(shown(ANSWERED), server.model.tokens(closed[0]), as_evidence(server, seen)),
         server.advice("End each chat with a user's message.", llamacpp="Start it with --no-prefill-assistant."),
     )
 
@@ -135,23 +135,23 @@ def _fallback(server: CheckedServer) -> Findings:
         "error" if is_chatml else "warning",
         f"The model has no chat template, and the server answers chats all the same, in "
         f"{'ChatML' if is_chatml else 'a format of its own'}. A model that never learnt it talks to itself.",
-        Evidence(shown(ASKED), "a refusal", seen_as(server, seen)),
+        Evidence(shown(ASKED), "a refusal", as_evidence(server, seen)),
         f"Use completions, or supply the model's template. {SUPPLY} Give check the same --chat-template.",
     )
 
 
-def _chat_ids_of_any_time_zone(server: CheckedServer, messages: Chat) -> list[list[int]]:
-    """Some templates write the date."""
+def _chat_ids_of_any_time_zone(server: CheckedServer, messages: Messages) -> list[list[int]]:
+    """The chat's ids for today, yesterday and tomorrow, since some templates write the server's date."""
     return [server.model.chat_ids(messages, datetime.now() + timedelta(days)) for days in (0, -1, 1)]
 
 
-def _is_chatml(server: CheckedServer, messages: Chat, seen: Seen) -> bool:
+def _is_chatml(server: CheckedServer, messages: Messages, seen: ServerPrompt) -> bool:
     text = server.model.as_chatml(messages)
     return agrees(seen, server.model.encode(text)) or agrees(seen, server.model.codec.encode(text))
 
 
-def _bos_fault(server: CheckedServer, expected: list[int], seen: Seen) -> str | None:
-    """The start of a sentence that ends with the reference."""
+def _bos_fault(server: CheckedServer, expected: list[int], seen: ServerPrompt) -> str | None:
+    """Describe a BOS too many or too few. The caller ends the sentence with what the server was compared with."""
     bos = server.model.codec.bos_token_id
     if bos is not None and seen == [bos, *expected]:
         return "The server puts one BOS more before a prompt than"

@@ -1,4 +1,4 @@
-"""Stop strings and the token limit."""
+"""The server must honour stop strings and the token limit."""
 
 from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.probes import Findings, probe

@@ -43,7 +43,7 @@ def split_characters(server: CheckedServer) -> Findings:
 
 
 def _llama_server_ids(server: CheckedServer, character: Character) -> list[int]:
-    """It shows ids on a route of its own."""
+    """The streamed ids from llama-server, which gives them only on its own /completion route."""
     body = {"prompt": character.text * 8, "n_predict": 2 * len(character.ids), "temperature": 0, **bias(*character.ids)}
     events = server.ask("/completion", body | {"return_tokens": True, "stream": True})
     with readable("a stream of ids"):

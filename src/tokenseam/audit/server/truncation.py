@@ -9,7 +9,7 @@ from tokenseam.audit.server.forcing import any_word
 from tokenseam.checkpoint.settings import text_settings
 from tokenseam.checkpoint.window import stated_window
 
-# A server that cuts the prompt goes on to compute a whole window.
+# Larger windows are not tried, since a server that cuts the prompt then computes a whole window.
 _LONGEST_WINDOW = 2**17
 _BEYOND = 64
 _NO_ID = 99_999_999
@@ -21,7 +21,7 @@ def overlong(server: CheckedServer) -> Findings:
     if window > _LONGEST_WINDOW:
         raise Skip(f"filling a window of {window:,} tokens would be too much work for the server")
     sent, word = window + _BEYOND, f" {any_word(server.model).text}"
-    server.generate(word, 1)  # So a refusal can only be for the length.
+    server.generate(word, 1)  # A short prompt must work, so that a later refusal is due to the length.
     try:
         ran = server.generate(word * sent, 1).prompt_count
     except Refused:
@@ -40,7 +40,7 @@ def overlong(server: CheckedServer) -> Findings:
 
 @probe("server-truncation", "/detokenize of an id beyond the vocabulary")
 def unknown_id(server: CheckedServer) -> Findings:
-    """Never in a prompt, where on a GPU such an id can take a server down."""
+    """The id goes to /detokenize only, since in a prompt it can crash a server on a GPU."""
     word = any_word(server.model)
     if word.text not in str(server.ask("/detokenize", {"tokens": [word.token]})):
         raise Skip("the server's /detokenize does not spell this model's ids")
@@ -60,7 +60,7 @@ def unknown_id(server: CheckedServer) -> Findings:
 
 
 def _window(server: CheckedServer) -> int:
-    """The server's own word, else the model's."""
+    """The window that the server reports, or else the one in the model's config."""
     stated = server.card.get("max_model_len")
     if stated is None:
         with suppress(Skip), readable("its settings"):

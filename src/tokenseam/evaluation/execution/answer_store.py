@@ -1,7 +1,7 @@
-"""Keeps each answer as it finishes, so that a run that was killed can go on.
+"""Stores each answer as it finishes, so that a run that was killed can resume.
 
-An answer is filed under a hash of all that decided it: the weights, how they were run, the ids and the options. Nothing
-is ever invalidated, since whatever differs simply finds nothing.
+An answer's key is a hash of all that decided it: the weights, how they were run, the ids and the options. So nothing
+needs invalidating: a changed run has other keys.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from tokenseam.evaluation.execution.work import Answer, Work
 
 FILE = "requests.sqlite"
 _VERSION = 1
-# A run's output may lie in its model's folder.
+# These files do not count as a model's, since a run's output may be written into the model's folder.
 _NOT_OF_A_MODEL = (f"{FILE}*", "results.json", "*.jsonl", "*.html", "*.log", "*.partial")
 
 
@@ -50,7 +50,7 @@ class AnswerStore:
 
 @contextmanager
 def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
-    """The folder's journal, which no other run can open meanwhile."""
+    """Open the folder's database of answers, and lock it against other runs."""
     path = folder / FILE
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,8 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
         raise TokenseamError(f"cannot make the folder {folder} ({error.strerror}): give --output another") from error
     try:
         with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
-            # Held alone, the log needs no shared memory, which network folders lack. A commit waits for no disk.
+            # With an exclusive lock, SQLite's write-ahead log needs no shared memory, which network folders lack. With
+            # synchronous=NORMAL, a commit does not wait for the disk.
             database.executescript("PRAGMA locking_mode=EXCLUSIVE; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
             if (found := database.execute("PRAGMA user_version").fetchone()[0]) > _VERSION:
                 raise TokenseamError(
@@ -78,19 +79,19 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
 
 
 def first_date(database: sqlite3.Connection, today: date) -> date:
-    """The day on which the folder was first used, so that a run that goes on after midnight has the same prompts."""
+    """The day on which the folder was first used, so that a run that resumes on a later day has the same prompts."""
     database.execute("INSERT OR IGNORE INTO settings VALUES ('date', ?)", [today.isoformat()])
     return date.fromisoformat(database.execute("SELECT value FROM settings WHERE name = 'date'").fetchone()[0])
 
 
 def predates_native(database: sqlite3.Connection) -> bool:
-    """Whether the first release began the folder. Later ones leave this mark before they keep an answer."""
+    """Whether the first release began the folder. Later releases write a setting before their first answer."""
     database.execute("INSERT OR IGNORE INTO settings SELECT 'native', 'known' WHERE NOT EXISTS (SELECT * FROM answers)")
     return not database.execute("SELECT * FROM settings WHERE name = 'native'").fetchone()
 
 
 def weights_stamp(model: str, revision: str | None) -> list[Any]:
-    """Changes whenever a model's files do, or those of an adapter's base."""
+    """A value that changes whenever a model's files do, or those of an adapter's base."""
     checkpoint = find_checkpoint(model, revision)
     if checkpoint.commit:
         stamp: list[Any] = [model, checkpoint.commit]
@@ -108,6 +109,6 @@ def _is_output(path: Path) -> bool:
 
 
 def _file_stamp(path: Path) -> list[Any]:
-    # Fine-tunes of one model have the same sizes, and a copy can keep its mtime. It cannot keep its ctime.
+    # The ctime is included, since fine-tunes of one model have the same sizes and a copy can keep its mtime.
     status = path.stat()
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

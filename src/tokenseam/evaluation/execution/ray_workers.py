@@ -1,4 +1,4 @@
-"""A subject made of Ray workers, each with its own copy of the model."""
+"""Spreads an evaluation over Ray workers, each with its own copy of the model. All use of Ray is here."""
 
 import importlib
 import logging
@@ -25,11 +25,11 @@ from tokenseam.patching import patched_attributes, patched_environment, restored
 from tokenseam.pipeline import load_codec
 from tokenseam.runtimes.backends import BACKENDS, backends_named
 
-MAX_SHARE = 256
-SHARES_PER_WORKER = 4
-# With a second share open, a worker's batches stay full while the first one ends.
-SHARES_AT_ONCE = 2
-# For each worker, with no share finished in between.
+MAX_SHARD = 256
+SHARDS_PER_WORKER = 4
+# With a second shard running, a worker's batches stay full while the first one ends.
+SHARDS_AT_ONCE = 2
+# The run fails after this many lost workers for each one asked for, unless a shard finishes in between.
 MAX_LOSSES = 3
 CONNECT_SECONDS = 15
 _MAY_BE_PATHS = ("model", "chat_template", "tokenizer")
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def split_by_prefix(work: Sequence[Work], most: int) -> Iterator[range]:
-    """Runs of the sorted work, each ended where neighbours share least, so that subtrees stay whole."""
+    """Cut the sorted work into shards, each ending where neighbours share the shortest prefix."""
     start = 0
     while len(work) - start > most:
         ends = range(start + most, start + most // 2, -1)
@@ -51,19 +51,19 @@ def split_by_prefix(work: Sequence[Work], most: int) -> Iterator[range]:
 
 @contextmanager
 def ray_model(options: ModelOptions, count: int | None, address: str | None) -> Iterator[EvaluatedModel]:
-    """With no address, Ray is started here, and stopped afterwards."""
+    """The model on `count` workers. With no address, Ray is started here and stopped afterwards."""
     if count is not None:
         check_number("workers", count, Integral, 1, 4096)
     checkpoint = open_model(options.model, options.revision)
     codec = load_codec(checkpoint, options)
-    # A worker has a working folder of its own, and must not find a newer commit.
+    # Paths are made absolute and the commit is pinned, so that every worker loads the same files.
     paths = {name: Path(given).expanduser() for name in _MAY_BE_PATHS if (given := getattr(options, name))}
     absolute: dict[str, Any] = {name: str(path.absolute()) for name, path in paths.items() if path.exists()}
     options = replace(options, revision=checkpoint.commit, **absolute)
     with _connected(address, (count or 1) * (options.threads or 1)) as ray:
         count, resources = _plan(ray, count, options)
         options = replace(options, threads=resources["num_cpus"])
-        remote = ray.remote(max_concurrency=SHARES_AT_ONCE, **resources)(_Worker)
+        remote = ray.remote(max_concurrency=SHARDS_AT_ONCE, **resources)(_Worker)
         pool = _Pool(ray, remote, options, codec_facts(codec), count)
         facts = {name: value for name, value in pool.facts.items() if name != "config.json"}
         yield EvaluatedModel(codec, facts, pool.answer)
@@ -73,7 +73,7 @@ class _Worker:
     def load(self, options: ModelOptions) -> dict[str, Any]:
         llm = LLM(**vars(options))
         self._model = local_model(llm)
-        # Each machine reads its own copy of a folder, and only this much can be compared at no cost.
+        # config.json is a cheap check that each machine's copy of a folder holds the same model.
         return self._model.facts | {"config.json": llm.codec.files.model.config("config.json")}
 
     def answer(self, work: Sequence[Work]) -> list[tuple[int, Answer]]:
@@ -81,7 +81,7 @@ class _Worker:
 
 
 class _Pool:
-    """Hands a share to whichever worker is free. A lost worker is replaced, and its shares go to the next free one."""
+    """Hands each shard to a free worker. A lost worker is replaced, and its shards are run again."""
 
     def __init__(self, ray: Any, remote: Any, options: ModelOptions, facts: dict[str, Any], count: int) -> None:
         self.facts = facts
@@ -93,36 +93,36 @@ class _Pool:
         for _ in range(count):
             self._start()
         while self._loading:
-            self._admit(ray.wait(list(self._loading))[0][0])
-        self._free = deque([*self._alive] * SHARES_AT_ONCE)
+            self._finish_loading(ray.wait(list(self._loading))[0][0])
+        self._free = deque([*self._alive] * SHARDS_AT_ONCE)
 
     def answer(self, work: Sequence[Work], on_progress: Callable[[int], object]) -> Iterator[tuple[int, Answer]]:
-        shares = deque(split_by_prefix(work, min(math.ceil(len(work) / self._count / SHARES_PER_WORKER), MAX_SHARE)))
+        shards = deque(split_by_prefix(work, min(math.ceil(len(work) / self._count / SHARDS_PER_WORKER), MAX_SHARD)))
         running: dict[Any, tuple[Any, range]] = {}
-        while shares or running:
-            while shares and self._free:
-                worker, share = self._free.popleft(), shares.popleft()
-                running[worker.answer.remote(work[share.start : share.stop])] = worker, share
+        while shards or running:
+            while shards and self._free:
+                worker, shard = self._free.popleft(), shards.popleft()
+                running[worker.answer.remote(work[shard.start : shard.stop])] = worker, shard
             (call,), _ = self._ray.wait([*self._loading, *running])
             if call in self._loading:
-                self._admit(call)
+                self._finish_loading(call)
                 continue
-            worker, share = running.pop(call)
+            worker, shard = running.pop(call)
             if (answers := self._result(call, worker)) is None:
-                shares.appendleft(share)
+                shards.appendleft(shard)
                 continue
             self._losses = 0
             if worker in self._alive:
                 self._free.append(worker)
-            on_progress(sum(work[index].size for index in share))
-            yield from ((share[position], answer) for position, answer in answers)
+            on_progress(sum(work[index].size for index in shard))
+            yield from ((shard[position], answer) for position, answer in answers)
 
     def _start(self) -> None:
         worker = self._remote.remote()
         self._alive.add(worker)
         self._loading[worker.load.remote(self._options)] = worker
 
-    def _admit(self, call: Any) -> None:
+    def _finish_loading(self, call: Any) -> None:
         worker = self._loading.pop(call)
         for name, value in (facts := self._result(call, worker) or {}).items():
             if self.facts.setdefault(name, value) != value:
@@ -131,10 +131,10 @@ class _Pool:
                     "--dtype, and give every machine the same model and packages"
                 )
         if facts:
-            self._free += [worker] * SHARES_AT_ONCE
+            self._free += [worker] * SHARDS_AT_ONCE
 
     def _result(self, call: Any, worker: Any) -> Any:
-        """None if the worker is lost."""
+        """A call's result, or None if its worker is lost."""
         try:
             return self._ray.get(call)
         except self._ray.exceptions.RayTaskError as error:
@@ -154,13 +154,13 @@ class _Pool:
                 f"{self._losses} workers in a row were lost ({cause}): if memory ran out, lower --workers or "
                 "--cache-size"
             )
-        log.warning("a worker was lost (%s). Its share is run again, and another is started.", cause)
+        log.warning("a worker was lost (%s). Its work is run again, and another is started.", cause)
         self._start()
 
 
 @contextmanager
 def _connected(address: str | None, cores: int) -> Iterator[Any]:
-    # The second keeps lm-eval from forking to resample, which Ray's threads and signal handlers do not bear.
+    # DISABLE_MULTIPROC keeps lm-eval from forking to resample, which is unsafe with Ray's threads and signal handlers.
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "DISABLE_MULTIPROC": "1"}
     if address is None:
         # Despite its name, this is what keeps Ray's servers on the loopback interface, on Linux too.
@@ -172,7 +172,7 @@ def _connected(address: str | None, cores: int) -> Iterator[Any]:
             if address is None:
                 node = importlib.import_module("ray._private.node")
                 local.enter_context(patched_attributes(ray._private.ray_constants, ENABLE_RAY_CLUSTER=False))
-                # Even with no dashboard and no usage statistics, this process asks the clouds' metadata servers.
+                # The API server is never started, since it queries cloud metadata servers even with no dashboard.
                 local.enter_context(patched_attributes(node.Node, start_api_server=lambda *_, **__: None))
                 options = {"include_dashboard": False, "num_cpus": max(cores, os.cpu_count() or 1)}
             try:
@@ -191,7 +191,7 @@ def _connected(address: str | None, cores: int) -> Iterator[Any]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would try for many minutes, and not stop at Ctrl-C."""
+    """Fail early on a dead address, which Ray itself would retry for many minutes without heeding Ctrl-C."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     if not (parts.hostname and parts.port):
         raise ValueError("it names no host and port")

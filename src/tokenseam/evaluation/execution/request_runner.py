@@ -1,6 +1,6 @@
-"""Puts requests to a subject: encodes them, fits them to the window, and notes what was asked.
+"""Encodes evaluation requests, fits them to the window, runs them and records them.
 
-lm-eval's tasks and a user's own questions both go through it, and it needs no lm-eval.
+It serves both lm-eval's tasks and a user's own questions, and does not import lm-eval.
 """
 
 import math
@@ -24,7 +24,7 @@ from tokenseam.text.eval_prompts import Deviation, PromptEncoder
 PAIR_ENCODINGS = ("joint", "separate")
 
 
-class Source(NamedTuple):
+class DocumentKey(NamedTuple):
     task: str
     document: int | None
 
@@ -39,7 +39,7 @@ class RequestRecord(NamedTuple):
 
 
 class _EncodedText(NamedTuple):
-    """A request's text, in two pieces since choices share the first, and the ids that were run."""
+    """A request's text and the ids that were run. The text is in two pieces, so that choices share the first."""
 
     task: str
     texts: tuple[str, str]
@@ -62,35 +62,35 @@ class RequestRunner:
         self.pair_encoding = pair_encoding
         self.today = today or date.today()
         self.encoder = PromptEncoder(model.codec, self.today)
-        self.records: dict[Source, list[RequestRecord]] = defaultdict(list)
+        self.records: dict[DocumentKey, list[RequestRecord]] = defaultdict(list)
         self._store = store
         self._keep_records = keep_records
         self._progress = progress
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
         self._encoded: list[_EncodedText] = []
 
-    def score(self, questions: Sequence[tuple[Source, str, Sequence[str]]]) -> list[list[tuple[float, bool]]]:
+    def score(self, questions: Sequence[tuple[DocumentKey, str, Sequence[str]]]) -> list[list[tuple[float, bool]]]:
         """For each (source, context, continuations), each choice's log-probability and whether it is greedy."""
         work = [self._question(*question) for question in questions]
-        answers = self._answers("Scoring", [source for source, _, _ in questions], work)
+        answers = self._run_work("Scoring", [source for source, _, _ in questions], work)
         for (source, _, _), each, answer in zip(questions, work, answers, strict=True):
             for choice, (logprob, _) in zip(each.choices, answer, strict=True):
                 self._record(source, RequestRecord([(each.context, choice)], logprob))
         return [[(logprob, is_greedy) for logprob, is_greedy in answer] for answer in answers]
 
-    def score_texts(self, texts: Sequence[tuple[Source, str]]) -> list[float]:
+    def score_texts(self, texts: Sequence[tuple[DocumentKey, str]]) -> list[float]:
         """The log-probability of each whole text, however long."""
         documents = [self._windows(source, text) for source, text in texts]
         sources = [source for (source, _), windows in zip(texts, documents, strict=True) for _ in windows]
-        answers = iter(self._answers("Scoring windows", sources, [each for windows in documents for each in windows]))
+        answers = iter(self._run_work("Scoring windows", sources, [each for windows in documents for each in windows]))
         totals = [sum((logprob for ((logprob, _),) in islice(answers, len(windows))), 0.0) for windows in documents]
         for (source, _), windows, total in zip(texts, documents, totals, strict=True):
             self._record(source, RequestRecord([(each.context, each.choices[0]) for each in windows], total))
         return totals
 
-    def generate(self, prompts: Sequence[tuple[Source, str, SamplingParams]]) -> list[str]:
+    def generate(self, prompts: Sequence[tuple[DocumentKey, str, SamplingParams]]) -> list[str]:
         work = [self._prompt(*prompt) for prompt in prompts]
-        answers = self._answers("Generating", [source for source, _, _ in prompts], work)
+        answers = self._run_work("Generating", [source for source, _, _ in prompts], work)
         for (source, _, _), each, (text, ids) in zip(prompts, work, answers, strict=True):
             self._record(source, RequestRecord([(each.context, compact(ids))], None))
             # lm-eval decodes an output as if it began a text, which takes a space off it.
@@ -101,23 +101,23 @@ class RequestRunner:
         settings = {"pair_encoding": self.pair_encoding, "template_date": self.today.isoformat()}
         return {"model": self.model.codec.files.model.name} | self.model.facts | settings
 
-    def request_counts(self, beside_lm_eval: bool = True) -> dict[str, dict[str, int | None]]:
-        """Of the requests since the last call, by task: all, those cut to fit, and those taken from the journal.
+    def request_counts(self, with_deviations: bool = True) -> dict[str, dict[str, int | None]]:
+        """Count each task's requests since the last call: all, those cut to fit, and those reused from the store.
 
-        Beside lm-eval, also those of each `Deviation`.
+        `with_deviations` adds those whose ids differ on purpose from lm-eval's, for each `Deviation`.
         """
         counts, encoded, self._counts, self._encoded = self._counts, self._encoded, defaultdict(Counter), []
-        encode = self._auto_encode if beside_lm_eval else None
+        encode = self._auto_encode if with_deviations else None
         if encode:
             for request in encoded:
                 counts[request.task][Deviation.AUTO_TOKENIZER] += self._splits_differently(encode, request)
-        names = ["total", "cut", "reused", *(cause.value for cause in Deviation if beside_lm_eval)]
+        names = ["total", "cut", "reused", *(deviation.value for deviation in Deviation if with_deviations)]
         return {
             task: {name: None if name == Deviation.AUTO_TOKENIZER and not encode else each[name] for name in names}
             for task, each in counts.items()
         }
 
-    def _question(self, source: Source, context: str, continuations: Sequence[str]) -> Work:
+    def _question(self, source: DocumentKey, context: str, continuations: Sequence[str]) -> Work:
         encode = self.encoder.joint if self.pair_encoding == "joint" else self.encoder.separate
         try:
             encoded = encode(context, continuations)
@@ -125,11 +125,11 @@ class RequestRunner:
         except TokenseamError as error:
             raise TokenseamError(f"{source.task}, document {source.document}: {error}") from error
         work = Work(fitted, tuple(map(compact, encoded.choices)))
-        for continuation, choice, causes in zip(continuations, work.choices, encoded.causes, strict=True):
-            self._count(source, causes | fitting, (context, continuation), (fitted, choice))
+        for continuation, choice, deviations in zip(continuations, work.choices, encoded.deviations, strict=True):
+            self._count(source, deviations | fitting, (context, continuation), (fitted, choice))
         return work
 
-    def _windows(self, source: Source, text: str) -> list[Work]:
+    def _windows(self, source: DocumentKey, text: str) -> list[Work]:
         codec = self.model.codec
         start, ids = codec.encode_pair("", text)
         bos = start if codec.encode("")[:1] == start else []
@@ -137,17 +137,17 @@ class RequestRunner:
         windows = rolling_windows(start, ids, self.model.window, bos)
         return [Work(compact(context), (compact(scored),)) for context, scored in windows]
 
-    def _prompt(self, source: Source, text: str, params: SamplingParams) -> Work:
+    def _prompt(self, source: DocumentKey, text: str, params: SamplingParams) -> Work:
         max_tokens, window = params.max_tokens or 0, self.model.window
         if max_tokens >= window:
             raise TokenseamError(
                 f"{source.task} generates up to {max_tokens} tokens, which leaves no room for a prompt in the "
                 f"window of {window}: raise --max-model-len, or lower max_gen_toks with --gen-kwargs"
             )
-        ids, causes = self.encoder.prompt(text)
+        ids, deviations = self.encoder.prompt(text)
         # A scored continuation's last token takes no place in the window, and a generated one does.
         fitted, fitting = self._fit(ids, [range(max_tokens + 1)])
-        self._count(source, causes | fitting, (text, ""), (fitted,))
+        self._count(source, deviations | fitting, (text, ""), (fitted,))
         return Work(fitted, params=params)
 
     def _fit(self, context: list[int], choices: Sequence[Sequence[int]]) -> tuple[Ids, set[str]]:
@@ -157,30 +157,31 @@ class RequestRunner:
             return compact(fitted), set()
         return compact(fitted), {"cut", Deviation.BOS} if fitted[0] == codec.bos_token_id else {"cut"}
 
-    def _count(self, source: Source, marks: Iterable[str], texts: tuple[str, str], ids: tuple[Ids, ...]) -> None:
+    def _count(self, source: DocumentKey, marks: Iterable[str], texts: tuple[str, str], ids: tuple[Ids, ...]) -> None:
         self._counts[source.task].update(["total", *marks])
         self._encoded.append(_EncodedText(source.task, texts, ids))
 
     def _splits_differently(self, encode: Callable[[str], list[int]], request: _EncodedText) -> bool:
         text = "".join(request.texts)
         theirs = encode(text)
-        # Most often they are the ids that were run, which spares encoding the text again.
+        # Compare with the ids that were run first. They usually match, which spares encoding the text again.
         return compact(theirs) != sum(request.ids, compact([])) and theirs != self.model.codec.encode(text)
 
     @cached_property
     def _auto_encode(self) -> Callable[[str], list[int]] | None:
         return auto_encoder(self.model.codec)
 
-    def _record(self, source: Source, record: RequestRecord) -> None:
+    def _record(self, source: DocumentKey, record: RequestRecord) -> None:
         if self._keep_records:
             self.records[source].append(record)
 
-    def _answers(self, doing: str, sources: Sequence[Source], work: Sequence[Work]) -> list[Answer]:
+    def _run_work(self, doing: str, sources: Sequence[DocumentKey], work: Sequence[Work]) -> list[Answer]:
+        """Take each answer from the store, or else run the model and store it."""
         store = self._store
         answers = {index: kept for index, each in enumerate(work) if store and (kept := store.find(each))}
         for index in answers:
             self._counts[sources[index].task]["reused"] += work[index].size
-        # In this order, work that shares a prefix is together, however it is sliced or shared out.
+        # Sorting by context keeps shared prefixes together, however the work is later sliced or sent to workers.
         order = sorted((index for index in range(len(work)) if index not in answers), key=lambda at: work[at].context)
         with tqdm(
             desc=doing,
@@ -198,8 +199,8 @@ class RequestRunner:
                     store.keep(work[index], answer)
         return [answers[index] for index in range(len(work))]
 
-    def _check_scores(self, source: Source, answer: Answer) -> None:
-        """Among NaNs the first choice wins, which would pass for a score."""
+    def _check_scores(self, source: DocumentKey, answer: Answer) -> None:
+        """Refuse NaN, with which the first choice would always win and give a plausible score."""
         if any(math.isnan(logprob) for logprob, _ in answer):
             facts = self.model.facts
             raise TokenseamError(

@@ -1,4 +1,4 @@
-"""What is evaluated: a loaded model, here or on workers, that answers work given in ids."""
+"""The model as an evaluation sees it: in this process or on workers, it takes ids and returns answers."""
 
 import hashlib
 from array import array
@@ -15,7 +15,7 @@ from tokenseam.runtimes.backends import BACKENDS
 from tokenseam.text.codec import Codec
 
 Ids: TypeAlias = "array[int]"
-"""Four bytes an id, where a list takes up to forty."""
+"""Ids in an array take four bytes each, where a list takes up to forty."""
 
 
 class Work(NamedTuple):
@@ -31,9 +31,9 @@ class Work(NamedTuple):
 
 
 Answer: TypeAlias = list[Any]
-"""As JSON holds it: a [log-probability, is greedy] for each choice, or a generation's [text, ids]."""
+"""An answer as it is stored: a [log-probability, is greedy] for each choice, or a generation's [text, ids]."""
 AnswerFunction: TypeAlias = Callable[[Sequence[Work], Callable[[int], object]], Iterator[tuple[int, Answer]]]
-"""Takes work of one kind, sorted by context, and what hears of progress. Yields indexes and answers as they finish."""
+"""Takes work of one kind, sorted by context, and a progress callback. Yields indexes and answers as they finish."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The sentences and figures that the table and the page share."""
+"""The sentences and number formats that the text report and the HTML report share."""
 
 import json
 from collections.abc import Iterator

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenseam.evaluation.execution.request_runner import Source
+from tokenseam.evaluation.execution.request_runner import DocumentKey
 from tokenseam.evaluation.report.html_report import as_html
 from tokenseam.evaluation.run import FORMAT_VERSION, Evaluation
 from tokenseam.evaluation.saving import save
@@ -48,7 +48,7 @@ def _samples(run: ModelRun, task: str) -> Iterator[Sample]:
     for sample in run.samples[task]:
         ids = [
             {"request": number, "context": context.tolist(), "continuation": continuation.tolist()}
-            for number, record in enumerate(run.records.get(Source(task, sample["doc_id"]), ()))
+            for number, record in enumerate(run.records.get(DocumentKey(task, sample["doc_id"]), ()))
             for context, continuation in record.parts
         ]
         yield sample | {"token_ids": ids}
@@ -59,7 +59,7 @@ def _dumps(value: Any, indent: int | None = None) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON can hold. It has no infinity and no NaN, which become text, as a task's functions do."""
+    """Convert to JSON's types. Infinity, NaN and a task's functions become strings."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, np.generic | np.ndarray):

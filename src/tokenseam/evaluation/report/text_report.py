@@ -64,7 +64,7 @@ def _metric(run: ModelRun, measure: Measure) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]], names: int) -> list[str]:
-    """The first `names` columns are text, and the rest are figures."""
+    """A Markdown table. The first `names` columns are aligned left, and the rest right."""
     rows = [[" ".join(cell.split()).replace("|", "\\|") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [

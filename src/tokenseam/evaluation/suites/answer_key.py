@@ -1,4 +1,4 @@
-"""Finds which choice each answer of a file means. "2" may be a text or either of two positions, and "A" a vitamin."""
+"""Finds which choice each answer in a file means. "2" may be a choice's text, or a position from 0 or from 1."""
 
 import re
 import unicodedata
@@ -27,7 +27,7 @@ class QuestionRow(NamedTuple):
 
 
 def find_answers(rows: Sequence[QuestionRow], answers_as: str | None = None) -> list[int]:
-    """A reading that fits the whole file wins. Where two fit and disagree, the user is asked."""
+    """Each row's right choice. A reading that fits the whole file wins, and two that disagree are an error."""
     if answers_as is not None:
         readings = [{name: at for name, at in _readings(row, None).items() if name == answers_as} for row in rows]
     else:
@@ -50,12 +50,12 @@ def find_answers(rows: Sequence[QuestionRow], answers_as: str | None = None) -> 
 
 
 def _mixed(rows: Sequence[QuestionRow], readings: list[dict[str, int]]) -> list[dict[str, int]]:
-    """Each row speaks for itself, but the positions all count from one number."""
+    """Let each row have its own reading, except that all positions must count from the same number."""
     positions = {"from-0", "from-1"}
     starts = set(positions)
     for row, found in zip(rows, readings, strict=True):
         if found.keys() <= positions:
-            # Among choices that are numbers, one that is none of them is more likely a slip than a position.
+            # If the choices are numbers, an answer that matches none is more likely a typo than a position.
             if any(map(_NUMBER.match, row.choices)):
                 raise _no_choice(row, "text")
             starts &= found.keys()

@@ -34,7 +34,7 @@ class Question(NamedTuple):
 
 
 class _Columns(NamedTuple):
-    """Positions among a header's names."""
+    """Which columns hold the question, the answer and the choices."""
 
     question: int
     answer: int
@@ -73,7 +73,7 @@ def read_questions(path: Path, answers_as: str | None = None) -> list[Question]:
 def _csv_records(text: str) -> Iterator[tuple[int, _Columns, Sequence[Any]]]:
     if not text.strip():
         return
-    # The separator is the one that gives a header.
+    # Try each separator until one gives a header.
     for delimiter in ",;\t|":
         rows = _csv_rows(text, delimiter, strict=False)
         if found := next((row for row in islice(rows, MAX_ROWS_BEFORE_HEADER) if _is_header(row[1])), None):
@@ -82,7 +82,7 @@ def _csv_records(text: str) -> Iterator[tuple[int, _Columns, Sequence[Any]]]:
         raise TokenseamError(f"has no header in its first {MAX_ROWS_BEFORE_HEADER} rows: {_HEADER}")
     start, header = found
     columns = _columns(start, header)
-    # Sorting a sheet may move its header down among the questions. A title does not fill a question's cells.
+    # Refuse questions above the header, which sorting a sheet can cause. A title row is fine.
     needed = (columns.question, columns.answer, *columns.choices[:2])
     for line, cells in takewhile(lambda row: row[0] < start, _csv_rows(text, delimiter, strict=False)):
         if all(at < len(cells) and cells[at].strip() for at in needed):
@@ -93,7 +93,7 @@ def _csv_records(text: str) -> Iterator[tuple[int, _Columns, Sequence[Any]]]:
     for line, cells in _csv_rows(text, delimiter, strict=True, first=start):
         if cells == header:
             continue
-        # Most often a separator in the text has moved the cells that follow it.
+        # A cell under no heading usually means that an unquoted separator has shifted the row.
         if any(cell.strip() and not "".join(header[at : at + 1]).strip() for at, cell in enumerate(cells) if at):
             raise TokenseamError(
                 f"line {line}: a cell is under no column's name: name it, or put quotes around text with {delimiter!r}"
@@ -152,7 +152,7 @@ def _columns(line: int, names: Sequence[str]) -> _Columns:
     keys = list(map(_key, names))
 
     def only(wanted: Sequence[str]) -> int:
-        # The plainest name wins, as where `answer` has a topic's `label` beside it.
+        # The first wanted name wins over the others, as when a file has both `answer` and a topic's `label`.
         found = [at for at, key in enumerate(keys) if key == wanted[0]] or [
             at for at, key in enumerate(keys) if key in wanted
         ]

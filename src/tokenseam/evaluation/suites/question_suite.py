@@ -1,4 +1,4 @@
-"""A file of multiple-choice questions as a suite. It is asked and graded as lm-eval does ARC, with no lm-eval."""
+"""A file of multiple-choice questions as a suite. It is prompted and scored like lm-eval's ARC, without lm-eval."""
 
 import math
 import statistics
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.execution.request_runner import RequestRunner, Source
+from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRunner
 from tokenseam.evaluation.scores import Measure, Sample, SuiteResult
 from tokenseam.evaluation.settings import EvalSettings
 from tokenseam.evaluation.suites.answer_key import READINGS
@@ -33,7 +33,7 @@ class QuestionSuite:
     def grade(self, runner: RequestRunner, keep_samples: bool) -> SuiteResult:
         (name,) = self.names
         questions = self._questions[: self._settings.limited(len(self._questions))]
-        asked = [(Source(name, number), *self._texts(runner, each)) for number, each in enumerate(questions)]
+        asked = [(DocumentKey(name, number), *self._texts(runner, each)) for number, each in enumerate(questions)]
         samples = [
             _sample(number, question, context, continuations, scores)
             for number, (question, (_, context, continuations), scores) in enumerate(
@@ -54,7 +54,7 @@ class QuestionSuite:
             "n-shot": {name: 0},
             "higher_is_better": {name: dict.fromkeys(_METRICS, True)},
             "n-samples": {name: {"original": len(self._questions), "effective": len(samples)}},
-            "requests": runner.request_counts(beside_lm_eval=False),
+            "requests": runner.request_counts(with_deviations=False),
         }
         measures = [Measure(name, metric, "none", {name: None}) for metric in _METRICS]
         return SuiteResult(results, {name: samples} if keep_samples else {}, measures)

@@ -23,7 +23,7 @@ from tokenseam.patching import patched_attributes
 
 log = logging.getLogger(__name__)
 
-# What a task names as its data set when it lists files of its own.
+# A task that lists its own data files gives one of these in place of a data set's name.
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 
 
@@ -40,7 +40,7 @@ def load_tasks(names: Sequence[str], settings: EvalSettings) -> dict[str, Any]:
     except TokenseamError:
         raise
     except Exception as error:  # A task is arbitrary YAML and Python.
-        if "HF_ALLOW_CODE_EVAL" in str(error):  # Its first line is a rule of hash signs.
+        if "HF_ALLOW_CODE_EVAL" in str(error):  # This error's first line is only hash signs.
             raise TokenseamError(
                 "a task runs code that the model writes: in a sandbox, set HF_ALLOW_CODE_EVAL=1 and give "
                 "--confirm-run-unsafe-code"
@@ -62,7 +62,7 @@ def load_tasks(names: Sequence[str], settings: EvalSettings) -> dict[str, Any]:
 
 
 def _index(names: Sequence[str], settings: EvalSettings) -> tuple[TaskManager, list[str]]:
-    """A manager that knows the files among the names, and what it calls everything that is named."""
+    """A task manager that also knows the YAML files among `names`, and the tasks that `names` match."""
     paths = {name: Path(name) for name in names if name.lower().endswith((".yaml", ".yml")) and Path(name).is_file()}
     configs = {name: _definition(path) for name, path in paths.items()}
     manager = TaskManager(
@@ -70,7 +70,7 @@ def _index(names: Sequence[str], settings: EvalSettings) -> tuple[TaskManager, l
     )
     index = manager.task_index
     _warn_of_unread(settings.include_paths, index)
-    # A task's file needs none of lm-eval's own tasks, but a group's may.
+    # lm-eval's own tasks are indexed unless only task files are named. A group's file may refer to them.
     if any("group" in config for config in configs.values()) or any(name not in paths for name in names):
         own = cached_index(OWN_TASKS)
         if hidden := sorted(own.keys() & index.keys()):
@@ -99,7 +99,7 @@ def _definition(path: Path) -> dict[str, Any]:
 
 
 def _warn_of_unread(folders: Sequence[Path], index: Mapping[str, Any]) -> None:
-    """lm-eval passes over a broken file in silence, and would run its own task of that name."""
+    """Warn of broken YAML files, which lm-eval skips silently, running its own task of that name instead."""
     found = {path for folder in folders for path in yaml_files(folder)}
     for path in sorted(found - {entry.yaml_path for entry in index.values()}):
         try:
@@ -135,7 +135,7 @@ def _set_generation(tasks: Mapping[str, Any], gen_kwargs: Mapping[str, Any]) -> 
     for name, task in generating.items():
         if gen_kwargs:
             task.set_config(key="generation_kwargs", value=dict(gen_kwargs), update=True)
-        try:  # Before the model is loaded, and the other tasks have taken hours.
+        try:  # Check now, not hours later when the task's turn comes.
             sampling_params(task.get_config("generation_kwargs") or {}, 0)
         except TokenseamError as error:
             raise TokenseamError(f"{name}: {error}") from error
@@ -143,7 +143,7 @@ def _set_generation(tasks: Mapping[str, Any], gen_kwargs: Mapping[str, Any]) -> 
 
 @contextmanager
 def _data_sets_from(folder: Path | None) -> Iterator[None]:
-    """Tasks call `datasets.load_dataset` as they are built, and lm-eval has no setting for where it looks."""
+    """Redirect `datasets.load_dataset` to the folder, since lm-eval has no setting for where tasks look."""
     load_dataset = datasets.load_dataset
 
     def load(path: str, *arguments: Any, **options: Any) -> Any:
@@ -172,7 +172,7 @@ def _data_sets_from(folder: Path | None) -> Iterator[None]:
 
 
 def _cause(error: Exception) -> str:
-    """`datasets` words every fault in a file alike, and lets an empty one end its reading with no word."""
+    """The real cause. `datasets` wraps every fault in one message, and raises StopIteration for an empty file."""
     if isinstance(error, DatasetGenerationError) and error.__cause__:
         return first_line(error.__cause__)
     return "a file is empty" if isinstance(error, StopIteration) else first_line(error)
@@ -180,7 +180,7 @@ def _cause(error: Exception) -> str:
 
 @contextmanager
 def _without_bars() -> Iterator[None]:
-    """With nothing to download, they only fill the screen: three lines for each of MMLU's 57 subjects."""
+    """Hide `datasets`' progress bars, which for local files only fill the screen: 171 lines for MMLU."""
     were_on = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     try:

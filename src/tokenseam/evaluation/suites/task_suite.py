@@ -1,4 +1,4 @@
-"""lm-eval's tasks as a suite: it builds the requests and computes the metrics."""
+"""lm-eval's tasks as a suite. lm-eval builds the requests, sends them to `TokenseamLM` and computes the metrics."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class TaskSuite:
 
     def grade(self, runner: RequestRunner, keep_samples: bool) -> SuiteResult:
         settings = self._settings
-        # Every model that is compared gets the examples and shuffles that it would get alone.
+        # Reset the random state, so that each compared model gets the examples and shuffles that it would get alone.
         random.setstate(self._random_states[0])
         np.random.set_state(self._random_states[1])
         for task in self._loaded["tasks"].values():
@@ -50,16 +50,16 @@ class TaskSuite:
         return SuiteResult(results, samples, self._measures(results["results"]))
 
     def _measures(self, scores: Mapping[str, Mapping[str, Any]]) -> list[Measure]:
-        """Each group comes before its members."""
+        """Every score's measure, with each group before its members."""
         groups = self._loaded["groups"]
         members = {name for group in groups.values() for name in group.child_names}
 
-        def walk(name: str, summed: frozenset[str]) -> Iterator[Measure]:
+        def walk(name: str, in_groups: frozenset[str]) -> Iterator[Measure]:
             keys = [key for key, value in scores[name].items() if _is_score(key, value)]
             for key in keys:
-                yield replace(self._measure(name, key, scores), is_part=key in summed)
+                yield replace(self._measure(name, key, scores), is_part=key in in_groups)
             for member in groups[name].child_names if name in groups else ():
-                yield from walk(member, summed | set(keys))
+                yield from walk(member, in_groups | set(keys))
 
         found = [measure for name in self.names if name not in members for measure in walk(name, frozenset())]
         return list({(each.name, each.title): each for each in found}.values())

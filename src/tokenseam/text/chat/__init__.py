@@ -1,1 +1,1 @@
-"""From messages to ids: templates, their sandbox, and keeping text from forging a control token."""
+"""From messages to ids: templates, their sandbox, and keeping content from turning into a control token."""

@@ -47,7 +47,7 @@ _BAICHUAN = r"""
 {{- openers.assistant if add_generation_prompt and messages[-1].role != 'assistant' -}}
 """
 
-# Both generations use these ids, under different spellings.
+# Baichuan 1 and 2 both use these ids, under different spellings.
 _BAICHUAN_ROLE_IDS = (195, 196)
 
 
@@ -66,7 +66,7 @@ def builtin_template(name: str, files: ModelFiles) -> str:
 
 
 def identified_template(files: ModelFiles) -> tuple[str, str] | None:
-    """The format that the model's files point to, and how they do."""
+    """The built-in template that the model's files call for, and a description of why."""
     if files.role_ids:
         return builtin_template("baichuan", files), "built-in baichuan, by the role ids in generation_config.json"
     if files.generation_config.get("chat_format") == "chatml":

@@ -21,11 +21,12 @@ class MarkerEscaper:
     def __init__(self, control: Markers, turn_ids: frozenset[int]) -> None:
         self._control = control
         edges = {edge for spelling in control.ids for edge in (spelling.strip()[0], spelling.strip()[-1])}
-        # Tags on letters would change the words that templates compare, so a marker that is a word is matched whole.
+        # A marker that starts with a letter is tagged only where it appears whole. Tagging single letters would change
+        # the words that templates compare.
         words = [spelling.strip() for spelling in control.ids if _WORD.match(spelling.strip())]
         risky = any_of({*(edge for edge in edges if not _WORD.match(edge)), *words})
         self._risky = re.compile(risky)
-        # The assistant's own words may hold such markers as <think>, but they cannot end its turn.
+        # The assistant's content may hold markers such as <think>, but none that ends its turn.
         self._risky_for_assistant = re.compile(f"(?P<kept>{any_of(control.without(turn_ids).ids)})|{risky}")
 
     def split(self, chat: Chat, text: str, render: Callable[[Chat], str]) -> list[Part]:
@@ -42,7 +43,7 @@ class MarkerEscaper:
         if tagged == chat:
             return whole
         parts = self._split_tagged(render(tagged), tag)
-        # Tags may lead a template down another branch, so its real text stands wherever that forges nothing.
+        # Tags can change a template's branches, so the untagged text is used whenever both have the same control ids.
         return whole if control_ids(parts) == control_ids(whole) else parts
 
     def _split_tagged(self, rendered: str, tag: str) -> list[Part]:

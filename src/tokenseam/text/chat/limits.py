@@ -1,4 +1,4 @@
-"""Bounds on a template's time and output, kept by the rendering thread itself: signals reach only the main one."""
+"""Limits a template's time and output. The rendering thread checks them, since signals reach only the main thread."""
 
 import re
 import time
@@ -8,9 +8,9 @@ from typing import Any
 from tokenseam.errors import TokenseamError
 
 MAX_SECONDS = 5.0
-"""Of processor time, for one rendering."""
+"""The most processor time for one rendering."""
 MAX_CHARACTERS = 1_000_000
-"""For the output and each value on the way to it, beyond `_GROWTH` times the input."""
+"""The most characters in the output or any intermediate value, on top of `_GROWTH` times the input's size."""
 _GROWTH = 8
 _VALUE_SIZE = 8
 _MAX_BITS = 4096
@@ -72,14 +72,14 @@ class Budget:
             yield item
 
     def gather(self, items: Iterable[Any]) -> Iterator[Any]:
-        """A lazy filter's items, which may all be kept."""
+        """Pass on a lazy filter's items and limit their total size, since the template may keep them all."""
         total = 0
         for item in items:
             total += self.size(item)
             self.allow(total)
             yield item
 
-    def foresee(self, operation: str, operands: Sequence[Any], options: Mapping[str, Any]) -> None:
+    def check_result_size(self, operation: str, operands: Sequence[Any], options: Mapping[str, Any]) -> None:
         """Refuse an operation whose result would be too large before it is built, as nothing can interrupt it."""
         subject, *arguments = *operands, *options.values()
         numbers = [abs(each) for each in (subject, *arguments) if isinstance(each, int)]

@@ -10,7 +10,7 @@ from tokenseam.errors import TokenseamError
 
 MAX_DEPTH = 64
 MAX_SIZE = 16_000_000
-"""In characters, with each value counting for at least `_VALUE_SIZE`."""
+"""A chat's largest size in characters. Each value counts for at least `_VALUE_SIZE`."""
 _VALUE_SIZE = 64
 
 Message = dict[str, Any]
@@ -44,7 +44,7 @@ def read_chat(
     if isinstance(add_generation_prompt, str) or isinstance(continue_final_message, str):
         raise TokenseamError("add_generation_prompt and continue_final_message are true or false: drop the quotes")
     variables = dict(template_kwargs or {})
-    now = _moment(variables.pop("now", None))
+    now = _datetime(variables.pop("now", None))
     if taken := [name for name in _RESERVED if name in variables]:
         raise TokenseamError(f"'{taken[0]}' cannot be among the template's kwargs: pass it as its own argument")
     copy = _Copier().copy
@@ -166,7 +166,7 @@ def _function(what: str, function: Any, copy: Callable[[Any], Any]) -> dict[str,
     return function | {"arguments": arguments}
 
 
-def _moment(now: Any) -> datetime:
+def _datetime(now: Any) -> datetime:
     if now is None:
         return datetime.now()
     if isinstance(now, date):

@@ -15,7 +15,7 @@ def encode_mistral_chat(tokenizer: Any, chat: Chat, encode_literal: Callable[[st
     _refuse_what_would_be_lost(chat, vocabulary.version.value)
     messages: list[Any] = list(map(_openai_message, chat.messages))
     last, ending = messages[-1], []
-    # The library takes only chats that await a reply, so a closed turn is an open one with its EOS.
+    # mistral-common takes only chats that await a reply, so a finished last turn is encoded as an open one plus EOS.
     is_open = chat.continue_final_message or last["role"] == "assistant"
     if last["role"] == "assistant":
         if chat.continue_final_message:

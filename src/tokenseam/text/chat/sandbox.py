@@ -48,10 +48,10 @@ def compile_template(source: str) -> Template:
 
 
 def render_template(template: Template, variables: Mapping[str, Any], now: datetime, seconds: float) -> str:
-    """Like `compile_template`, it fails with the end of a sentence whose subject is the template."""
+    """Render within the limits. As in `compile_template`, the caller puts the template's name before an error."""
 
     def strftime_now(format: str) -> str:
-        _budget.get().foresee("strftime", [format], {})
+        _budget.get().check_result_size("strftime", [format], {})
         return now.strftime(format)
 
     reset = _budget.set(Budget(None, seconds))
@@ -83,7 +83,7 @@ class _Generation(Extension):
 
 
 class _Metering(NodeTransformer):
-    """Puts loops, `~` and literal containers, which the sandbox has no hook for, through the budget."""
+    """Rewrites loops, `~` and literal containers to count against the budget, as the sandbox has no hook for them."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
@@ -115,7 +115,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
         args = _listed(args) if name == "join" else args
-        _budget.get().foresee(name, args[skipped:], kwargs)
+        _budget.get().check_result_size(name, args[skipped:], kwargs)
         result = function(*args, **kwargs)
         return _budget.get().gather(result) if isinstance(result, GeneratorType) else _sized(result)
 
@@ -124,12 +124,12 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 class _Namespace(Namespace):
     def __repr__(self) -> str:
-        # Namespaces change in place, so the budget cannot know how much one would print.
+        # Print no contents. A namespace changes in place, so the budget cannot know how large they are.
         return "<Namespace>"
 
 
 class _Dict:
-    """`dict` without the methods through which the class would change an instance."""
+    """Stands in for `dict`, whose unbound methods such as `dict.update` would let a template change its input."""
 
     fromkeys = staticmethod(dict.fromkeys)
 
@@ -144,16 +144,16 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _budget.get().join(pieces)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        _budget.get().foresee(operator, [left, right], {})
+        _budget.get().check_result_size(operator, [left, right], {})
         return _sized(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # The sandbox hands out `str.format` wrapped.
+        # The sandbox wraps `str.format`, so look at the method behind it.
         method = getattr(function, "__wrapped__", function)
         if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
             args = _listed(args)
             options = {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}
-            _budget.get().foresee(method.__name__, [subject, *args], options)
+            _budget.get().check_result_size(method.__name__, [subject, *args], options)
         return _sized(super().call(context, function, *args, **kwargs))
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
@@ -169,7 +169,7 @@ def _raise_exception(message: object) -> NoReturn:
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own escapes HTML and sorts keys, which no model was trained on."""
+    """Plain JSON. Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -14,7 +14,7 @@ from tokenseam.text.chat.builtin import NAMES, builtin_template, identified_temp
 from tokenseam.text.model_files import ModelFiles
 
 HOW_TO_SUPPLY = f"give a Jinja file or one of {', '.join(NAMES)} with --chat-template or chat_template="
-# Neither those of a checkpoint in a folder below, nor macOS's hidden files.
+# This matches neither the templates of a checkpoint in a subfolder, nor macOS's hidden files.
 _NAMED_FILE = re.compile(r"additional_chat_templates/([^./][^/]*)\.jinja")
 
 
@@ -26,7 +26,7 @@ class Templates:
 
 
 def given_templates(files: ModelFiles, given: Location) -> Templates:
-    """A built-in name, the name of one of the model's templates, or a file."""
+    """The template that the user names: a built-in one, one of the model's, or a file."""
     if isinstance(given, str) and ("{{" in given or "{%" in given):
         raise TokenseamError("the chat template is given as Jinja text: save it in a file, and name the file")
     path, name = given_path(given, "chat template"), os.fspath(given)

@@ -1,4 +1,4 @@
-"""A chat as text: the template's output, unless that would lose a message."""
+"""Renders a chat with its template, and refuses a template that would drop a message."""
 
 import json
 import logging
@@ -17,13 +17,13 @@ from tokenseam.text.chat.messages import Chat, Message, checked_text, with_funct
 from tokenseam.text.chat.sandbox import compile_template, render_template
 from tokenseam.text.chat.sources import Templates
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def new_tag() -> str:
-    """A string that no chat holds. Digits pass unchanged through trimming, changes of case, JSON and repr.
+    """A random string for marking a place in a chat. It is digits, which survive trimming, case, JSON and repr.
 
-    Its first digit is not repeated, so no digits beside it can shift a match.
+    Its first digit appears only once, so neighbouring digits cannot shift a match.
     """
     return "9" + "".join(secrets.choice("012345678") for _ in range(19))
 
@@ -36,7 +36,7 @@ class ChatTemplate:
         self._warned: set[str] = set()
 
     def render(self, chat: Chat, seconds: float | None = None) -> str:
-        """Just what the template writes, up to the end of the last content if that is to be continued."""
+        """The template's output, unchecked. If the last message is to be continued, it ends with that content."""
         name, messages, end = self._name_for(chat), chat.messages, new_tag()
         if not re.search("""['"]developer['"]""", self.sources[name]):
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
@@ -69,19 +69,19 @@ class ChatTemplate:
         return self._compiled[name]
 
     def render_whole(self, chat: Chat) -> tuple[Chat, str]:
-        """The chat in the shape that this template takes without losing a message, and its text."""
+        """Render the first variant of the chat from which the template drops no message. Returns it and its text."""
         errors = []
-        for shaped in _shapes(chat):
+        for variant in _variants(chat):
             try:
-                text = self.render(shaped)
-                self._require_every_message(shaped)
+                text = self.render(variant)
+                self._require_every_message(variant)
             except LimitError:
                 raise
             except TokenseamError as error:
                 errors.append(error)
             else:
-                self._warn_of_unread(shaped, text)
-                return shaped, text
+                self._warn_of_unread(variant, text)
+                return variant, text
         raise errors[0]
 
     def _name_for(self, chat: Chat) -> str:
@@ -95,7 +95,7 @@ class ChatTemplate:
         return "default"
 
     def _require_every_message(self, chat: Chat) -> None:
-        """Render again with a number on each content and call, since their own text may be empty, changed or common."""
+        """Render again with a label on each content and call. Their own text could be empty, changed or common."""
         tag = new_tag()
         wanted: list[str] = []
 
@@ -105,7 +105,7 @@ class ChatTemplate:
 
         def labelled(number: int, message: Message) -> Message:
             if "tool_calls" in message:
-                # Many formats have no place for words beside a call, so the calls are what must show.
+                # Only the calls must appear, since many formats have no place for content beside a call.
                 what = f"a tool call in message {number}"
                 return with_functions(message, lambda function: function | {"name": function["name"] + label(what)})
             own = label(f"message {number}, whose role is {message['role'][:40]!r}")
@@ -121,11 +121,11 @@ class ChatTemplate:
         )
 
     def _warn_of_unread(self, chat: Chat, text: str) -> None:
-        """Say once that the text is the same without the tools, or without the documents."""
+        """Warn once if the template ignores the tools or the documents."""
         for name, without in (("tools", replace(chat, tools=None)), ("documents", replace(chat, documents=None))):
             if getattr(chat, name) and name not in self._warned and self._writes(without, text):
                 self._warned.add(name)
-                _log.warning("the chat template (%s) has no place for %s, so the model sees none", self.origin, name)
+                log.warning("the chat template (%s) has no place for %s, so the model sees none", self.origin, name)
 
     def _writes(self, chat: Chat, text: str) -> bool:
         try:
@@ -134,8 +134,8 @@ class ChatTemplate:
             return False
 
 
-def _shapes(chat: Chat) -> Iterator[Chat]:
-    """Templates disagree on whether a call's arguments are an object or JSON, and on how its content is absent."""
+def _variants(chat: Chat) -> Iterator[Chat]:
+    """The chat in each form that templates expect: call arguments as objects or JSON, no content as "" or None."""
     yield chat
     if not any("tool_calls" in message for message in chat.messages):
         return

@@ -8,12 +8,12 @@ from tokenseam.text.chat.messages import read_chat
 from tokenseam.text.chat.template import ChatTemplate, new_tag
 from tokenseam.text.markers import Markers
 
-# A model whose template hangs must still load soon.
+# A short limit, so that a model whose template hangs still loads quickly.
 _SAMPLE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Samples:
+class TurnSamples:
     """The template's own text before, between and after the contents. A list is empty if the template refused."""
 
     answered: list[str] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Samples:
         return [text for sample in vars(self).values() for text in sample]
 
 
-def render_samples(template: ChatTemplate) -> Samples:
+def render_samples(template: ChatTemplate) -> TurnSamples:
     tag = new_tag()
 
     def around(roles: str, prompted: bool) -> list[str]:
@@ -44,7 +44,7 @@ def render_samples(template: ChatTemplate) -> Samples:
         return texts if len(texts) == len(chat.messages) + 1 else []
 
     try:
-        return Samples(
+        return TurnSamples(
             around("user assistant", False),
             around("user assistant", True),
             around("user assistant user", True),
@@ -52,10 +52,10 @@ def render_samples(template: ChatTemplate) -> Samples:
             around("user assistant tool", True),
         )
     except LimitError:
-        return Samples()
+        return TurnSamples()
 
 
-def end_of_turn(samples: Samples, control: Markers, bos_id: int | None) -> int | None:
+def end_of_turn(samples: TurnSamples, control: Markers, bos_id: int | None) -> int | None:
     """The first control id after a final assistant content, unless it opens another turn."""
     for sample in filter(None, (samples.answered, samples.answered_and_prompted)):
         before, between, after = map(control.find, sample)
@@ -72,8 +72,8 @@ def end_of_turn(samples: Samples, control: Markers, bos_id: int | None) -> int |
     return None
 
 
-def turn_ids(samples: Samples, control: Markers) -> frozenset[int]:
+def turn_ids(samples: TurnSamples, control: Markers) -> frozenset[int]:
     """The control ids that end the assistant's turn or open someone else's."""
     between = control.find("".join(samples.followed_up[2:3] + samples.tool_answered[2:3]))
-    # A default system text may quote markers that are the assistant's to write, so only the nearest one counts.
+    # Only the last marker before a system message counts, since a default system text may quote others.
     return frozenset(between + control.find("".join(samples.instructed[:1]))[-1:])

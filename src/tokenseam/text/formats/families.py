@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenseam.errors import TokenseamError
-from tokenseam.text.formats.config import Added, TokenizerConfig
+from tokenseam.text.formats.config import AddedTokenEntry, TokenizerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,7 @@ FAMILIES = (
 
 
 def fingerprint(token_bytes: Sequence[bytes]) -> str:
-    """Tells a vocabulary by its tokens, whichever file holds them."""
+    """A hash that identifies a vocabulary by its tokens, whichever file holds them."""
     return hashlib.sha256(b"\n".join(token_bytes)).hexdigest()[:16]
 
 
@@ -86,7 +86,9 @@ def find_family(file: str, token_bytes: Sequence[bytes], config: TokenizerConfig
     return found[0]
 
 
-def added_tokens(family: TokenizerFamily, config: TokenizerConfig, token_bytes: Sequence[bytes]) -> dict[int, Added]:
+def added_tokens(
+    family: TokenizerFamily, config: TokenizerConfig, token_bytes: Sequence[bytes]
+) -> dict[int, AddedTokenEntry]:
     """The tokens that the configs list, else the family's, with the named ones that the vocabulary holds."""
     added = dict(config.added)
     listed = {token.content for token in added.values()}
@@ -95,13 +97,13 @@ def added_tokens(family: TokenizerFamily, config: TokenizerConfig, token_bytes: 
     if not config.added:
         missing = [spelling for spelling in family.specials if spelling not in held.values()]
         held |= dict(enumerate(missing, len(token_bytes)))
-    return {token: Added(spelling, special=True) for token, spelling in held.items()} | added
+    return {token: AddedTokenEntry(spelling, special=True) for token, spelling in held.items()} | added
 
 
 def edge_ids(
     config: TokenizerConfig, defaults: Mapping[str, str], ids: Mapping[str, int], adds_bos: bool
 ) -> tuple[list[int], list[int]]:
-    """What goes before and after a text, by `add_bos_token` and `add_eos_token`."""
+    """The ids to put before and after a text, as `add_bos_token` and `add_eos_token` say."""
     named = {**defaults, **config.named}
 
     def edge(name: str, default: bool) -> list[int]:

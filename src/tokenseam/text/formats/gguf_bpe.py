@@ -17,7 +17,7 @@ def bpe_encoder(ids: Mapping[str, int], size: int, merges: Sequence[str], split:
     # A byte may have no token, and a merge may name a piece that is none. Such pieces get ids beyond the vocabulary,
     # which keep their place among the merges and are then replaced by the tokens of their characters.
     absent = set(pre_tokenizers.ByteLevel.alphabet() if split.is_byte_level else ()).difference(ids)
-    # The library panics over a merge that is longer than every token. No text reaches one made of plain spaces.
+    # `tokenizers` panics on a merge longer than every token, so add a long token of spaces, which no text can reach.
     longest = " " * 4 * max(map(len, merges), default=1)
 
     def build() -> tuple[Tokenizer, dict[int, list[int]]]:
@@ -27,14 +27,14 @@ def bpe_encoder(ids: Mapping[str, int], size: int, merges: Sequence[str], split:
         return Tokenizer(model), {token: _characters(piece, ids, split) for piece, token in added.items()}
 
     try:
-        tokenizer, meant = build()
+        tokenizer, replacements = build()
     except Exception:  # It raises plain Exception. Looking for absent pieces first would slow every sound file.
         absent |= set(chain(chain.from_iterable(pairs), map("".join, pairs))).difference(ids)
-        tokenizer, meant = build()
+        tokenizer, replacements = build()
 
     def encode(text: str) -> list[int]:
         found: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return [token for each in found for token in meant.get(each, (each,))] if meant else found
+        return [token for each in found for token in replacements.get(each, (each,))] if replacements else found
 
     def encode_lines(text: str) -> list[int]:
         lines = _LINES.findall(text.replace(" ", "▁"))

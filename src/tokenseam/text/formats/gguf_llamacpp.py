@@ -30,7 +30,7 @@ _SAMPLE = "Two  Words,\n 3."
 
 
 def llama_cpp_rules(path: Path, metadata: Mapping[str, Any], tokens: GgufTokens) -> tuple[GgufRules, GgufTokens]:
-    """Also the tokens, which llama.cpp spells where their kind is unknown."""
+    """llama.cpp's rules for the file, and its tokens, whose bytes llama.cpp supplies for an unknown kind."""
     model = GgufModel(path, vocab_only=True, overrides=_OVERRIDES)
     library, vocab = model.library, model.vocab
     if metadata.get("ggml.model") not in SPELLED_KINDS:
@@ -52,13 +52,13 @@ def llama_cpp_rules(path: Path, metadata: Mapping[str, Any], tokens: GgufTokens)
     prefix = [bos] if bos >= 0 and library.llama_vocab_get_add_bos(vocab) else []
     suffix = [eos] if eos >= 0 and library.llama_vocab_get_add_eos(vocab) else []
     ends = frozenset(token for token in range(len(tokens.pieces)) if library.llama_vocab_is_eog(vocab, token))
-    # It also ends on the separators of source files.
+    # llama.cpp also ends on the infill separators between source files, which we leave out.
     infill = {getattr(library, f"llama_vocab_fim_{name}")(vocab) for name in ("pad", "rep", "sep")}
     return GgufRules(encode, prefix, suffix, ends - infill, strips_left, strips_right), tokens
 
 
 def _token_bytes(model: GgufModel, file: str, metadata: Mapping[str, Any]) -> list[bytes]:
-    """Streaming, stops and bans need tokens whose bytes join to the text, and those of WordPiece do not."""
+    """Each token's bytes. They must join to the text for streaming, stops and bans, which WordPiece's do not."""
     library, pieces = model.library, metadata["ggml.tokens"]
     # Where there is no tokenizer, llama.cpp would abort the process.
     if library.llama_vocab_type(model.vocab) != library.LLAMA_VOCAB_TYPE_NONE:

@@ -11,7 +11,7 @@ from tokenseam.text.formats.gguf_tokens import GgufTokens
 
 TextEncoder = Callable[[str], list[int]]
 
-# A file has room for three stop ids, so llama.cpp knows further ones by their spelling.
+# A GGUF file can name only three stop ids, so llama.cpp recognizes these further ones by their spelling.
 _ENDS = frozenset(
     (
         *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
@@ -27,18 +27,18 @@ log = logging.getLogger(__name__)
 
 class GgufRules(NamedTuple):
     encode_text: TextEncoder
-    """For text between markers. It adds no dummy space."""
+    """Encodes the text between markers. It adds no dummy space."""
     prefix_ids: Sequence[int]
     suffix_ids: Sequence[int]
     end_ids: frozenset[int]
-    """By spelling too, so an ordinary token may be among them."""
+    """The stop ids. Some are found by their spelling, so an ordinary token may be among them."""
     strips_left: frozenset[int] = frozenset()
     strips_right: frozenset[int] = frozenset()
-    """The markers that take the blanks after them."""
+    """The markers that remove the blanks after them."""
 
 
 def unknown_part(metadata: Mapping[str, Any]) -> str | None:
-    """Why only llama.cpp can encode with this vocabulary, if so. The words follow the file's name."""
+    """Why only llama.cpp can encode with this vocabulary, if so, in words that follow the file's name."""
     kind, name = metadata.get("ggml.model"), metadata.get("ggml.pre")
     if kind == "llama" or _split(metadata):
         return None
@@ -78,7 +78,7 @@ def own_rules(
 
 
 def own_encoder(file: str, metadata: Mapping[str, Any], pieces: Sequence[str]) -> TextEncoder:
-    """For a vocabulary with no unknown part. Each library is imported on use, so that a model pays for one only."""
+    """The encoder for a vocabulary that tokenseam knows. Only the library that it needs is imported."""
     ids = dict(zip(pieces, range(len(pieces)), strict=True))
     if len(ids) < len(pieces):
         check_tokens_differ(file, pieces)
@@ -110,7 +110,7 @@ def _split(metadata: Mapping[str, Any]) -> Split | None:
 
 
 def _named_id(metadata: Mapping[str, Any], name: str, size: int) -> list[int]:
-    """The id, or nothing."""
+    """A list of the named token's id, which is empty if it has none."""
     usual = _SENTENCEPIECE_IDS.get(name) if metadata.get("ggml.model") == "llama" else None
     given = metadata.get(f"ggml.{name}_token_id")
     return [token for token in (given, usual) if type(token) is int and 0 <= token < size][:1]

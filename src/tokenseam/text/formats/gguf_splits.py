@@ -13,7 +13,7 @@ class Split(NamedTuple):
     whole_words: bool = False
     """Whether a word that is a token is taken as it is, whatever the merges would make of it."""
     adds_bos: bool = False
-    """Where the file does not say."""
+    """Whether texts get BOS, where the file does not say."""
     is_byte_level: bool = True
     """Otherwise the tokens are spelled as SentencePiece's are, and merges run over whole lines."""
 

@@ -1,4 +1,4 @@
-"""The tokens in a GGUF file's metadata. They give the table, and so decoding."""
+"""Reads the tokens in a GGUF file's metadata, which are all that decoding needs."""
 
 import re
 from collections.abc import Mapping, Sequence

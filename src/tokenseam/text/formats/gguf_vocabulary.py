@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def gguf_vocabulary(path: Path) -> Vocabulary:
-    """Where nothing can encode with it, all but encoding works, and encoding says why it does not."""
+    """A file's vocabulary. If it cannot encode, decoding still works, and encoding raises with the reason."""
     whole = read_header(path).metadata
     metadata = under_prefix(whole, "tokenizer.")
     kind, tokens = metadata.get("ggml.model"), read_tokens(path.name, metadata)
@@ -45,7 +45,7 @@ def gguf_vocabulary(path: Path) -> Vocabulary:
             raise TokenseamError(obstacle) from error
         rules = own_rules(path.name, metadata, tokens, name, refuse)
 
-    # Spelling alone would end on Qwen's ordinary token `</s>`.
+    # A stop token must be special or appear in the template, since `</s>` is ordinary text in Qwen.
     template, pieces = str(metadata.get("chat_template", "")), tokens.pieces
     ends = {
         pieces[token]: token
@@ -126,7 +126,7 @@ class _Encoder:
 
         def encode_text(text: str) -> list[int]:
             ids = self._rules.encode_text(text)
-            # Merges may reach a marker.
+            # Merges can produce a marker's id from text, which is then replaced by its characters.
             if forbidden.isdisjoint(ids):
                 return ids
             return [each for token in ids for each in (self._spell_out(token) if token in forbidden else [token])]

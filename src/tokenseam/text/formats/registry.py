@@ -13,7 +13,7 @@ from tokenseam.text.formats.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Format:
+class VocabularyFormat:
     name: str
     file_name: str
     """A pattern for the whole name."""
@@ -25,18 +25,20 @@ class Format:
 
 # The earlier row wins where a model has several.
 FORMATS = (
-    Format("tokenizers", r"tokenizer\.json", "tokenizer_json.load_tokenizer_json"),
-    Format("Tekken", r".*tekken.*\.json", "mistral.load_tekken"),
-    Format("Mistral SentencePiece", r".*\.model\.v\d+(m\d+)?", "mistral.load_versioned_sentencepiece"),
-    Format("tiktoken", r".*\.tiktoken", "tiktoken_ranks.load_tiktoken"),
-    Format("tiktoken", r".*\.model", "tiktoken_ranks.load_tiktoken", start=rb"(\xef\xbb\xbf)?[\w+/=]+ \d+\r?\n"),
-    Format("SentencePiece", r".*\.model", "sentencepiece_model.load_sentencepiece"),
-    Format("vocab.json with merges.txt", r"vocab\.json", "tokenizer_json.load_vocab_and_merges"),
+    VocabularyFormat("tokenizers", r"tokenizer\.json", "tokenizer_json.load_tokenizer_json"),
+    VocabularyFormat("Tekken", r".*tekken.*\.json", "mistral.load_tekken"),
+    VocabularyFormat("Mistral SentencePiece", r".*\.model\.v\d+(m\d+)?", "mistral.load_versioned_sentencepiece"),
+    VocabularyFormat("tiktoken", r".*\.tiktoken", "tiktoken_ranks.load_tiktoken"),
+    VocabularyFormat(
+        "tiktoken", r".*\.model", "tiktoken_ranks.load_tiktoken", start=rb"(\xef\xbb\xbf)?[\w+/=]+ \d+\r?\n"
+    ),
+    VocabularyFormat("SentencePiece", r".*\.model", "sentencepiece_model.load_sentencepiece"),
+    VocabularyFormat("vocab.json with merges.txt", r"vocab\.json", "tokenizer_json.load_vocab_and_merges"),
 )
 
 
 def vocabulary_files(source: Checkpoint) -> list[str]:
-    """The preferred one first: those in the model's own folder before those below it, then by format."""
+    """A model's vocabulary files in order of preference: those in its top folder first, then by format."""
     ranks = {
         file: (file.count("/"), min(rows), not PurePosixPath(file).name.startswith("tokenizer"), file)
         for file in source.files
@@ -45,7 +47,7 @@ def vocabulary_files(source: Checkpoint) -> list[str]:
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def load_vocabulary(source: Checkpoint, file: str, config: TokenizerConfig) -> tuple[Format, Vocabulary]:
+def load_vocabulary(source: Checkpoint, file: str, config: TokenizerConfig) -> tuple[VocabularyFormat, Vocabulary]:
     path = source.path(file)
     try:
         refuse_lfs_pointer(path, "the vocabulary")
@@ -63,5 +65,5 @@ def load_vocabulary(source: Checkpoint, file: str, config: TokenizerConfig) -> t
         ) from error
 
 
-def _formats_by_name(file: str) -> list[Format]:
+def _formats_by_name(file: str) -> list[VocabularyFormat]:
     return [row for row in FORMATS if re.fullmatch(row.file_name, PurePosixPath(file).name)]

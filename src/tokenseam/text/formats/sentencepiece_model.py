@@ -8,7 +8,7 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.text.formats.config import Added, TokenizerConfig
+from tokenseam.text.formats.config import AddedTokenEntry, TokenizerConfig
 from tokenseam.text.formats.families import edge_ids
 from tokenseam.text.formats.vocabulary import PartsEncoder, Vocabulary, by_id, spaced_bytes
 from tokenseam.text.markers import Markers, Part
@@ -28,11 +28,11 @@ def load_sentencepiece(source: Checkpoint, file: str, config: TokenizerConfig, a
     processor = SentencePieceProcessor(model_proto=data)
     spelled: dict[int, bytes] = {}
     user_defined: dict[str, int] = {}
-    added: dict[int, Added] = {}
+    added: dict[int, AddedTokenEntry] = {}
     for token, piece in enumerate(model.pieces):
         spelled[token] = spaced_bytes(piece.piece, piece.type == _Piece.BYTE)
         if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN) or piece.piece in config.specials:
-            added[token] = Added(piece.piece, special=True)
+            added[token] = AddedTokenEntry(piece.piece, special=True)
         elif piece.type == _Piece.USER_DEFINED:
             user_defined[piece.piece] = token
     special_ids = frozenset(added) | {token for token, entry in config.added.items() if entry.special}
@@ -59,9 +59,14 @@ def load_sentencepiece(source: Checkpoint, file: str, config: TokenizerConfig, a
 
 
 def _parts_encoder(
-    data: bytes, own: Any, added: Mapping[int, Added], is_legacy: bool, forbidden: frozenset[int], dummy_space: bool
+    data: bytes,
+    own: Any,
+    added: Mapping[int, AddedTokenEntry],
+    is_legacy: bool,
+    forbidden: frozenset[int],
+    dummy_space: bool,
 ) -> PartsEncoder:
-    """Under `legacy`, text after a marker gets a dummy space as well."""
+    """An encoder for text and markers. With `legacy`, text after a marker gets a dummy space as well."""
     markers = Markers({entry.content: token for token, entry in added.items() if token not in forbidden})
     strips_left = {token for token, entry in added.items() if entry.lstrip}
     strips_right = {token for token, entry in added.items() if entry.rstrip}

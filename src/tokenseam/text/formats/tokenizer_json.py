@@ -112,7 +112,7 @@ def _token_bytes(tokenizer: Tokenizer) -> list[bytes]:
 def _parts_encoder(
     tokenizer: Tokenizer, token_bytes: Sequence[bytes], forbidden: frozenset[int], dummy_space: bool
 ) -> PartsEncoder:
-    """Encode with a twin that knows the forbidden tokens only by secret names, so that all else goes as usual."""
+    """An encoder that text cannot get the forbidden ids from. It is a copy that knows them only by secret names."""
     steps = {"normalizer": _state(tokenizer.normalizer), "pre_tokenizer": _state(tokenizer.pre_tokenizer)}
     empty = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
     twin = Tokenizer.from_str(json.dumps((steps if dummy_space else _without_dummy_space(steps)) | empty))
@@ -125,17 +125,17 @@ def _parts_encoder(
         like = added.get(token, AddedToken(alias))
         entries[token] = AddedToken(alias, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False)
     twin.add_tokens(list(entries.values()))
-    meant = {twin.token_to_id(entry.content): [token] for token, entry in entries.items()}
+    replacements = {twin.token_to_id(entry.content): [token] for token, entry in entries.items()}
 
-    # The model may hold a marker among its own pieces, and reach it from text. Such a one is spelled out.
+    # A marker that is also an ordinary piece can still come out of text, and is then replaced by its characters.
     singles = single_ids(token_bytes, forbidden)
     for token in forbidden - {_unknown_id(tokenizer)}:
         if tokenizer.model.id_to_token(token) is not None:
-            meant[token] = spelled_out(token_bytes[token], singles) or [token]
+            replacements[token] = spelled_out(token_bytes[token], singles) or [token]
 
     def encode(parts: Sequence[Part]) -> list[int]:
         text = "".join(part if isinstance(part, str) else aliases[part] for part in parts)
-        return [token for found in _encode(twin, text) for token in meant.get(found, (found,))]
+        return [token for found in _encode(twin, text) for token in replacements.get(found, (found,))]
 
     return encode
 

@@ -17,9 +17,9 @@ class Vocabulary:
     """The tokens that are matched whole: special, added and user-defined ones."""
     special_ids: frozenset[int]
     encode: Callable[[str], list[int]]
-    """The library's ids for a text, in which markers count. Nothing is added."""
+    """The library's ids for a text. A marker's spelling becomes its id, and no BOS or EOS is added."""
     parts_encoder: Callable[[frozenset[int], bool], PartsEncoder]
-    """Given the ids that text must not yield, and whether the dummy space applies, an encoder for text and markers."""
+    """Makes an encoder for text and markers, given the ids barred from text and whether to add a dummy space."""
     dummy_space: bool = False
     prefix_ids: Sequence[int] = ()
     suffix_ids: Sequence[int] = ()
@@ -28,7 +28,7 @@ class Vocabulary:
     end_ids: Sequence[int] = ()
     """For a GGUF file, the special ids that llama.cpp ends a generation on."""
     mistral_tokenizer: Callable[[], Any] | None = None
-    """For Mistral's own files, what opens them in mistral-common, which writes their chats."""
+    """For Mistral's own files, a function that opens them in mistral-common, which encodes their chats."""
 
 
 def segmented_vocabulary(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 NAME_PATTERN = r"[\w./:-]+"
-# The templates that write ids take no others back.
+# Templates that write call ids, such as Mistral's, accept only this form in later turns.
 ID_PATTERN = "[a-zA-Z0-9]{9}"
 # Beside a call's own keys, models sometimes write "type": "function".
 TYPE_KEY = "type"
@@ -22,7 +22,7 @@ class CallForm:
     """Calls read `opening call (between call)* closing`."""
 
     opening: str
-    """Empty where nothing marks a call, so that only a whole reply can be one."""
+    """Empty if no text marks a call. A call must then be the whole reply."""
     call: tuple[str | Slot, ...]
     between: str | None
     """None where a turn holds one call at most."""

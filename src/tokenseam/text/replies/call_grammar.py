@@ -8,14 +8,14 @@ from typing import Any
 from tokenseam.text.markers import Markers
 from tokenseam.text.replies.call_form import ID_PATTERN, TYPE_KEY, CallForm, Slot
 
-# One line, as templates write arguments. This also replaces any options that a schema brings.
+# Arguments stay on one line, as templates write them. This also replaces any such options in a tool's schema.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
 
 
 def call_grammar(
     form: CallForm, schemas: Mapping[str, Mapping[str, Any]], *, parallel: bool, optional: bool, follows_reasoning: bool
 ) -> str:
-    """`schemas` holds the parameters of each tool that may be called, by its name."""
+    """The grammar's source. `schemas` holds the parameters of each tool that may be called, by its name."""
     calls, arguments = [], []
     for number, (name, schema) in enumerate(schemas.items()):
         parts = [name if part is Slot.NAME else part for part in form.call]
@@ -29,7 +29,7 @@ def call_grammar(
 
 
 def _text_or_calls(form: CallForm, gap: str) -> list[str]:
-    """Free text, up to the point where the parser would see a call begin."""
+    """Rules that allow free text, until the point where the parser would see a call begin."""
     opening = form.opening.lstrip()
     if not opening:
         keys = "|".join(_loosely(json.dumps(key)) for key in (*form.keys, TYPE_KEY))
@@ -56,6 +56,6 @@ def _sequence(parts: Sequence[str | Slot], markers: Mapping[str, int], arguments
 
 
 def _fixed(text: str, markers: Mapping[str, int]) -> str:
-    """A marker is its control id, never its spelling."""
+    """Fixed text in Lark's syntax. A marker must be written as its control id, not spelled out."""
     parts = Markers(markers).split(text)
     return " ".join(f"<[{part}]>" if isinstance(part, int) else json.dumps(part, ensure_ascii=False) for part in parts)

@@ -49,10 +49,10 @@ _FORMATS: WeakKeyDictionary[Codec, dict[bool, ReplyFormat]] = WeakKeyDictionary(
 
 
 def reply_format(codec: Codec, with_tools: bool) -> ReplyFormat:
-    """For a chat with or without tools, which a model may serve from different templates."""
+    """The model's reply format, cached. It may differ with tools, for which some models have another template."""
     known = _FORMATS.setdefault(codec, {})
     if with_tools not in known:
-        known[with_tools] = _work_out(codec, with_tools)
+        known[with_tools] = _detect_format(codec, with_tools)
     return known[with_tools]
 
 
@@ -95,7 +95,7 @@ def _assistant(content: str, calls: int = 0) -> dict[str, Any]:
     return {"role": "assistant", "content": content} | ({"tool_calls": tool_calls} if calls else {})
 
 
-def _work_out(codec: Codec, with_tools: bool) -> ReplyFormat:
+def _detect_format(codec: Codec, with_tools: bool) -> ReplyFormat:
     shows_tools = with_tools and "probe_key" in codec.decode(_TemplateProbe(codec, _TOOLS).ids())
     probe = _TemplateProbe(codec, _TOOLS if shows_tools else None)
     before_answer = probe.text(_assistant(_ANSWER)).partition(_ANSWER)[0]
@@ -103,14 +103,14 @@ def _work_out(codec: Codec, with_tools: bool) -> ReplyFormat:
     prompt = probe.text().partition(reasoning.opener)[0] if reasoning else probe.text()
     header = commonprefix([prompt, before_answer])  # noqa: RUF071 (these are not paths)
     reasoning = reasoning or _reasoning_in_history(probe, header)
-    # Where the prompt goes on in a way that a finished turn does not, a turn does not show what the model writes.
+    # If the generation prompt ends in text that a finished turn lacks, that turn does not show what the model writes.
     turns_are_replies = prompt.removeprefix(header).strip() in ("", reasoning and reasoning.closer)
     calls = _call_form(probe, header, reasoning) if shows_tools and turns_are_replies else None
     return ReplyFormat(header, reasoning, shows_tools, calls)
 
 
 def _reasoning_in_prompt(probe: _TemplateProbe, before_answer: str) -> Reasoning | None:
-    """A tag that some prompt ends with, and that is not simply how a turn starts."""
+    """A reasoning tag that ends the generation prompt under some switch, and does not start every turn."""
     for switches in _THINKING_SWITCHES:
         if found := _LAST_TAG.search(probe.text(**switches)):
             opener = found[1] or found[4]
@@ -171,12 +171,12 @@ def _marked_form(text: str) -> CallForm | None:
     if parts[1::2] not in ((Slot.NAME, Slot.ARGUMENTS), (Slot.NAME, Slot.ID, Slot.ARGUMENTS)):
         return None
     opening, closing = str(parts[0]), str(parts[-1])
-    # A brace would be a JSON object with more in it than we can account for.
+    # A brace in the opening means a JSON object with keys that we do not know.
     return CallForm(opening, parts[1:-1], None, closing, {}, {}) if opening.strip() and "{" not in opening else None
 
 
 def _parses(reply: str, form: CallForm, reasoning: Reasoning | None) -> bool:
-    """A form counts only if our parser gets the probe's call back, and nothing else."""
+    """Whether the parser, given this form, gets back the probe's call and nothing else."""
     parser = ReplyParser(reasoning, ExpectedCalls(form, _NAMES, True))
     match [piece for piece in joined(parser.feed(reply) + parser.finish()) if piece != Thought(_THOUGHT)]:
         case [CallStart(name=name), CallArguments(text=arguments)]:

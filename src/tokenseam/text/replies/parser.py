@@ -72,7 +72,7 @@ def _read_reasoning(reader: StreamReader, pieces: list[Piece], reasoning: Reason
 
 
 class _CallReader:
-    """Text that has been read and not taken is undecided: a call's start drops it, and a failure makes it content."""
+    """Reads tool calls. Text read but not yet taken is dropped if it starts a call, and otherwise becomes content."""
 
     def __init__(self, reader: StreamReader, pieces: list[Piece], expected: ExpectedCalls) -> None:
         self._reader, self._pieces, self._form, self._expected = reader, pieces, expected.form, expected
@@ -180,7 +180,7 @@ class _CallReader:
         return reader.since(start)
 
     def _is_name(self, name: str) -> bool:
-        """A marked call may name an unknown tool, which the client can answer. Bare JSON that does so is an answer."""
+        """Whether this can be a tool's name. Bare JSON must name a known tool, or it counts as plain content."""
         return bool(re.fullmatch(NAME_PATTERN, name)) if self._form.opening.strip() else name in self._expected.names
 
     def _start(self, name: str, call_id: str | None) -> None:

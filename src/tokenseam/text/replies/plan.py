@@ -1,4 +1,4 @@
-"""What one chat request needs for its reply: the watcher's view of it, a grammar for its calls, and parsers."""
+"""Plans a chat's reply: how the watcher treats it, a grammar for its tool calls, and its parser."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class ReplyPlan:
     calls: ExpectedCalls | None = None
 
     def parser(self) -> ReplyParser:
-        """A new one, for one output."""
+        """A new parser, for one output."""
         return ReplyParser(self.reply.reasoning, self.calls, continues=not self.reply.fresh)
 
 
@@ -114,7 +114,7 @@ def _forced(tool_choice: object, schemas: dict[str, Mapping[str, Any]]) -> dict[
 
 
 def _reasoning(format: ReplyFormat, codec: Codec, prompt_ids: Sequence[int], continues: bool) -> Reasoning | None:
-    """Where the prompt leaves the block: still to come, open, or (None) behind it."""
+    """The reasoning block as the prompt leaves it: still to come, already open, or None if it is over."""
     block = format.reasoning
     if block is None:
         return None

@@ -13,7 +13,7 @@ from tokenseam.text.watch.phrases import Phrases
 
 MAX_PHRASE_LENGTH = 256
 
-# Editors and models each write whichever form they like: right single quote, hyphen and non-breaking hyphen.
+# The right single quote and Unicode's hyphens match their ASCII forms, since writers use either.
 _PLAIN_PUNCTUATION = str.maketrans("\u2019\u2010\u2011", "'--")
 
 _LETTER, _MARK, _SPACE, _OTHER = range(4)
@@ -26,7 +26,7 @@ _UNSPACED = (
 
 @lru_cache(maxsize=1 << 14)
 def _kind_of(character: str) -> int:
-    """Only letters and digits of scripts that are written with spaces join into words."""
+    """A character's class for word boundaries. Only scripts that are written with spaces form words."""
     if character.isspace():
         return _SPACE
     if character.isascii():
@@ -43,11 +43,11 @@ class TextSpan(NamedTuple):
     end: int
 
 
-class Scan(NamedTuple):
-    """All that matters of the text so far."""
+class BanScan(NamedTuple):
+    """The search's state after the text so far."""
 
     partials: tuple[tuple[int, str], ...] = ()
-    """The start and the text of each ending that begins a phrase, earliest first."""
+    """The start and text of each suffix that begins a phrase, earliest first."""
     last_kind: int = _OTHER
     at_end: TextSpan | None = None
     """A match that counts unless the word goes on."""
@@ -73,12 +73,12 @@ class Bans:
         self._phrases = Phrases(map(str.casefold, spellings) if ignore_case else spellings)
         self.longest = max(map(len, self._phrases.whole))
 
-    def after_prompt(self, ending: str) -> Scan:
-        """The prompt may begin a match. The output is also read by itself, so its start begins a word."""
-        scan = self.feed(Scan(), ending, -len(ending))
-        return Scan(scan.partials, _SPACE if scan.last_kind == _SPACE else _OTHER)
+    def after_prompt(self, ending: str) -> BanScan:
+        """The state after the prompt. A match may begin in it, and the output's start is a word boundary too."""
+        scan = self.feed(BanScan(), ending, -len(ending))
+        return BanScan(scan.partials, _SPACE if scan.last_kind == _SPACE else _OTHER)
 
-    def feed(self, scan: Scan, text: str, position: int) -> Scan:
+    def feed(self, scan: BanScan, text: str, position: int) -> BanScan:
         """Read `text`, which starts at `position`."""
         if scan.match:
             return scan
@@ -93,15 +93,15 @@ class Bans:
                         continue
                     character = " "
                 if at_end and kind != _LETTER:
-                    return Scan(match=at_end)
+                    return BanScan(match=at_end)
                 if self._match_inside or kind != _LETTER or last_kind != _LETTER:
                     partials += ((start, ""),)
                 last_kind = kind
                 if partials:
                     partials, at_end = self._extend(partials, character, start + 1)
                     if at_end and (self._match_inside or kind != _LETTER):
-                        return Scan(match=at_end)
-        return Scan(partials, last_kind, at_end)
+                        return BanScan(match=at_end)
+        return BanScan(partials, last_kind, at_end)
 
     def _extend(
         self, partials: tuple[tuple[int, str], ...], character: str, end: int

@@ -8,7 +8,7 @@ from tokenseam.text.table import TokenTable
 
 
 def hidden_ids(table: TokenTable, reply: Reply, skip_special_tokens: bool) -> frozenset[int]:
-    """The ids that spell nothing. A reasoning block's markers always show, since its edges are found in the text."""
+    """The ids left out of the text. A reasoning block's markers stay, since its edges are found in the text."""
     if not skip_special_tokens:
         return frozenset()
     hidden = table.special_ids - reply.shown_ids if reply.shown_ids else table.special_ids
@@ -20,7 +20,7 @@ def hidden_ids(table: TokenTable, reply: Reply, skip_special_tokens: bool) -> fr
 
 def prompt_ending(table: TokenTable, prompt_ids: Sequence[int], characters: int) -> tuple[str, bytes]:
     """At least the prompt's last `characters`, and the bytes of a character that it leaves for the output to end."""
-    # A character takes at most four bytes. One more covers the unfinished one, and another a cut through the first.
+    # A character takes at most four bytes. Two more are read: an unfinished last one, and a first that may be cut.
     start, missing = len(prompt_ids), 4 * (characters + 2)
     while start and missing > 0:
         start -= 1
@@ -31,7 +31,7 @@ def prompt_ending(table: TokenTable, prompt_ids: Sequence[int], characters: int)
     return text, data[used:]
 
 
-def spell(unfinished: bytes, data: bytes, is_last: bool) -> tuple[str, bytes, int]:
+def decode_token(unfinished: bytes, data: bytes, is_last: bool) -> tuple[str, bytes, int]:
     """The characters that a token's `data` completes, the bytes left over, and where in those characters it starts."""
     start = 0
     if unfinished:

@@ -42,7 +42,7 @@ class _Vocabulary:
         self.tokens.append(_SPECIAL + b"<end of grammar>")
 
     def __call__(self, data: bytes) -> list[int]:
-        """The ids for text that the grammar forces. They must spell it exactly, which a normalizer's may not."""
+        """Encode text that the grammar forces. If a normalizer changes it, single bytes are used instead."""
         ids = self._encode(data.decode())
         if b"".join(self.tokens[token] for token in ids) == data:
             return ids
@@ -61,12 +61,12 @@ def _starts_with_space(table: TokenTable) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True, eq=False)
 class Grammar:
-    """Matchers at the start. They are shared between threads, so they are only ever copied."""
+    """A compiled grammar's matchers in their initial state. Threads share them, so they are only ever copied."""
 
     table: TokenTable
     plain: LLMatcher
     after_space: LLMatcher | None
-    """The same behind a dummy space, where the vocabulary has one."""
+    """A matcher that first takes a dummy space, where the vocabulary has one."""
 
 
 @lru_cache(maxsize=16)
@@ -91,14 +91,14 @@ def _matcher(tokenizer: LLTokenizer, grammars: list[dict[str, object]]) -> LLMat
         copied.compute_bitmask()
         problem = copied.get_error().replace("NoExtensionBias", "no text matches it").replace("<non-verbose/>", "")
     if problem:
-        # Below its message, llguidance draws the place in the source.
+        # Drop the indented lines, in which llguidance points to the place in the source.
         lines = [line for line in problem.splitlines() if not line.startswith(" ")]
         quoted = "".join(each if each.isprintable() else "?" for each in " ".join(lines)[:_MAX_QUOTED_ERROR])
         raise TokenseamError(f"structured_outputs cannot be enforced ({quoted.strip()}): correct or remove that part")
     return matcher
 
 
-class Cursor:
+class GrammarCursor:
     """Where one output stands in a grammar.
 
     It reads ids, and copies a matcher that it shares, only when it is asked something. So a beam candidate that is

@@ -14,8 +14,8 @@ from tokenseam.text.watch.schema_keywords import check_keywords
 
 MAX_GRAMMAR_BYTES = 1 << 20
 MAX_GRAMMAR_PARTS = 20_000
-"""Lines and opening brackets. A rule or subschema takes at least one, so this bounds how deep compiling recurses."""
-# Enough for deep indentation. Without a bound, a model that is denied its first choice may write whitespace for ever.
+"""The most lines and opening brackets. Each rule or subschema has one, so this bounds the compiler's recursion."""
+# Whitespace is bounded, since a model that is denied its first choice may write it for ever.
 _JSON_WHITESPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,40}"
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
@@ -40,7 +40,7 @@ def _from_regex(pattern: str) -> str:
 
 
 def _from_choices(choices: Sequence[str]) -> str:
-    """One terminal. As a rule, every choice would be an item of the parser, which holds only 2,000 at a time."""
+    """The choices as one terminal. As a grammar rule, each would take one of the parser's 2,000 items."""
     literals = (json.dumps(choice, ensure_ascii=False).replace("\x7f", "\\u007f") for choice in choices)
     return "start: CHOICE\nCHOICE: " + " | ".join(literals)
 

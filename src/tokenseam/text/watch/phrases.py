@@ -1,4 +1,4 @@
-"""A set of strings that also knows their beginnings."""
+"""A set of strings that can also be searched by prefix."""
 
 from bisect import bisect_left
 from collections.abc import Iterable

@@ -17,7 +17,7 @@ class Phase(Enum):
     ANSWER = auto()
 
 
-class Place(NamedTuple):
+class BlockPosition(NamedTuple):
     phase: Phase
     tail: str = ""
     """The ending of the text that may begin the next marker."""
@@ -25,28 +25,30 @@ class Place(NamedTuple):
     """How many tokens the block took."""
 
 
-def first_place(reasoning: Reasoning | None) -> Place:
+def first_position(reasoning: Reasoning | None) -> BlockPosition:
     if reasoning is None:
-        return Place(Phase.ANSWER)
-    return Place(Phase.REASONING if reasoning.opened_by_prompt else Phase.UNDECIDED)
+        return BlockPosition(Phase.ANSWER)
+    return BlockPosition(Phase.REASONING if reasoning.opened_by_prompt else Phase.UNDECIDED)
 
 
-def follow(reasoning: Reasoning, place: Place, text: str, count: int, is_last: bool) -> tuple[Place, str]:
-    """The place after `text`, which the `count`th token wrote, and the text that has turned out to be answer."""
+def follow(
+    reasoning: Reasoning, place: BlockPosition, text: str, count: int, is_last: bool
+) -> tuple[BlockPosition, str]:
+    """Advance over `text`, from the `count`th token. Returns the new position and any text that is now answer."""
     phase, text, answer_start = place.phase, place.tail + text, place.answer_start
     if phase is Phase.UNDECIDED:
         opening = text.lstrip()
         if not opening.startswith(reasoning.opener):
             may_open = reasoning.opener.startswith(opening) and not is_last
-            return (Place(phase, text), "") if may_open else (Place(Phase.ANSWER), text)
+            return (BlockPosition(phase, text), "") if may_open else (BlockPosition(Phase.ANSWER), text)
         phase, text = Phase.REASONING, opening.removeprefix(reasoning.opener)
     if phase is Phase.REASONING:
         _, closed, after = text.partition(reasoning.closer)
         if not closed:
-            return Place(phase, text[-len(reasoning.closer) :]), ""
+            return BlockPosition(phase, text[-len(reasoning.closer) :]), ""
         text, answer_start = after, count
     answer = text.lstrip()
-    return Place(Phase.ANSWER if answer else Phase.CLOSED, "", answer_start), answer
+    return BlockPosition(Phase.ANSWER if answer else Phase.CLOSED, "", answer_start), answer
 
 
 def ids_that_open(table: TokenTable, reasoning: Reasoning, written: bytes, dummy_space: bool) -> list[int]:
@@ -65,7 +67,7 @@ def ids_that_overrun(table: TokenTable, reasoning: Reasoning, written: bytes) ->
 @lru_cache(maxsize=64)
 def _ids_that_spell(table: TokenTable, rest: bytes, dummy_space: bool) -> list[int]:
     spellings = [data.removeprefix(b" ") for data in table.token_bytes] if dummy_space else table.token_bytes
-    # A marker with a token of its own is never spelled out, which would make a thought of any reply that starts "<".
+    # A marker that has its own token may not be spelled in pieces, or any reply could start with "<" and reason.
     in_pieces = rest not in spellings
     return [
         token

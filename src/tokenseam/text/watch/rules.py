@@ -21,17 +21,17 @@ _compile_bans = lru_cache(maxsize=8)(Bans)
 
 
 @dataclass(frozen=True, eq=False)
-class Rules:
+class OutputRules:
     table: TokenTable
     params: SamplingParams
     stop_ids: frozenset[int]
-    """The requested ones and, unless they are ignored, the model's own."""
+    """The requested stop ids and, unless ignore_eos is set, the model's own."""
     stops: StopStrings | None
     bans: Bans | None
     grammar: Grammar | None
 
 
-def compile_rules(codec: Codec, params: SamplingParams, eos_ids: Iterable[int]) -> Rules:
+def compile_rules(codec: Codec, params: SamplingParams, eos_ids: Iterable[int]) -> OutputRules:
     size = len(codec.table.token_bytes)
     if (highest := max(params.stop_token_ids, default=0)) >= size:
         raise TokenseamError(f"stop_token_ids holds {highest}, and the vocabulary ends at {size - 1}: remove it")
@@ -41,7 +41,7 @@ def compile_rules(codec: Codec, params: SamplingParams, eos_ids: Iterable[int]) 
     bans = None
     if params.bad_words:
         bans = _compile_bans(tuple(params.bad_words), params.bad_words_ignore_case, params.bad_words_match_inside)
-    return Rules(
+    return OutputRules(
         codec.table,
         params,
         stop_ids,

@@ -1,4 +1,4 @@
-"""JSON Schema ignores unknown keywords. Where one is plainly a slip, that would drop the constraint in silence."""
+"""Refuses misspelled keywords in a JSON Schema, which would otherwise be ignored and their constraint lost."""
 
 from typing import Any
 

@@ -14,21 +14,21 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 
 from tokenseam.text.reply import CONTINUATION, Reply
-from tokenseam.text.watch.bans import Scan, TextSpan
-from tokenseam.text.watch.detokenizer import hidden_ids, prompt_ending, spell
-from tokenseam.text.watch.reasoning import Phase, Place, first_place, follow, ids_that_open, ids_that_overrun
-from tokenseam.text.watch.rules import Rules
+from tokenseam.text.watch.bans import BanScan, TextSpan
+from tokenseam.text.watch.detokenizer import decode_token, hidden_ids, prompt_ending
+from tokenseam.text.watch.reasoning import BlockPosition, Phase, first_position, follow, ids_that_open, ids_that_overrun
+from tokenseam.text.watch.rules import OutputRules
 from tokenseam.watcher import Verdict
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tokenseam.text.watch.grammar import Cursor
+    from tokenseam.text.watch.grammar import GrammarCursor
 
 FREE_REWINDS = 64
 REWINDS_PER_TOKEN = 4
 TOKENS_PER_REWIND = 16
-"""A rewind counts once more for every so many tokens that it withdraws: whitespace can stretch a phrase without end."""
+"""A rewind counts once more against the limit for each so many tokens undone, as whitespace can stretch a phrase."""
 
 _END = attrgetter("end")
 
@@ -47,25 +47,27 @@ class _Step(NamedTuple):
     """How many tokens come before the one that began the unfinished character; all of them if there is none."""
     dummy_space: bool
     """Whether the next text loses a leading space."""
-    place: Place
+    place: BlockPosition
     partial_stop: str
-    scan: Scan
+    scan: BanScan
     final_tokens: int
     """How many tokens no later cut or rewind can reach."""
     forbidden: tuple[int, ...] = ()
-    """Ids that came next and began a banned phrase."""
+    """Ids that were tried next and began a banned phrase, so they are masked."""
 
 
 class TextWatcher:
-    def __init__(self, rules: Rules, prompt_ids: Sequence[int], max_tokens: int, reply: Reply = CONTINUATION) -> None:
+    def __init__(
+        self, rules: OutputRules, prompt_ids: Sequence[int], max_tokens: int, reply: Reply = CONTINUATION
+    ) -> None:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None if max_tokens else "length"
         self.stop_reason: int | str | None = None
         self._rules, self._max_tokens, self._reasoning = rules, max_tokens, reply.reasoning
         self._hidden = hidden_ids(rules.table, reply, rules.params.skip_special_tokens)
-        self._cursor: Cursor | None = None
-        # Stands where no rewind reaches, so that the grammar need not read the whole output again after one.
-        self._anchor: Cursor | None = None
+        self._cursor: GrammarCursor | None = None
+        # A cursor at the last final token, so that after a rewind the grammar need not read the whole output again.
+        self._anchor: GrammarCursor | None = None
         self._rewinds = 0
         self._taken = 0
         self._cut: int | None = None
@@ -73,8 +75,8 @@ class TextWatcher:
         context = () if reply.fresh else prompt_ids
         ending, unfinished = prompt_ending(rules.table, context, rules.bans.longest if rules.bans else 0)
         dummy_space = rules.table.dummy_space and all(token in self._hidden for token in context)
-        scan = rules.bans.after_prompt(ending) if rules.bans else Scan()
-        self._steps = [_Step("", 0, 0, unfinished, 0, dummy_space, first_place(reply.reasoning), "", scan, 0)]
+        scan = rules.bans.after_prompt(ending) if rules.bans else BanScan()
+        self._steps = [_Step("", 0, 0, unfinished, 0, dummy_space, first_position(reply.reasoning), "", scan, 0)]
 
     def mask(self) -> NDArray[np.bool_] | None:
         rules, forbidden = self._rules, self._steps[-1].forbidden
@@ -110,9 +112,9 @@ class TextWatcher:
             return Verdict.STOP
         first = self._token_at(match.start)
         self._rewinds += 1 + (len(self.token_ids) - first) // TOKENS_PER_REWIND
-        culprit = self.token_ids[first]
+        first_token = self.token_ids[first]
         self._truncate(first)
-        self._steps[-1] = self._steps[-1]._replace(forbidden=(*self._steps[-1].forbidden, culprit))
+        self._steps[-1] = self._steps[-1]._replace(forbidden=(*self._steps[-1].forbidden, first_token))
         return Verdict.REWIND
 
     def finish(self) -> None:
@@ -124,7 +126,7 @@ class TextWatcher:
             return
         self.finish_reason = "stop"
         if self._rules.grammar and (step.place.phase is Phase.REASONING or not self._ask_grammar()[1]):
-            # A bare "stop" would promise the whole structure.
+            # The reason "stop" would tell the caller that the structure is complete.
             self.finish_reason, self.stop_reason = "length", "structured_outputs"
         if match := self._read(b""):
             self._end_before(match)
@@ -152,7 +154,7 @@ class TextWatcher:
         dummy_space = before.dummy_space
         if dummy_space and data:
             dummy_space, data = False, data.removeprefix(b" ")
-        text, unfinished, start = spell(before.unfinished, data, self.finish_reason is not None)
+        text, unfinished, start = decode_token(before.unfinished, data, self.finish_reason is not None)
         offset, end = before.end + start, before.end + len(text)
         whole_tokens = count
         if unfinished:
@@ -185,7 +187,7 @@ class TextWatcher:
         return scan.match if scan.match and scan.match.end <= safe else None
 
     def _stop_string_that_names(self, token: int) -> str | None:
-        """A hidden token is no part of the text, so a stop string that spells it would otherwise never be met."""
+        """The stop string that spells this hidden token, which could not be found in the text."""
         stops, in_reasoning = self._rules.stops, self._steps[-1].place.phase is Phase.REASONING
         if stops is None or in_reasoning or len(self.token_ids) <= self._rules.params.min_tokens:
             return None
@@ -252,7 +254,8 @@ class TextWatcher:
             return allowed
         allowed, may_end = self._ask_grammar()
         for token in stop_ids:
-            # Short of the end, a stop id stands only where the grammar names it or the caller asked to stop on it.
+            # Before the grammar ends, a stop id is allowed only if it allows it too and it is a control or requested
+            # id.
             is_meant = token in table.control_ids or token in self._rules.params.stop_token_ids
             allowed[token] = may_end or (allowed[token] and is_meant)
         if self._reasoning and step.place.phase is Phase.UNDECIDED:
@@ -263,10 +266,10 @@ class TextWatcher:
         step = self._steps[-1]
         start = step.place.answer_start
         if self._anchor is None or self._anchor.start != start:
-            from tokenseam.text.watch.grammar import Cursor
+            from tokenseam.text.watch.grammar import GrammarCursor
 
             assert self._rules.grammar
-            self._anchor, self._cursor = Cursor(self._rules.grammar, start, self._steps[start].dummy_space), None
+            self._anchor, self._cursor = GrammarCursor(self._rules.grammar, start, self._steps[start].dummy_space), None
         if self._cursor is None:
             self._anchor = self._anchor.after(self.token_ids, step.final_tokens)
             self._cursor = self._anchor.copy()

@@ -17,10 +17,10 @@ _COMMENT = re.compile(r"\s*#+(\s|$)|sep=.$|```")
 _EMPTY_ROW = re.compile(rf'([\s{_SEPARATORS}]|""(?!"))*')
 _BULLET = re.compile(r"^\s*([-*•]\s+(\[[ xX]\]\s+)?|\d+[.)]\s+)")
 _QUOTED = re.compile(r'"[^"]*"')
-# Pasting and joining files leave these behind. No model would write them into a word.
+# Invisible characters that pasting and joining files leave behind. They are removed, or the word would never match.
 _INVISIBLE = str.maketrans("", "", "\ufeff\u200b\u200e\u200f\xad")
 _CURLY_QUOTES = str.maketrans("“”", '""')
-# Banned as written, these would never fire: JSON, RTF, a drawn table, a trailing comment, and wrapped words.
+# Lines that would never match as written: JSON, RTF, a drawn table, a trailing comment, and quoted or bold words.
 _MARKUP = re.compile(r"""^([\[{]\s*["'\\]|\|\s)|\w\s*\|\s*\w|\s#\s|^(['\u2018`]|\*\*).*\w(['\u2019`]|\*\*),?$""")
 
 
@@ -75,7 +75,7 @@ def _word_column(file: Path, lines: list[_Line]) -> int | None:
 
 
 def _table_words(file: Path, lines: list[_Line], column: int) -> list[str]:
-    """The heading's separator holds for every row, since a cell may hold any other."""
+    """One column of a table. Every row is split by the heading's separator, since a cell may hold any other."""
     separator = _separators(lines[0])[0]
     heading, *rows = (_cells(file, line, separator) for line in lines)
     for line, cells in zip(lines[1:], rows, strict=True):
