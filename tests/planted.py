@@ -6,8 +6,7 @@ from tokenizers import processors
 from vocabularies import byte_level_tokenizer, write_byte_level
 
 from tokenseam.audit.checked_model import open_checked_model
-from tokenseam.audit.findings import CheckReport
-from tokenseam.audit.probes import run_probes
+from tokenseam.audit.report import CheckReport, run_probes
 
 TEXT_END, START, END = range(3)
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

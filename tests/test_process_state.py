@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from byte_model import write_byte_model
+from gguf_models import write_gguf_model
 
 from tokenseam.patching import patched_attributes, patched_environment, restored_environment
 
@@ -37,11 +38,12 @@ print(json.dumps({"changed": changed, "disabled": logging.root.manager.disable, 
 
 @pytest.mark.parametrize("backend", ["native", "openvino", "torch", "llamacpp"])
 def test_loading_changes_neither_the_environment_nor_logging(backend, tmp_path):
-    if not find_spec({"torch": "transformers", "llamacpp": "llama_cpp"}.get(backend, "tokenseam")):
-        pytest.skip(f"needs the {backend} extra")
+    if backend == "torch" and not find_spec("transformers"):
+        pytest.skip("needs the torch extra")
     model = write_byte_model(tmp_path / "model")
     if backend == "llamacpp":
-        model = pytest.importorskip("gguf_models").write_gguf_model(model, tmp_path / "model.gguf")
+        pytest.importorskip("llama_cpp")
+        model = write_gguf_model(model, tmp_path / "model.gguf")
     environment = {name: value for name, value in os.environ.items() if name not in SETTINGS}
     command = [sys.executable, "-c", LOAD, model, backend]
     state = json.loads(subprocess.check_output(command, env=environment))

@@ -9,8 +9,10 @@ QUICK = [
     "text/chat/test_sandbox.py",
     "checkpoint/test_files.py",
     "checkpoint/test_gguf_names.py",
+    "evaluation/test_html_report.py",
     "evaluation/test_question_file.py",
     "evaluation/test_scores.py",
+    "test_source.py",
     "test_tiers.py",
 ]
 REAL_FILE_FIXTURES = {"shared", "smollm"}

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -43,25 +43,29 @@ class StructuredOutputsParams:
             raise TokenseamError("structured_outputs.choice must be a list of at least one string")
 
 
+def _within(low: float, high: float = math.inf, default: float | None = None) -> Any:
+    return field(default=default, metadata={"low": low, "high": high})
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """Options for one prompt. One left at None comes from the model's generation_config.json, else is neutral."""
 
-    n: int = 1
-    max_tokens: int | None = None
+    n: int = _within(1, MAX_OUTPUTS, default=1)
+    max_tokens: int | None = _within(0)
     """None is the rest of the window."""
-    min_tokens: int = 0
-    seed: int | None = None
+    min_tokens: int = _within(0, default=0)
+    seed: int | None = _within(-(2**63), 2**64 - 1)
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
+    temperature: float | None = _within(0, 1000)
+    top_k: int | None = _within(-1)
+    top_p: float | None = _within(0, 1)
+    min_p: float | None = _within(0, 1)
 
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    no_repeat_ngram_size: int | None = None
+    repetition_penalty: float | None = _within(0.001, 1000)
+    presence_penalty: float = _within(-2, 2, default=0.0)
+    frequency_penalty: float = _within(-2, 2, default=0.0)
+    no_repeat_ngram_size: int | None = _within(0, 1000)
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
 
@@ -77,24 +81,23 @@ class SamplingParams:
     bad_words_match_inside: bool = False
     structured_outputs: StructuredOutputsParams | None = None
 
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    logprobs: int | None = _within(0, MAX_LOGPROBS)
+    prompt_logprobs: int | None = _within(0, MAX_LOGPROBS)
 
-    num_beams: int = 1
-    num_beam_groups: int = 1
-    diversity_penalty: float = 0.0
-    length_penalty: float | None = None
+    num_beams: int = _within(1, MAX_OUTPUTS, default=1)
+    num_beam_groups: int = _within(1, MAX_OUTPUTS, default=1)
+    diversity_penalty: float = _within(0, 1000, default=0.0)
+    length_penalty: float | None = _within(-10, 10)
 
     def __post_init__(self) -> None:
-        for name, (kind, low, high) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None or getattr(SamplingParams, name) is not None:
-                check_number(name, value, kind, low, high)
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.metadata and (value is not None or each.default is not None):
+                check_number(each.name, value, Integral if each.type in (int, int | None) else Real, **each.metadata)
+            elif each.type is bool and not isinstance(value, bool):
+                raise TokenseamError(f"{each.name} must be True or False, not {value!r}")
         if self.top_p == 0:
             raise TokenseamError("top_p must be above 0; 1 turns it off")
-        for name in _SWITCHES:
-            if not isinstance(getattr(self, name), bool):
-                raise TokenseamError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise TokenseamError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}): lower it")
         self._freeze_lists()
@@ -141,29 +144,6 @@ class SamplingParams:
             )
         if (self.num_beam_groups > 1) != (self.diversity_penalty > 0):
             raise TokenseamError("diverse beams need both num_beam_groups above 1 and diversity_penalty above 0")
-
-
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "n": (Integral, 1, MAX_OUTPUTS),
-    "max_tokens": (Integral, 0, math.inf),
-    "min_tokens": (Integral, 0, math.inf),
-    "seed": (Integral, -(2**63), 2**64 - 1),
-    "temperature": (Real, 0, 1000),
-    "top_k": (Integral, -1, math.inf),
-    "top_p": (Real, 0, 1),
-    "min_p": (Real, 0, 1),
-    "repetition_penalty": (Real, 0.001, 1000),
-    "presence_penalty": (Real, -2, 2),
-    "frequency_penalty": (Real, -2, 2),
-    "no_repeat_ngram_size": (Integral, 0, 1000),
-    "logprobs": (Integral, 0, MAX_LOGPROBS),
-    "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
-    "num_beams": (Integral, 1, MAX_OUTPUTS),
-    "num_beam_groups": (Integral, 1, MAX_OUTPUTS),
-    "diversity_penalty": (Real, 0, 1000),
-    "length_penalty": (Real, -10, 10),
-}
-_SWITCHES = [field.name for field in fields(SamplingParams) if field.type is bool]
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:

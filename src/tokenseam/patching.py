@@ -1,5 +1,6 @@
 """Changes the process's global state for the length of a block, for libraries that have no other setting."""
 
+import logging
 import os
 import threading
 from collections import defaultdict
@@ -52,4 +53,13 @@ def patched_attributes(owner: object, **values: object) -> Iterator[None]:
         for name, value in values.items():
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
+        yield
+
+
+@contextmanager
+def patched_log_level(name: str, level: int) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    with ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(level)
         yield

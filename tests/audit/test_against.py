@@ -6,7 +6,7 @@ from gguf_models import byte_metadata, write_gguf
 from planted import CHATML, END, adding_bos, compared, edit_tokenizer, found, swap_two_words, write_model
 from vocabularies import byte_level_tokenizer
 
-from tokenseam.audit.probes import probes_of
+from tokenseam.audit.report import probes_of
 
 
 def drop_a_marker(content):

@@ -10,9 +10,8 @@ from vocabularies import user
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.audit.checked_model import open_checked_model
-from tokenseam.audit.findings import CheckReport
 from tokenseam.audit.fixing import write_fixed
-from tokenseam.audit.probes import run_probes
+from tokenseam.audit.report import CheckReport, run_probes
 
 MENDABLE = {
     "eos-end-of-turn": WRONG_EOS,

@@ -30,7 +30,7 @@ from vocabularies import byte_level_tokenizer, write_sentencepiece
 
 from tokenseam import TokenseamError
 from tokenseam.audit.checked_model import open_checked_model
-from tokenseam.audit.probes import probes_of
+from tokenseam.audit.report import probes_of
 
 NO_EOS = {"config": {"eos_token_id": None}, "generation_config": {"eos_token_id": None}, "eos_token": None}
 BOS = "{{ bos_token }}"

@@ -14,8 +14,8 @@ from vocabularies import GPT2, cached_codec
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.audit.checked_model import open_checked_model
-from tokenseam.audit.findings import CheckReport
-from tokenseam.audit.probes import Abort, probes_of, run_probes
+from tokenseam.audit.probes import Abort
+from tokenseam.audit.report import CheckReport, probes_of, run_probes
 from tokenseam.audit.server.client import CHAT, CheckedServer, open_server
 from tokenseam.remote.transport import KEY_VARIABLE
 from tokenseam.remote.wire import COMPLETIONS

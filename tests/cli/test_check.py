@@ -10,7 +10,7 @@ from planted import WRONG_EOS, write_model
 from serving import serve_pipeline
 from tiny_model import write_tiny_llama
 
-from tokenseam.audit.probes import all_codes
+from tokenseam.audit.report import all_codes
 from tokenseam.checkpoint.files import Checkpoint, find_checkpoint
 from tokenseam.pipeline import load_pipeline
 

@@ -7,8 +7,7 @@ from datetime import datetime
 from functools import cached_property
 
 from tokenseam.audit.corpus import ANSWER, ANSWERED, FOLLOW_UP, FOLLOWED_UP, Messages
-from tokenseam.audit.findings import Tokens
-from tokenseam.audit.probes import Skip
+from tokenseam.audit.probes import Skip, Tokens
 from tokenseam.checkpoint.gguf_header import read_gguf
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file
 from tokenseam.checkpoint.gguf_names import is_gguf

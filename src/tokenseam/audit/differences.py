@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from tokenseam.audit.checked_model import CheckedModel
-from tokenseam.audit.findings import Evidence
+from tokenseam.audit.probes import Evidence
 
 Encoder = Callable[[str], list[int]]
 

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
 from tokenseam.audit.checked_model import CheckedModel, open_checked_model
-from tokenseam.audit.findings import CheckReport, RepairedFiles
-from tokenseam.audit.probes import run_probes
+from tokenseam.audit.probes import RepairedFiles
+from tokenseam.audit.report import CheckReport, run_probes
 from tokenseam.checkpoint.files import read_text
 from tokenseam.errors import TokenseamError
 from tokenseam.text.model_files import ModelFiles

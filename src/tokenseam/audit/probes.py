@@ -1,15 +1,54 @@
 """A probe is a function under `@probe` that yields its findings, in any module of model/, against/ or server/."""
 
-import importlib
-import pkgutil
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
-from tokenseam.audit.findings import CheckReport, Finding, Severity, Skipped
 from tokenseam.errors import TokenseamError
+from tokenseam.text.table import text_or_bytes
 
-Group = Literal["model", "against", "server"]
+Severity = Literal["error", "warning", "note"]
+"""An error means wrong tokens now, a warning that a common engine gets them wrong, and a note is information."""
+
+
+class Tokens(NamedTuple):
+    ids: Sequence[int]
+    spellings: Sequence[bytes]
+
+    def labels(self) -> list[str]:
+        """Each id with its text, or with its bytes if they are part of a character."""
+        return [f"{token} {text_or_bytes(data)!r}" for token, data in zip(*self, strict=True)]
+
+
+class Evidence(NamedTuple):
+    """An input, and its expected and actual results: tokens, or a description where there are no ids."""
+
+    input: str
+    expected: Tokens | str
+    actual: Tokens | str
+
+
+@dataclass
+class RepairedFiles:
+    """The configs and templates that `--fix` will write. A finding's `repair` edits them."""
+
+    generation_config: dict[str, Any]
+    tokenizer_config: dict[str, Any]
+    templates: dict[str, str]
+
+
+Repair = Callable[[RepairedFiles], None]
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    message: str
+    evidence: Evidence
+    fix: str
+    repair: Repair | None = None
+    code: str = ""
+    """Filled in from the probe."""
 
 
 class Skip(Exception):
@@ -33,35 +72,3 @@ class Probe:
 def probe(code: str, name: str) -> Callable[[Callable[..., Findings]], Probe]:
     """Declare a probe. Several may share a code, and the name says what goes unchecked if it is skipped."""
     return lambda run: Probe(code, name, run)
-
-
-def probes_of(group: Group) -> list[Probe]:
-    package = importlib.import_module(f"{__package__}.{group}")
-    names = [each.name for each in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")]
-    return [each for name in names for each in vars(importlib.import_module(name)).values() if isinstance(each, Probe)]
-
-
-def all_codes() -> list[str]:
-    return sorted({each.code for group in get_args(Group) for each in probes_of(group)})
-
-
-def run_probes(report: CheckReport, group: Group, *targets: object, skip: Collection[str] = ()) -> CheckReport:
-    """Add the group's results to the report, whose findings stay in order of severity."""
-    for each in probes_of(group):
-        report.tried.append(each.code)
-        for result in [Skip("left out by --skip")] if each.code in skip else _results(each, targets):
-            if isinstance(result, Finding):
-                report.findings.append(replace(result, code=each.code))
-            else:
-                report.skipped.append(Skipped(each.code, each.name, str(result)))
-    report.findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
-    return report
-
-
-def _results(each: Probe, targets: tuple[object, ...]) -> Iterator[Finding | Exception]:
-    try:
-        yield from each.run(*targets)
-    except Abort:
-        raise
-    except (Skip, TokenseamError) as reason:
-        yield reason

@@ -37,9 +37,8 @@ def check(
         raise TokenseamError("--server-model names one of a server's models: add --server URL")
 
     from tokenseam.audit.checked_model import open_checked_model
-    from tokenseam.audit.findings import CheckReport
     from tokenseam.audit.fixing import check_destination, write_fixed
-    from tokenseam.audit.probes import all_codes, run_probes
+    from tokenseam.audit.report import CheckReport, all_codes, run_probes
     from tokenseam.cli.findings import report_lines
 
     skipped = set(skip or ())

@@ -6,8 +6,9 @@ from itertools import zip_longest
 from os.path import commonprefix
 
 from tokenseam.audit.differences import counted
-from tokenseam.audit.findings import CheckReport, Evidence, Finding, Tokens
 from tokenseam.audit.fixing import FixResult
+from tokenseam.audit.probes import Evidence, Finding, Tokens
+from tokenseam.audit.report import CheckReport
 
 Line = tuple[str, str | None]
 """A line's text and its colour."""

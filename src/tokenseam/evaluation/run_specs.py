@@ -15,6 +15,7 @@ from tokenseam.defaults import read_defaults
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.evaluation.execution.request_runner import check_pair_encoding
 from tokenseam.model_options import LOCAL_ONLY, REMOTE_ONLY, ModelOptions, is_url
+from tokenseam.patching import patched_log_level
 from tokenseam.pipeline import load_codec
 from tokenseam.runtimes.backends import BACKENDS, WEIGHTS, backends_for, backends_named
 from tokenseam.runtimes.loading import choose_format, formats_in
@@ -89,7 +90,8 @@ def check_models(specs: Sequence[RunSpec], as_chats: bool) -> None:
     for spec in specs:
         checkpoint = open_model(spec.options.model, spec.options.revision)
         if len(specs) > 1:
-            with _without_notices(), spec.with_against_flags():
+            # Loading the model gives its warnings again.
+            with patched_log_level("tokenseam", logging.ERROR), spec.with_against_flags():
                 _check_files(checkpoint, spec, as_chats)
 
 
@@ -106,15 +108,3 @@ def _check_files(checkpoint: Checkpoint, spec: RunSpec, as_chats: bool) -> None:
     for name in backends_for(WEIGHTS, backend) if has_weights(checkpoint) else ():
         with suppress(UnsupportedError):  # Another backend may run it.
             BACKENDS[name].check_config(checkpoint, spec.options.max_model_len)
-
-
-@contextmanager
-def _without_notices() -> Iterator[None]:
-    """Hold back our own warnings, which loading the model gives again."""
-    logger = logging.getLogger("tokenseam")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

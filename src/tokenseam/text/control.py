@@ -19,10 +19,8 @@ def special_ids(files: ModelFiles) -> frozenset[int]:
 def written_ids(files: ModelFiles, texts: Iterable[str]) -> frozenset[int]:
     """The markers in a template's source and output. Added tokens such as `.`, a digit or `ü` stay text."""
     markers = files.vocabulary.markers
-    candidates = Markers(
-        {each: markers[each] for each in markers if _LETTER.search(each) and _PUNCTUATION.search(each)}
-    )
-    return frozenset(token for text in texts for token in candidates.find(text))
+    tags = Markers({each: markers[each] for each in markers if _LETTER.search(each) and _PUNCTUATION.search(each)})
+    return frozenset(token for text in texts for token in tags.find(text))
 
 
 def control_markers(files: ModelFiles, control_ids: frozenset[int]) -> Markers:

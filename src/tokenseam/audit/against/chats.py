@@ -2,8 +2,7 @@
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ASKED, CHATS, shown
-from tokenseam.audit.findings import Evidence, Finding, Tokens
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, Tokens, probe
 from tokenseam.errors import TokenseamError
 
 

@@ -4,8 +4,7 @@ from tokenseam.audit.against.vocabulary import RESTORE
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import QUESTION
 from tokenseam.audit.differences import counted
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, probe
 
 
 @probe("against-special-ids", "what is added to plain text")

@@ -5,8 +5,7 @@ import re
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import counted, encoding_difference, respelled_ids, spelling_difference
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, probe
 from tokenseam.text.formats.gguf_tokens import PADDING
 
 RESTORE = "Convert the model again from the source's own files, or copy the source's tokenizer files over these."

@@ -1,8 +1,7 @@
 """Warns that a banned word or stop word gets BOS or EOS when it is encoded like a prompt."""
 
 from tokenseam.audit.checked_model import CheckedModel
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, probe
 
 _WORD = "the"
 

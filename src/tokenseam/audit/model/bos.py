@@ -2,8 +2,7 @@
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ASKED, FOLLOWED_UP, QUESTION, shown
-from tokenseam.audit.findings import Evidence, Finding, RepairedFiles
-from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, RepairedFiles, probe
 
 # Jinja drops the newline after the comment, so the original template can start on a line of its own.
 _WRITE_BOS = "{{ bos_token }}{# Chats start with BOS, as plain text does. #}\n"

@@ -2,8 +2,7 @@
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ANSWERED, shown
-from tokenseam.audit.findings import Evidence, Finding, Repair, RepairedFiles
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Repair, RepairedFiles, Skip, probe
 
 _STOP_IDS = "the stop ids"
 

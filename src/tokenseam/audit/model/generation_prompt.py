@@ -5,9 +5,8 @@ import re
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ANSWER, ANSWERED, ASKED, FOLLOW_UP, FOLLOWED_UP, QUESTION, shown
-from tokenseam.audit.findings import Evidence, Finding, RepairedFiles
 from tokenseam.audit.model.template import use_declared_format
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, RepairedFiles, Skip, probe
 
 # A generation prompt may open or close a reasoning block that finished turns leave out.
 _REASONING = re.compile(r"(\s*</?think>\s*)+$")

@@ -10,11 +10,11 @@ from typing import Any
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import Encoder, encoding_difference
-from tokenseam.audit.findings import Finding
 from tokenseam.audit.fixing import copy_text_files
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Finding, Findings, Skip, probe
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import first_line
+from tokenseam.patching import patched_log_level
 
 
 @probe("tokenizer-mismatch", "AutoTokenizer")
@@ -28,18 +28,13 @@ def auto_tokenizer(model: CheckedModel) -> Findings:
     # A copy of only these files leaves transformers nothing to download and no code to run.
     with TemporaryDirectory() as folder:
         copy_text_files(model.files, Path(folder))
-        # Its log is silenced because it quotes the configs, which may hold a terminal's control sequences.
-        log = logging.getLogger("transformers")
-        level = log.level
         try:
             transformers: Any = importlib.import_module("transformers")
-            level = log.level
-            log.setLevel(logging.CRITICAL)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Its log is silenced because it quotes the configs, which may hold a terminal's control sequences.
+            with patched_log_level("transformers", logging.CRITICAL):
+                tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise Skip(f"transformers cannot load the tokenizer ({first_line(error)[:200]})") from error
-        finally:
-            log.setLevel(level)
     if len(tokenizer) < len(model.codec.table.token_bytes) / 2:
         raise Skip(f"transformers does not read {model.files.vocabulary_file}")
     yield from _compared(

@@ -4,9 +4,8 @@ import re
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ANSWERED, FOLLOWED_UP
-from tokenseam.audit.findings import Evidence, Finding
 from tokenseam.audit.model.template import REPLACE, use_declared_format
-from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, probe
 
 # [INST], <<SYS>> and <think> are left out, since many models were trained on them as text.
 _MARKER = re.compile(r"<[|｜][^\s<>|｜]+[|｜]>|</?s>|<[be]os>|<(?:start|end)_of_\w+>|<reserved_\d+>")

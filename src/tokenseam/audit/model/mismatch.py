@@ -7,8 +7,7 @@ from pathlib import Path
 from tokenseam.audit.checked_model import CheckedModel, open_checked_model
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import counted, encoding_difference, respelled_ids, spelling_difference
-from tokenseam.audit.findings import Evidence, Finding, Severity
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Severity, Skip, probe
 from tokenseam.checkpoint.gguf_names import is_gguf_model
 from tokenseam.errors import TokenseamError
 from tokenseam.text.formats.registry import vocabulary_files

@@ -1,8 +1,7 @@
 """Warns that a context and its answer get other ids when they are encoded apart."""
 
 from tokenseam.audit.checked_model import CheckedModel
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, probe
 
 _PAIRS = (("Answer:", " A"), ("The capital of France is", " Paris"), ("Question: 2 + 2 =", " 4"))
 

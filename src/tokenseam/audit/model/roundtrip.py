@@ -5,8 +5,7 @@ from unicodedata import normalize
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import minimal_text
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, probe
 
 
 @probe("roundtrip", "encoding, then decoding")

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ASKED, CHATS, FOLLOWED_UP, INSTRUCTED, Messages, chat, shown
-from tokenseam.audit.findings import Evidence, Finding, Repair, Severity
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Repair, Severity, Skip, probe
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import TokenseamError
 from tokenseam.text.chat.sources import Templates, own_templates

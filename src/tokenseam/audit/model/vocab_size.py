@@ -7,8 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.differences import counted
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.checkpoint.gguf_header import read_gguf
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file
 from tokenseam.checkpoint.settings import text_settings

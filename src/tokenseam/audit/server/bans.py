@@ -2,8 +2,7 @@
 
 import re
 
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer
 from tokenseam.audit.server.forcing import Word, force, words, written
 

@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer, ServerReply
 from tokenseam.audit.server.forcing import any_word
 

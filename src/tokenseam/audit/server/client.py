@@ -45,6 +45,11 @@ class ServerReply:
     def text(self) -> str:
         return self.texts[0]
 
+    def prompt(self) -> list[int] | int:
+        if not (seen := self.prompt_ids or self.prompt_count):
+            raise Skip("the server shows neither a prompt's ids nor how many they are")
+        return seen
+
 
 class CheckedServer:
     def __init__(self, transport: Transport, url: str, model: CheckedModel, name: str | None) -> None:
@@ -100,17 +105,13 @@ class CheckedServer:
         """What the server runs for a prompt: its ids, or only how many they are."""
         if isinstance(prompt, str) and self._tokenize_field:
             return self._tokenize(prompt, self._tokenize_field)
-        reply = self.generate(prompt, 1)
-        if reply.prompt_ids:
-            return reply.prompt_ids
-        if not reply.prompt_count:
-            raise Skip("the server shows neither a prompt's ids nor how many they are")
-        if not isinstance(prompt, str) and self._tokenize_field:
+        seen = self.generate(prompt, 1).prompt()
+        if isinstance(seen, int) and not isinstance(prompt, str) and self._tokenize_field:
             ids = self._tokenize_chat(prompt)
             # /tokenize may differ from the route that generates, so its ids are trusted only if the count matches.
-            if ids and len(ids) == reply.prompt_count:
+            if ids and len(ids) == seen:
                 return ids
-        return reply.prompt_count
+        return seen
 
     @cached_property
     def _id_options(self) -> JsonObject:

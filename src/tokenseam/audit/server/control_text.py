@@ -1,8 +1,7 @@
 """A message that spells a control token must stay text."""
 
 from tokenseam.audit.corpus import ANSWER, ASKED, QUESTION, Messages, chat, shown
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer, Refused
 from tokenseam.audit.server.prompts import as_evidence
 from tokenseam.errors import TokenseamError

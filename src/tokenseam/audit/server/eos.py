@@ -1,8 +1,7 @@
 """The server must stop on the model's stop ids, and on no id of its own."""
 
 from tokenseam.audit.corpus import ASKED
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer, Prompt, ServerReply
 from tokenseam.audit.server.forcing import PROMPT, REPEATS, force, written
 

@@ -6,8 +6,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tokenseam.audit.checked_model import CheckedModel
-from tokenseam.audit.findings import Tokens
-from tokenseam.audit.probes import Skip
+from tokenseam.audit.probes import Skip, Tokens
 from tokenseam.audit.server.client import CheckedServer, Prompt, ServerReply
 
 PROMPT = "Words:"

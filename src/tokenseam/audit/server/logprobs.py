@@ -1,7 +1,6 @@
 """There must be one log-probability for each token, under a name or bytes that tell it from the others."""
 
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer, readable
 from tokenseam.audit.server.forcing import repeat_character, split_character
 

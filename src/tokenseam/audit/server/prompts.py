@@ -5,9 +5,8 @@ from functools import cache
 
 from tokenseam.audit.corpus import ANSWERED, ASKED, CHATS, QUESTION, TEXTS, Messages, shown
 from tokenseam.audit.differences import counted, minimal_text
-from tokenseam.audit.findings import Evidence, Finding, Tokens
 from tokenseam.audit.model.template import SUPPLY
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, Tokens, probe
 from tokenseam.audit.server.client import CheckedServer, Refused
 from tokenseam.errors import TokenseamError
 
@@ -54,9 +53,7 @@ def text(server: CheckedServer) -> Findings:
 @probe("server-prompt", "a prompt of ids")
 def ids(server: CheckedServer) -> Findings:
     given = server.model.encode(TEXTS[0])
-    reply = server.generate(given, 1)
-    if not (seen := reply.prompt_ids or reply.prompt_count):
-        raise Skip("the server shows neither a prompt's ids nor how many they are")
+    seen = server.generate(given, 1).prompt()
     if not agrees(seen, given):
         yield Finding(
             "error",

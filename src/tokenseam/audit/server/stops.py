@@ -1,7 +1,6 @@
 """The server must honour stop strings and the token limit."""
 
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, probe
 from tokenseam.audit.server.client import CheckedServer, Refused
 from tokenseam.audit.server.forcing import PROMPT, any_word, force, written
 

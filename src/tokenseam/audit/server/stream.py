@@ -1,7 +1,6 @@
 """A stream must join to the whole answer, in text and in ids."""
 
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer, readable
 from tokenseam.audit.server.forcing import REPEATS, Character, any_word, bias, force, repeat_character, split_character
 

@@ -2,8 +2,7 @@
 
 from contextlib import suppress
 
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer, Failed, Refused, readable
 from tokenseam.audit.server.forcing import any_word
 from tokenseam.checkpoint.settings import text_settings

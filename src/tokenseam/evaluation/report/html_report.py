@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tokenseam.evaluation.comparison import Change, Comparison, Flip
-from tokenseam.evaluation.report import formatting
+from tokenseam.evaluation.report import text_report
 from tokenseam.evaluation.run import Evaluation
 from tokenseam.evaluation.scores import Interval, Measure, ModelRun
 
@@ -45,7 +45,7 @@ def as_html(evaluation: Evaluation) -> str:
         charts=[_chart(evaluation, index) for index in range(len(evaluation.runs[0].measures))],
         facts=lambda run: [(key, value) for key in _FACTS if (value := run.results["config"][key])],
         flipped_documents=_flipped_documents,
-        text=formatting,
+        text=text_report,
         isfinite=math.isfinite,
         MAX_FLIPS=MAX_FLIPS,
         COLOURS=6,

@@ -11,7 +11,7 @@ FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 
 
 @dataclass(frozen=True)
-class AddedTokenEntry:
+class AddedEntry:
     content: str
     special: bool = False
     lstrip: bool = False
@@ -31,7 +31,7 @@ class TokenizerConfig:
     eos_tokens: Mapping[str, str]
     """The EOS token's spelling in each file that names one, since the files may disagree."""
     specials: frozenset[str]
-    added: Mapping[int, AddedTokenEntry]
+    added: Mapping[int, AddedEntry]
 
     def flag(self, name: str, default: bool) -> bool:
         value = self.options.get(name)
@@ -65,11 +65,11 @@ def _spelling(value: object) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _added(source: Checkpoint, options: Mapping[str, Any]) -> dict[int, AddedTokenEntry]:
+def _added(source: Checkpoint, options: Mapping[str, Any]) -> dict[int, AddedEntry]:
     try:
-        added = {int(token): AddedTokenEntry(content) for content, token in source.config("added_tokens.json").items()}
+        added = {int(token): AddedEntry(content) for content, token in source.config("added_tokens.json").items()}
         for token, entry in (options.get("added_tokens_decoder") or {}).items():
-            added[int(token)] = AddedTokenEntry(str(entry["content"]), *(bool(entry.get(flag)) for flag in FLAGS))
+            added[int(token)] = AddedEntry(str(entry["content"]), *(bool(entry.get(flag)) for flag in FLAGS))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise TokenseamError(
             f"the added tokens of {source.name} are malformed: restore tokenizer_config.json and added_tokens.json"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenseam.errors import TokenseamError
-from tokenseam.text.formats.config import AddedTokenEntry, TokenizerConfig
+from tokenseam.text.formats.config import AddedEntry, TokenizerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +88,7 @@ def find_family(file: str, token_bytes: Sequence[bytes], config: TokenizerConfig
 
 def added_tokens(
     family: TokenizerFamily, config: TokenizerConfig, token_bytes: Sequence[bytes]
-) -> dict[int, AddedTokenEntry]:
+) -> dict[int, AddedEntry]:
     """The tokens that the configs list, else the family's, with the named ones that the vocabulary holds."""
     added = dict(config.added)
     listed = {token.content for token in added.values()}
@@ -97,7 +97,7 @@ def added_tokens(
     if not config.added:
         missing = [spelling for spelling in family.specials if spelling not in held.values()]
         held |= dict(enumerate(missing, len(token_bytes)))
-    return {token: AddedTokenEntry(spelling, special=True) for token, spelling in held.items()} | added
+    return {token: AddedEntry(spelling, special=True) for token, spelling in held.items()} | added
 
 
 def edge_ids(

@@ -13,7 +13,7 @@ from tokenseam.text.formats.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class VocabularyFormat:
+class FileFormat:
     name: str
     file_name: str
     """A pattern for the whole name."""
@@ -25,15 +25,13 @@ class VocabularyFormat:
 
 # The earlier row wins where a model has several.
 FORMATS = (
-    VocabularyFormat("tokenizers", r"tokenizer\.json", "tokenizer_json.load_tokenizer_json"),
-    VocabularyFormat("Tekken", r".*tekken.*\.json", "mistral.load_tekken"),
-    VocabularyFormat("Mistral SentencePiece", r".*\.model\.v\d+(m\d+)?", "mistral.load_versioned_sentencepiece"),
-    VocabularyFormat("tiktoken", r".*\.tiktoken", "tiktoken_ranks.load_tiktoken"),
-    VocabularyFormat(
-        "tiktoken", r".*\.model", "tiktoken_ranks.load_tiktoken", start=rb"(\xef\xbb\xbf)?[\w+/=]+ \d+\r?\n"
-    ),
-    VocabularyFormat("SentencePiece", r".*\.model", "sentencepiece_model.load_sentencepiece"),
-    VocabularyFormat("vocab.json with merges.txt", r"vocab\.json", "tokenizer_json.load_vocab_and_merges"),
+    FileFormat("tokenizers", r"tokenizer\.json", "tokenizer_json.load_tokenizer_json"),
+    FileFormat("Tekken", r".*tekken.*\.json", "mistral.load_tekken"),
+    FileFormat("Mistral SentencePiece", r".*\.model\.v\d+(m\d+)?", "mistral.load_versioned_sentencepiece"),
+    FileFormat("tiktoken", r".*\.tiktoken", "tiktoken_ranks.load_tiktoken"),
+    FileFormat("tiktoken", r".*\.model", "tiktoken_ranks.load_tiktoken", start=rb"(\xef\xbb\xbf)?[\w+/=]+ \d+\r?\n"),
+    FileFormat("SentencePiece", r".*\.model", "sentencepiece_model.load_sentencepiece"),
+    FileFormat("vocab.json with merges.txt", r"vocab\.json", "tokenizer_json.load_vocab_and_merges"),
 )
 
 
@@ -47,7 +45,7 @@ def vocabulary_files(source: Checkpoint) -> list[str]:
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def load_vocabulary(source: Checkpoint, file: str, config: TokenizerConfig) -> tuple[VocabularyFormat, Vocabulary]:
+def load_vocabulary(source: Checkpoint, file: str, config: TokenizerConfig) -> tuple[FileFormat, Vocabulary]:
     path = source.path(file)
     try:
         refuse_lfs_pointer(path, "the vocabulary")
@@ -65,5 +63,5 @@ def load_vocabulary(source: Checkpoint, file: str, config: TokenizerConfig) -> t
         ) from error
 
 
-def _formats_by_name(file: str) -> list[VocabularyFormat]:
+def _formats_by_name(file: str) -> list[FileFormat]:
     return [row for row in FORMATS if re.fullmatch(row.file_name, PurePosixPath(file).name)]

@@ -8,7 +8,7 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.text.formats.config import AddedTokenEntry, TokenizerConfig
+from tokenseam.text.formats.config import AddedEntry, TokenizerConfig
 from tokenseam.text.formats.families import edge_ids
 from tokenseam.text.formats.vocabulary import PartsEncoder, Vocabulary, by_id, spaced_bytes
 from tokenseam.text.markers import Markers, Part
@@ -28,11 +28,11 @@ def load_sentencepiece(source: Checkpoint, file: str, config: TokenizerConfig, a
     processor = SentencePieceProcessor(model_proto=data)
     spelled: dict[int, bytes] = {}
     user_defined: dict[str, int] = {}
-    added: dict[int, AddedTokenEntry] = {}
+    added: dict[int, AddedEntry] = {}
     for token, piece in enumerate(model.pieces):
         spelled[token] = spaced_bytes(piece.piece, piece.type == _Piece.BYTE)
         if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN) or piece.piece in config.specials:
-            added[token] = AddedTokenEntry(piece.piece, special=True)
+            added[token] = AddedEntry(piece.piece, special=True)
         elif piece.type == _Piece.USER_DEFINED:
             user_defined[piece.piece] = token
     special_ids = frozenset(added) | {token for token, entry in config.added.items() if entry.special}
@@ -61,7 +61,7 @@ def load_sentencepiece(source: Checkpoint, file: str, config: TokenizerConfig, a
 def _parts_encoder(
     data: bytes,
     own: Any,
-    added: Mapping[int, AddedTokenEntry],
+    added: Mapping[int, AddedEntry],
     is_legacy: bool,
     forbidden: frozenset[int],
     dummy_space: bool,

@@ -17,7 +17,7 @@ class Phase(Enum):
     ANSWER = auto()
 
 
-class BlockPosition(NamedTuple):
+class BlockState(NamedTuple):
     phase: Phase
     tail: str = ""
     """The ending of the text that may begin the next marker."""
@@ -25,30 +25,28 @@ class BlockPosition(NamedTuple):
     """How many tokens the block took."""
 
 
-def first_position(reasoning: Reasoning | None) -> BlockPosition:
+def first_state(reasoning: Reasoning | None) -> BlockState:
     if reasoning is None:
-        return BlockPosition(Phase.ANSWER)
-    return BlockPosition(Phase.REASONING if reasoning.opened_by_prompt else Phase.UNDECIDED)
+        return BlockState(Phase.ANSWER)
+    return BlockState(Phase.REASONING if reasoning.opened_by_prompt else Phase.UNDECIDED)
 
 
-def follow(
-    reasoning: Reasoning, place: BlockPosition, text: str, count: int, is_last: bool
-) -> tuple[BlockPosition, str]:
+def follow(reasoning: Reasoning, place: BlockState, text: str, count: int, is_last: bool) -> tuple[BlockState, str]:
     """Advance over `text`, from the `count`th token. Returns the new position and any text that is now answer."""
     phase, text, answer_start = place.phase, place.tail + text, place.answer_start
     if phase is Phase.UNDECIDED:
         opening = text.lstrip()
         if not opening.startswith(reasoning.opener):
             may_open = reasoning.opener.startswith(opening) and not is_last
-            return (BlockPosition(phase, text), "") if may_open else (BlockPosition(Phase.ANSWER), text)
+            return (BlockState(phase, text), "") if may_open else (BlockState(Phase.ANSWER), text)
         phase, text = Phase.REASONING, opening.removeprefix(reasoning.opener)
     if phase is Phase.REASONING:
         _, closed, after = text.partition(reasoning.closer)
         if not closed:
-            return BlockPosition(phase, text[-len(reasoning.closer) :]), ""
+            return BlockState(phase, text[-len(reasoning.closer) :]), ""
         text, answer_start = after, count
     answer = text.lstrip()
-    return BlockPosition(Phase.ANSWER if answer else Phase.CLOSED, "", answer_start), answer
+    return BlockState(Phase.ANSWER if answer else Phase.CLOSED, "", answer_start), answer
 
 
 def ids_that_open(table: TokenTable, reasoning: Reasoning, written: bytes, dummy_space: bool) -> list[int]:

@@ -16,7 +16,7 @@ import numpy as np
 from tokenseam.text.reply import CONTINUATION, Reply
 from tokenseam.text.watch.bans import BanScan, TextSpan
 from tokenseam.text.watch.detokenizer import decode_token, hidden_ids, prompt_ending
-from tokenseam.text.watch.reasoning import BlockPosition, Phase, first_position, follow, ids_that_open, ids_that_overrun
+from tokenseam.text.watch.reasoning import BlockState, Phase, first_state, follow, ids_that_open, ids_that_overrun
 from tokenseam.text.watch.rules import OutputRules
 from tokenseam.watcher import Verdict
 
@@ -47,7 +47,7 @@ class _Step(NamedTuple):
     """How many tokens come before the one that began the unfinished character; all of them if there is none."""
     dummy_space: bool
     """Whether the next text loses a leading space."""
-    place: BlockPosition
+    place: BlockState
     partial_stop: str
     scan: BanScan
     final_tokens: int
@@ -76,7 +76,7 @@ class TextWatcher:
         ending, unfinished = prompt_ending(rules.table, context, rules.bans.longest if rules.bans else 0)
         dummy_space = rules.table.dummy_space and all(token in self._hidden for token in context)
         scan = rules.bans.after_prompt(ending) if rules.bans else BanScan()
-        self._steps = [_Step("", 0, 0, unfinished, 0, dummy_space, first_position(reply.reasoning), "", scan, 0)]
+        self._steps = [_Step("", 0, 0, unfinished, 0, dummy_space, first_state(reply.reasoning), "", scan, 0)]
 
     def mask(self) -> NDArray[np.bool_] | None:
         rules, forbidden = self._rules, self._steps[-1].forbidden
