@@ -96,7 +96,7 @@ def llm_in(mode, codec, model):
 def generate(llm, mode, prompt, reply=None, **options):
     """The first output, and the pieces in which it was streamed."""
     params = SamplingParams(**{"max_tokens": 40, **MODES[mode], **options})
-    pieces = list(llm._stream(llm._jobs([prompt], params, reply or Reply())))
+    pieces = list(llm._stream([llm._pipeline.prepare(prompt, params, reply=reply or Reply())]))
     llm._pipeline.engine.check_integrity()
     return join_results(pieces)[0].outputs[0], [piece.outputs[0] for piece in pieces]
 

@@ -13,7 +13,7 @@ from fakes import random_model
 from openai import APIError, InternalServerError, RateLimitError
 from serving import PATIENCE_SECONDS, fake_pipeline, serve_pipeline, wait_for
 
-from tokenseam.server import chat
+from tokenseam.pipeline import Pipeline
 from tokenseam.text.watch.watcher import TextWatcher
 
 LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
@@ -100,8 +100,8 @@ def test_concurrent_requests_share_steps_and_get_what_they_would_alone(byte_code
 
 
 def test_slow_encoding_holds_up_nobody(byte_codec, monkeypatch):
-    gate, encode = GatedModel(), chat.conversation_ids
-    monkeypatch.setattr(chat, "conversation_ids", lambda *arguments: (gate([0]), encode(*arguments))[1])
+    gate, encode = GatedModel(), Pipeline.encode_chat
+    monkeypatch.setattr(Pipeline, "encode_chat", lambda *arguments: (gate([0]), encode(*arguments))[1])
     with serve_pipeline(fake_pipeline(byte_codec, random_model(SIZE))) as served, ThreadPoolExecutor() as pool:
         body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
         slow = pool.submit(served.http.post, "/v1/chat/completions", json=body)
