@@ -2,8 +2,7 @@
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ASKED, CHATS, shown
-from tokenseam.audit.findings import Evidence, Finding, Tokens
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, Tokens, probe
 from tokenseam.errors import TokenseamError
 
 
@@ -13,7 +12,7 @@ def chats(model: CheckedModel, source: CheckedModel) -> Findings:
         raise Skip(f"{source.name} has no chat template")
     source.chat_ids(ASKED)
     if model.codec.chat_template_origin:
-        model.encode("a")  # That it cannot encode at all is no refusal of a chat.
+        model.encode("a")  # Skip the probe, and report no difference, if the model cannot encode at all.
     for messages in CHATS:
         try:
             expected = source.tokens(source.chat_ids(messages))

@@ -1,7 +1,6 @@
 """A stream must join to the whole answer, in text and in ids."""
 
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer, readable
 from tokenseam.audit.server.forcing import REPEATS, Character, any_word, bias, force, repeat_character, split_character
 
@@ -43,7 +42,7 @@ def split_characters(server: CheckedServer) -> Findings:
 
 
 def _llama_server_ids(server: CheckedServer, character: Character) -> list[int]:
-    """It shows ids on a route of its own."""
+    """The streamed ids from llama-server, which gives them only on its own /completion route."""
     body = {"prompt": character.text * 8, "n_predict": 2 * len(character.ids), "temperature": 0, **bias(*character.ids)}
     events = server.ask("/completion", body | {"return_tokens": True, "stream": True})
     with readable("a stream of ids"):
