@@ -149,6 +149,26 @@ def test_matrices_that_are_stacked_otherwise(source, tmp_path, case, edit):
     assert_llama_cpp_agrees(file, expected)
 
 
+@pytest.mark.parametrize(
+    ("case", "keys", "edit", "error", "message"),
+    [
+        ("glm4_moe", {"expert_group_count": 7, "expert_group_used_count": 3}, None, UnsupportedError, "by groups"),
+        ("glm4_moe", {"expert_gating_func": 1}, None, UnsupportedError, "expert_gating_func"),
+        ("glm4_moe", {"rope.dimension_sections": [2, 1, 1, 0]}, None, UnsupportedError, "dimension_sections"),
+        ("qwen3_moe", {"expert_weights_scale": 2.0}, None, UnsupportedError, "expert_weights_scale"),
+        ("lfm2", {"attention.sliding_window": 8}, None, UnsupportedError, "sliding_window"),
+        ("qwen3_5", {}, stacking("attn_qkv", "attn_q", "attn_k", "attn_v"), UnsupportedError, "blk.1.attn_qkv"),
+        ("gemma4 with experts", {"attention.sliding_window_pattern": 2}, None, TokenseamError, "list every layer"),
+    ],
+)
+def test_what_a_family_cannot_do_is_refused(source, tmp_path, case, keys, edit, error, message):
+    header = read_header(write_gguf_model(source(case)[0], tmp_path / "model.gguf", edit=edit))
+    header.metadata.update({f"{header.metadata['general.architecture']}.{key}": each for key, each in keys.items()})
+    with pytest.raises(TokenseamError, match=message) as caught:
+        open_gguf_parts("model.gguf", header, None, {"F32"})
+    assert caught.type is error
+
+
 def test_layers_that_guess_further_tokens_are_not_run(source, tmp_path):
     folder, expected = source("qwen3_5")
     keys = {"block_count": 4, "nextn_predict_layers": 1, "attention.head_count_kv": 2}

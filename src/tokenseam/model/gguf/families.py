@@ -99,7 +99,7 @@ ARCHITECTURES = {
         varying=(_KV_HEADS, _MLP),
         parts=names.GEMMA4,
         fused=(names.FUSED_EXPERTS,),
-        implied=lambda model: {"rope_local_base_freq": 10_000, "hidden_size_per_layer_input": 0},
+        implied=rules.gemma4,
         layer_settings=rules.gemma4_layer,
     ),
     "baichuan": InGguf("baichuan", interleaved=True),

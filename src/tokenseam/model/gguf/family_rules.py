@@ -25,6 +25,12 @@ def gemma_scale(model: Description, layers_of_27b: int) -> Config:
     return {"query_pre_attn_scalar": model.count("embedding_length") // max(model.counts("attention.head_count"))}
 
 
+def gemma4(model: Description) -> Config:
+    if not isinstance(model.keys.get("attention.sliding_window_pattern"), list):
+        raise TokenseamError("attention.sliding_window_pattern must list every layer: convert the model again")
+    return {"rope_local_base_freq": 10_000, "hidden_size_per_layer_input": 0}
+
+
 def gemma4_layer(model: Description, kind: str, layer: int) -> Config:
     own: Config = {"shared_intermediate_size": model.counts("feed_forward_length")[layer]}
     own["value_is_key"] = not model.has(USUAL["value"], layer)
