@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from tokenseam.errors import TokenseamError
+from tokenseam.patching import patched_environment
 from tokenseam.runtimes.interface import Chunk, ChunkResult
 from tokenseam.runtimes.logprobs import reduce_targets
-from tokenseam.runtimes.openvino import KERNELS_KEPT, huge_pages
+from tokenseam.runtimes.openvino import huge_pages
 from tokenseam.runtimes.openvino.exported import ExportedGraph
 from tokenseam.runtimes.openvino.graph import DecoderGraph
 from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE
@@ -23,6 +25,14 @@ from tokenseam.runtimes.paged import BlockPool
 _PAGE_OUT_EVERY_MS = 50
 # Moving the weights costs about as much as 20 steps, which a short run would not win back.
 STEPS_BEFORE_HUGE_PAGES = 100
+# Each size of step gets kernels of its own, about 1 MiB in bfloat16, and they are quick to make again.
+KERNELS_KEPT = 256
+
+
+def _onednn_limit() -> AbstractContextManager[None]:
+    """oneDNN keeps the kernels too. It reads its limit from the environment once, as it makes its first kernel."""
+    name = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
+    return patched_environment({name: os.environ.get(name, str(KERNELS_KEPT))})
 
 
 class OpenVinoRuntime(BlockPool):
@@ -44,7 +54,8 @@ class OpenVinoRuntime(BlockPool):
         if threads and threads < (os.cpu_count() or 1):
             # OpenVINO pins to the first cores, so processes that each take a part of the machine would share those.
             settings["ENABLE_CPU_PINNING"] = False
-        compiled = ov.Core().compile_model(graph.model, "CPU", settings)
+        with _onednn_limit():
+            compiled = ov.Core().compile_model(graph.model, "CPU", settings)
         self._request = compiled.create_infer_request()
         by_shape = defaultdict(list)
         for name, shape in graph.cache_shapes.items():
@@ -102,9 +113,10 @@ class OpenVinoRuntime(BlockPool):
         self._sizes_run.add(size)
         memory = huge_pages.spans()
         try:
-            self._request.start_async()
-            while not self._request.wait_for(_PAGE_OUT_EVERY_MS):
-                self._graph.page_out()
+            with _onednn_limit():
+                self._request.start_async()
+                while not self._request.wait_for(_PAGE_OUT_EVERY_MS):
+                    self._graph.page_out()
         finally:
             self._request.wait()
         self._graph.page_out()
