@@ -45,9 +45,9 @@ def test_logits_equal_transformers(source, tmp_path, case):
     assert_close(native_logits(write_gguf_model(folder, tmp_path / "model.gguf")), expected)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "band" not in case and "mxfp4" not in case])
+@pytest.mark.parametrize("case", [case for case in CASES if not case.endswith(("band", "mxfp4", "a cap"))])
 def test_llama_cpp_reads_the_same_model_from_the_file(source, tmp_path, case):
-    """It ignores the band of YaRN and Phi-3's sliding window, and rounds the rows that it multiplies by MXFP4."""
+    """It ignores the band of YaRN and Phi-3's sliding window, always caps Gemma 4, and rounds rows for MXFP4."""
     folder, expected = source(case)
     file = write_gguf_model(folder, tmp_path / "model.gguf")
     assert_llama_cpp_agrees(file, expected[:47] if case == "phi3" else expected, case.startswith(("gemma", "gpt2")))
