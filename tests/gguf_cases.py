@@ -17,6 +17,7 @@ AS_27B = {"query_pre_attn_scalar": 16}
 BAICHUAN = {"num_hidden_layers": 32, "num_key_value_heads": 4, "tie_word_embeddings": False}
 YARN = {"rope_type": "yarn", "factor": 8.0, "beta_fast": 2.0, "beta_slow": 0.1, **TRAINED}
 GEMMA4 = {"vocab_size_per_layer_input": SIZE}
+TRUNCATED = {"rope_type": "yarn", "factor": 8.0, "truncate": True, **TRAINED}
 CAP = {"final_logit_softcapping": 30.0}
 GPT_OSS = {"swiglu_limit": 7.0, "intermediate_size": 64}
 # llama.cpp needs keys and values of one size in a delta net.
@@ -54,7 +55,7 @@ CASES = {
     "mixtral": ("mixtral", {}),
     "qwen3_moe": ("qwen3_moe", {"mlp_only_layers": [], "norm_topk_prob": True}),
     "glm4_moe": ("glm4_moe", {"num_nextn_predict_layers": 0, "head_dim": 16}),
-    "gpt_oss": ("gpt_oss", GPT_OSS | {"rope_parameters": {"rope_type": "yarn", "factor": 8.0, **TRAINED}}),
+    "gpt_oss": ("gpt_oss", GPT_OSS | {"rope_parameters": TRUNCATED}),
     "gpt_oss in mxfp4": ("gpt_oss", GPT_OSS),
     "qwen3_5": ("qwen3_5", DELTA_NET),
     "qwen3_5_moe": ("qwen3_5_moe", DELTA_NET),

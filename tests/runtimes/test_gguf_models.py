@@ -78,6 +78,12 @@ def test_olmo_2_is_olmo_3_without_a_sliding_window(tmp_path):
     assert_llama_cpp_agrees(file, expected)
 
 
+def test_gpt_oss_has_its_published_yarn_in_an_older_file_that_does_not_say(source, tmp_path):
+    folder, expected = source("gpt_oss in mxfp4")
+    file = write_gguf_model(folder, tmp_path / "model.gguf", {"gpt-oss.rope.scaling.yarn_truncate": None})
+    assert_close(native_logits(file), expected)
+
+
 def test_longrope_takes_its_short_factors_in_a_short_window(tmp_path):
     expected = expected_logits(save(tmp_path, "phi3 with longrope"), IDS[:32])
     file = write_gguf_model(tmp_path, tmp_path / "model.gguf")
