@@ -1,4 +1,4 @@
-"""The tokenizers that other engines make of a model's files. They are slow to import, and run only where installed."""
+"""Compares the ids with those of other engines' tokenizers, where these are installed."""
 
 import importlib
 import logging
@@ -10,11 +10,11 @@ from typing import Any
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import Encoder, encoding_difference
-from tokenseam.audit.findings import Finding
 from tokenseam.audit.fixing import copy_text_files
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Finding, Findings, Skip, probe
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import first_line
+from tokenseam.patching import patched_log_level
 
 
 @probe("tokenizer-mismatch", "AutoTokenizer")
@@ -25,21 +25,16 @@ def auto_tokenizer(model: CheckedModel) -> Findings:
         raise Skip("transformers is not installed")
     if model.files.config.options.get("auto_map"):
         raise Skip("the tokenizer is the model's own code, which check never runs")
-    # In a folder of these files alone, it has nothing to download and no code to run.
+    # A copy of only these files leaves transformers nothing to download and no code to run.
     with TemporaryDirectory() as folder:
         copy_text_files(model.files, Path(folder))
-        # Its log quotes the configs as they are, which may hold a terminal's control sequences.
-        log = logging.getLogger("transformers")
-        level = log.level
         try:
             transformers: Any = importlib.import_module("transformers")
-            level = log.level
-            log.setLevel(logging.CRITICAL)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Its log is silenced because it quotes the configs, which may hold a terminal's control sequences.
+            with patched_log_level("transformers", logging.CRITICAL):
+                tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise Skip(f"transformers cannot load the tokenizer ({first_line(error)[:200]})") from error
-        finally:
-            log.setLevel(level)
     if len(tokenizer) < len(model.codec.table.token_bytes) / 2:
         raise Skip(f"transformers does not read {model.files.vocabulary_file}")
     yield from _compared(
@@ -61,7 +56,7 @@ def exported_tokenizer(model: CheckedModel) -> Findings:
     graph, _ = (model.files.model.path(file) for file in (TOKENIZER_XML, TOKENIZER_XML.replace(".xml", ".bin")))
     try:
         importlib.import_module("tokenseam.runtimes.openvino")  # It imports OpenVINO with telemetry off.
-        importlib.import_module("openvino_tokenizers")  # It teaches OpenVINO its operations.
+        importlib.import_module("openvino_tokenizers")  # This registers the tokenizer's operations.
         compiled = importlib.import_module("openvino").Core().compile_model(graph, "CPU")
     except Exception as error:
         raise Skip(f"OpenVINO cannot load it ({first_line(error)[:200]})") from error

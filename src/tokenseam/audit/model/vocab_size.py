@@ -1,4 +1,4 @@
-"""Ids that the model has no embedding for. A table with rows to spare is no fault."""
+"""Finds ids that the model has no embedding for. Spare rows in the embedding table are fine."""
 
 import re
 from pathlib import Path
@@ -7,8 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.differences import counted
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.checkpoint.gguf_header import read_gguf
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file
 from tokenseam.checkpoint.settings import text_settings
@@ -33,7 +32,7 @@ def vocab_size(model: CheckedModel) -> Findings:
 
 
 def _stored_rows(model: CheckedModel) -> tuple[int, str] | None:
-    """From the headers of weights that are on disk already."""
+    """The embedding table's rows and their source, from the headers of weights that are already on disk."""
     if file := own_gguf_file(model.files.model):
         tensors = read_gguf(model.files.model, file).tensors
         shapes = (tensors[name].shape for name in filter(_EMBEDDINGS.search, tensors))

@@ -1,7 +1,6 @@
 """There must be one log-probability for each token, under a name or bytes that tell it from the others."""
 
-from tokenseam.audit.findings import Evidence, Finding
-from tokenseam.audit.probes import Findings, Skip, probe
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.audit.server.client import CheckedServer, readable
 from tokenseam.audit.server.forcing import repeat_character, split_character
 
@@ -12,7 +11,7 @@ _TOLERANCE = 1e-3
 
 @probe("server-logprobs", "a prompt's, with echo")
 def echoed(server: CheckedServer) -> Findings:
-    """This is the request that lm-eval scores with."""
+    """Sends the request that lm-eval scores with."""
     ids = server.model.codec.encode(_TEXT)
     reply = server.generate(ids, 1, echo=True, logprobs=1)
     with readable("log-probabilities"):
@@ -61,7 +60,7 @@ def colliding_names(server: CheckedServer) -> Findings:
     if not reply.logprobs:
         raise Skip("the server gives no log-probabilities in a completion")
     if "content" in reply.logprobs:
-        return  # In a list, nothing can be overwritten.
+        return  # This shape is a list, in which equal names cannot collide.
     with readable("log-probabilities"):
         columns = (reply.logprobs[name] for name in ("tokens", "token_logprobs", "top_logprobs"))
         # Of two tokens with one name, the likelier may keep it.
