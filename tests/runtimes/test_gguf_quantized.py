@@ -62,14 +62,21 @@ def test_logits_are_those_of_the_dequantized_weights(files):
 
 
 def test_matrices_stay_quantized_in_memory(case, files, monkeypatch):
-    packed, pack = [], Packer.pack
-    monkeypatch.setattr(Packer, "pack", lambda *arguments: packed.append(pack(*arguments)) or packed[-1])
+    counts, bytes_a_weight, pack = [], [], Packer.pack
+
+    def measuring(packer, sources, count, is_exact):
+        matrix = pack(packer, sources, count, is_exact)
+        # Smaller ones are mostly padding.
+        if matrix.outputs % 32 == 0:
+            counts.append(count)
+            bytes_a_weight.append(matrix.panels.nbytes / (count * matrix.outputs * matrix.width))
+        return matrix
+
+    monkeypatch.setattr(Packer, "pack", measuring)
     native(files[0])
     values, size = GGML_QUANT_SIZES[GGMLQuantizationType[MODELS[case][0]]]
-    # Smaller ones are mostly padding.
-    whole = [each for each in packed if each.outputs % 32 == 0]
-    assert any(len(each.panels) > 1 for each in whole) == (case not in ("qwen3_5", "gemma4 with inputs for each layer"))
-    assert max(each.panels[0].nbytes / (each.outputs * each.width) for each in whole) < 1.1 * size / values
+    assert (max(counts) > 1) == (case not in ("qwen3_5", "gemma4 with inputs for each layer"))
+    assert max(bytes_a_weight) < 1.1 * size / values
 
 
 def test_logits_have_the_same_bits_in_any_batch_and_at_any_chunking(files):

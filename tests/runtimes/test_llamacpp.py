@@ -155,7 +155,7 @@ def test_bans_guesses_and_shared_prompts_in_a_full_cache(tiny, kind, monkeypatch
     monkeypatch.setattr(loading, "MAX_SEQUENCES", 6)
     monkeypatch.setattr(loading, "MIN_STATES", 6)
     model, rng = tiny(kind), random.Random(0)
-    llm = LLM(model.file, "llamacpp", "float32", max_model_len=128, prompt_lookup=True, **OPTIONS)
+    llm = LLM(model.file, dtype="float32", max_model_len=128, prompt_lookup=True, **OPTIONS)
     engine = llm._pipeline.engine
     rules = {"allowed_token_ids": list(b"ab"), "bad_words": ["abba"], "bad_words_match_inside": True}
     params = SamplingParams(n=2, seed=0, max_tokens=30, logprobs=0, **rules)
