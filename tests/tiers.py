@@ -46,5 +46,7 @@ FEWER_VARIANTS = {
     "runtimes/native/test_kernels.py": {"bench": ["host"]},
     "runtimes/native/test_layer_kernels.py": {"bench": ["host"]},
     "runtimes/native/test_same_bits.py": {"threads": [2], "seed": [0]},
-    "runtimes/test_adapters.py": {"backend": ["native"]},
+    "runtimes/native/test_same_bits.py::test_outputs_under_batching": {"dtype": ["float32"]},
+    "runtimes/native/test_same_bits.py::test_a_draft_model": {"dtype": ["float32"]},
+    "runtimes/test_adapters.py::test_logits_equal_pefts": {"backend": ["native"]},
 }
