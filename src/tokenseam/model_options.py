@@ -40,6 +40,7 @@ class ModelOptions:
     dtype: Annotated[str, Help(DTYPE_HELP)] = "auto"
     _: KW_ONLY
     revision: Annotated[str | None, Help("A branch, tag or commit on the Hub.")] = None
+    base: Annotated[Location | None, Help("An adapter's base, in place of the one that it names.", "MODEL")] = None
     tokenizer: Annotated[Location | None, Help("Take the vocabulary from this Hub id or folder.", "MODEL")] = None
     chat_template: Annotated[Location | None, Help("A Jinja chat template, in place of the model's.", "FILE")] = None
     eos_token: Annotated[EosTokens, Help("An end-of-sequence token that the configs lack. Repeatable.", "TOKEN")] = None

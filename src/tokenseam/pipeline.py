@@ -152,7 +152,7 @@ def load_pipeline(*arguments: Any, **keywords: Any) -> Pipeline:
     """Load a model's codec and engine. The arguments are those of `ModelOptions`."""
     options = ModelOptions(*arguments, **keywords)
     _check_options(options)
-    checkpoint = open_model(options.model, options.revision)
+    checkpoint = open_model(options.model, options.revision, options.base)
     codec = load_codec(checkpoint, options)
     if MODEL_XML in checkpoint.files and not has_weights(checkpoint) and options.tokenizer is None:
         log.info("An export's tokenizer may split text otherwise than its source's, which --tokenizer can name.")

@@ -107,6 +107,17 @@ def vary(draw, config, known_values):
         del config[name]
 
 
+def make_old(config):
+    """As transformers 4 wrote it, in place: what follows from other settings is left out, and RoPE's lie apart."""
+    if "sliding_window" in config:
+        config.pop("layer_types", None)
+    config.pop("no_rope_layers", None)
+    rope = config.pop("rope_parameters", None) or {}
+    rope = rope.get("full_attention", rope)
+    config |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    config["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+
+
 def logits_at_once(folder, ids):
     runtime = load(folder, backend="native", threads=1)
     cache = runtime.new_cache()
@@ -120,6 +131,8 @@ def compare_variations(folder, name, known_values, seeds):
     original, ids, ours = (folder / "config.json").read_text(), IDS[:70], []
     for seed in seeds:
         draw, config = random.Random(f"{name} {seed}"), json.loads(original)
+        if draw.random() < 0.4:
+            make_old(config)
         for _ in range(draw.randint(1, 4)):
             vary(draw, config, known_values)
         (folder / "config.json").write_text(json.dumps(config))
@@ -173,6 +186,26 @@ def test_rope_settings_that_disagree_or_are_left_out(tmp_path, name, changes):
     save_random(tmp_path, name)
     edit_config(tmp_path, **changes)
     assert_close(our_logits(load(tmp_path, backend="native")), expected_logits(reference(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("llama", {"rope_scaling": {"rope_type": "default", "attention_factor": 2.0}}, "ignore the attention_factor"),
+        ("llama", {"rope_scaling": {"full_attention": YARN}}, "ignore the full_attention"),
+        ("llama", {"is_causal": None}, "is_causal is not supported"),
+        ("llama with biases", {"attention_bias": False}, "bias, for which its config has no use"),
+        ("olmo3", {"rope_parameters": YARN}, "an object for each type of layer"),
+        ("gemma2", {"attn_logit_softcapping": 0.0}, "must be positive, or null"),
+        ("qwen2 with yarn", {"original_max_position_embeddings": 2}, "no band of frequencies"),
+        ("phi3 with longrope", {"original_max_position_embeddings": 1}, "must be a whole number"),
+    ],
+)
+def test_settings_that_transformers_would_read_otherwise_are_refused(tmp_path, name, changes, message):
+    save_random(tmp_path, name)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(TokenseamError, match=message):
+        load(tmp_path, backend="native")
 
 
 @pytest.mark.parametrize("backend", ["native", "openvino", "torch"])

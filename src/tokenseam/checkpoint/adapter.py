@@ -167,10 +167,7 @@ class Adapter:
         return np.float32(alpha / (rank**0.5 if self._config.get("use_rslora") else rank))
 
     def _misfit(self, how: str) -> TokenseamError:
-        base = self._config.get("base_model_name_or_path")
-        return TokenseamError(
-            f"the adapter {self.name} does not fit {base}: {how}. Name its own base in {ADAPTER_CONFIG}"
-        )
+        return TokenseamError(f"the adapter {self.name} does not fit the base: {how}. Name its own base with --base")
 
 
 def read_adapter(checkpoint: Checkpoint) -> Adapter | None:

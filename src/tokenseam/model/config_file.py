@@ -2,7 +2,7 @@
 
 from tokenseam.checkpoint.quantized import is_readable
 from tokenseam.checkpoint.window import yarn_window
-from tokenseam.errors import UnsupportedError
+from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.model.families import FAMILIES, WRAPPERS
 from tokenseam.model.family import Config, Family
 
@@ -69,6 +69,10 @@ def _refuse_other_arithmetic(stated: Config, family: Family) -> None:
     for name, off in _MUST_BE_OFF.items():
         if name in stated and name not in family.defaults and stated[name] not in off:
             raise UnsupportedError(f"its {name} is not supported")
+    for name in ("attn_logit_softcapping", "final_logit_softcapping"):
+        # transformers would divide by it.
+        if name in family.defaults and stated.get(name) == 0:
+            raise TokenseamError(f"{name} must be positive, or null for none: correct the file")
 
 
 def _rope_for_each_layer_type(config: Config) -> Config:

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenseam.checkpoint.settings import number, size
+from tokenseam.checkpoint.settings import number
 from tokenseam.errors import TokenseamError, UnsupportedError
 
 
@@ -42,11 +43,11 @@ def read_rope(config: dict[str, Any], layer_type: str, head_size: int, window: i
         raise UnsupportedError("its family turns whole heads, and would ignore its partial_rotary_factor")
     theta = number(rope, "rope_theta", 10_000, low=1.001)
     frequencies = theta ** (-np.arange(0, rotated, 2) / rotated)
-    trained = size(rope, "original_max_position_embeddings", config["max_position_embeddings"])
+    trained = int(number(rope, "original_max_position_embeddings", config["max_position_embeddings"], Integral, 2))
     factor = number(rope, "factor", config["max_position_embeddings"] / trained, low=0.001)
     gain = 1.0
     # Early Phi-3 configs call LongRoPE "su" or "yarn".
-    if kind in ("longrope", "su") or "long_factor" in rope:
+    if kind in ("longrope", "su") or (kind == "yarn" and "long_factor" in rope):
         name = "long_factor" if window > trained else "short_factor"
         if not isinstance(rope.get(name), list) or len(rope[name]) != len(frequencies):
             raise TokenseamError(f"{name} must be a list of {len(frequencies)} numbers: restore the file")
@@ -68,6 +69,8 @@ def read_rope(config: dict[str, Any], layer_type: str, head_size: int, window: i
         if rope.get("truncate", True):
             first, last = math.floor(first), math.ceil(last)
         band = [max(first, 0), min(last, rotated - 1) + 1e-9]
+        if band[0] > band[1]:
+            raise UnsupportedError("its YaRN settings leave no band of frequencies to blend")
         frequencies *= np.interp(range(len(frequencies)), band, [1, 1 / factor])
         shares = number(rope, "mscale", 0), number(rope, "mscale_all_dim", 0)
         over, under = (1 + 0.1 * each * math.log(max(factor, 1)) for each in (shares if all(shares) else (1, 0)))
