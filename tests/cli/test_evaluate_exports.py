@@ -66,6 +66,15 @@ def test_an_export_equals_its_original_and_is_run_again_when_that_changes(comman
     assert reused(export(original, tmp_path / "export")) == [0, 0]
 
 
+@pytest.mark.parametrize("name", ["generate", "tokens", "check", "eval"])
+def test_an_adapter_whose_base_has_moved(command, original, tmp_path, name):
+    (adapter,), moved = as_adapter(original, tmp_path / "adapter"), original.rename(tmp_path / "moved")
+    rest = {"generate": ["Hi", "--max-tokens", 1], "eval": [*SHORT, "--against", moved, "--output", tmp_path / "out"]}
+    assert command(name, adapter, *rest.get(name, [])).refused("with --base")
+    status, _, err = command(name, adapter, *rest.get(name, []), "--base", moved)
+    assert status == 0, err
+
+
 def test_a_baseline_that_needs_another_backend_names_its_own_option(command, original, tmp_path):
     file = write_gguf_model(original, tmp_path / "model.gguf")
     status, _, err = command("eval", original, "--against", file, "--backend", "openvino", *SHORT)

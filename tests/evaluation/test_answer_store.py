@@ -67,6 +67,7 @@ def test_an_adapters_stamp_changes_with_its_base(byte_folder, tmp_path):
     assert weights_stamp(str(adapter), None) == before
     (base / "model.safetensors").write_bytes(b"other")
     assert weights_stamp(str(adapter), None) != before
+    assert weights_stamp(str(adapter), None, byte_folder) != weights_stamp(str(adapter), None, base)
 
 
 def test_a_server_is_compared_with_a_local_backend_and_its_answers_are_never_reused(byte_folder, example, tmp_path):

@@ -142,6 +142,28 @@ def test_all_linear_layers_of_a_wrapper(tmp_path, wrapper):
     assert_equals_pefts(save_wrapped(tmp_path / "base", wrapper), tmp_path, ["native", "torch"], **LINEAR)
 
 
+@pytest.mark.parametrize("base_is_fused", [False, True])
+def test_an_adapter_from_when_each_expert_was_a_module(tmp_path, base_is_fused):
+    base = save_random(tmp_path / "base", "mixtral", save={"save_original_format": not base_is_fused})
+    expected = expected_logits(save_adapter(base, tmp_path / "adapter", **EXPERT_TENSORS))
+    file = tmp_path / "adapter" / "adapter_model.safetensors"
+    fused, apart = load_file(file), {}
+    for layer, expert in np.ndindex(2, 4):
+        old, new = (f"base_model.model.model.layers.{layer}.{name}.experts" for name in ("block_sparse_moe", "mlp"))
+        for name, inner, rows in (
+            ("w1", ".base_layer", np.s_[:96]),
+            ("w3", ".base_layer", np.s_[96:]),
+            ("w2", "", ...),
+        ):
+            apart[f"{old}.{expert}.{name}.lora_A.weight"] = fused[f"{new}{inner}.lora_A.weight"].chunk(4)[expert]
+            apart[f"{old}.{expert}.{name}.lora_B.weight"] = fused[f"{new}{inner}.lora_B.weight"][rows, expert::4]
+    apart = {name: tensor.contiguous().clone() for name, tensor in apart.items()}
+    file.unlink()
+    save_file(apart, file)
+    edit_adapter(file.parent, target_parameters=None)
+    assert_close(our_logits(load(file.parent, backend="native")), expected)
+
+
 def test_an_adapter_on_experts_in_mxfp4(tmp_path):
     assert_equals_pefts(save_in_mxfp4(tmp_path / "base"), tmp_path, ["native", "torch"], **EXPERT_TENSORS | LINEAR)
     exact, rounded = (our_logits(load(tmp_path / "adapter", dtype=dtype)) for dtype in ("float32", "int8"))
@@ -232,7 +254,7 @@ def test_the_adapters_tokenizer_and_stop_ids_outrank_the_bases(adapter, backend)
     ("changes", "message"),
     [
         ({"base_model_name_or_path": None}, "names no base model"),
-        ({"base_model_name_or_path": "/no/such/base"}, "set base_model_name_or_path"),
+        ({"base_model_name_or_path": "/no/such/base"}, "Hub id with --base"),
         ({"peft_type": "IA3"}, "peft_type 'IA3', which is not supported"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights 'pissa'"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
@@ -264,6 +286,17 @@ def test_token_indices_that_do_not_fit_the_trained_rows(tmp_path, indices):
     edit_adapter(tmp_path / "new", trainable_token_indices=indices)
     with pytest.raises(TokenseamError, match=r"does not fit .*token"):
         load(tmp_path / "new", backend="native")
+
+
+def test_a_given_base_replaces_the_one_that_the_adapter_names(adapter):
+    pairs, options = [("Hello", " there")], {"dtype": "float32", "cache_size": 0.01}
+    expected = LLM(adapter, **options).score(pairs)
+    moved = adapter.with_name("base").rename(adapter.with_name("moved"))
+    edit_adapter(adapter, revision="of the base that it names")
+    assert LLM(adapter, base=moved, **options).score(pairs) == expected
+    assert LLM(moved, **options).score(pairs) != expected
+    with pytest.raises(TokenseamError, match="no LoRA adapter, so it takes no base"):
+        LLM(moved, base=moved)
 
 
 def test_an_adapter_beside_whole_weights_is_not_applied_twice(adapter, backend):

@@ -179,6 +179,7 @@ def test_a_llama_cannot_turn_a_part_of_each_head(tmp_path, is_inner):
         *((name, {"original_max_position_embeddings": 100}) for name in ("llama 3", "qwen2 with yarn", "olmo3")),
         *((name, {"original_max_position_embeddings": 16}) for name in ("phi3 with longrope", "ministral3")),
         ("gemma3", {"rope_parameters": {"full_attention": {"rope_type": "default"}, "sliding_attention": {}}}),
+        ("phi3 with longrope", {"rope_scaling": LONGROPE | {"rope_type": "default", "partial_rotary_factor": 0.5}}),
         ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
     ],
 )

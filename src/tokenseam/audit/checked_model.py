@@ -136,8 +136,9 @@ def open_checked_model(
     tokenizer: str | None = None,
     chat_template: str | None = None,
     eos_token: EosTokens = None,
+    base: str | None = None,
 ) -> CheckedModel:
-    checkpoint = open_model(model, revision)
+    checkpoint = open_model(model, revision, base)
     gguf = frozenset(filter(is_gguf, checkpoint.files))
     if vocabulary_files(checkpoint) and tokenizer not in gguf:
         # Conversions beside a model do not speak for it. Those on disk are compared with it.

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from tokenseam.cli.options import ChatTemplateFile, EosToken, Json, Model, Revision, Tokenizer
+from tokenseam.cli.options import Base, ChatTemplateFile, EosToken, Json, Model, Revision, Tokenizer
 from tokenseam.cli.terminal import write, write_coloured
 from tokenseam.errors import TokenseamError
 
@@ -27,6 +27,7 @@ def check(
     strict: Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")] = False,
     skip: Annotated[list[str] | None, Option(metavar="CODE", help="Leave out this code's probes. Repeatable.")] = None,
     revision: Revision = None,
+    base: Base = None,
     tokenizer: Tokenizer = None,
     chat_template: ChatTemplateFile = None,
     eos_token: EosToken = None,
@@ -45,7 +46,7 @@ def check(
     skipped = set(skip or ())
     if skipped and (unknown := skipped.difference(all_codes())):
         raise TokenseamError(f"there is no code {min(unknown)!r} to skip: choose from {', '.join(all_codes())}")
-    checked, report = open_checked_model(model, revision, tokenizer, chat_template, eos_token), Report()
+    checked, report = open_checked_model(model, revision, tokenizer, chat_template, eos_token, base), Report()
     if fix is not None:
         check_destination(checked, fix := fix.expanduser())
     # What can be refused comes first.

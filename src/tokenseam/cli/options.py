@@ -34,6 +34,7 @@ def _model_flag(name: str, annotation: Any = None) -> Any:
 
 Model = Annotated[str, _model_flag("model")]
 Revision = Annotated[str | None, _model_flag("revision")]
+Base = Annotated[str | None, _model_flag("base")]
 Tokenizer = Annotated[str | None, _model_flag("tokenizer")]
 ChatTemplateFile = Annotated[str | None, _model_flag("chat_template")]
 EosToken = Annotated[list[str] | None, _model_flag("eos_token")]

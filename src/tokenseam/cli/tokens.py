@@ -9,7 +9,17 @@ from typer import Argument, Option
 
 from tokenseam.checkpoint.files import read_json
 from tokenseam.cli.chat_history import as_messages
-from tokenseam.cli.options import AllowControlText, ChatTemplateFile, EosToken, Json, Model, Revision, System, Tokenizer
+from tokenseam.cli.options import (
+    AllowControlText,
+    Base,
+    ChatTemplateFile,
+    EosToken,
+    Json,
+    Model,
+    Revision,
+    System,
+    Tokenizer,
+)
 from tokenseam.cli.terminal import input_lines, write, write_coloured
 from tokenseam.errors import TokenseamError
 from tokenseam.text.table import text_or_bytes
@@ -38,6 +48,7 @@ def tokens(
         Path | None, Option(metavar="FILE", help="A chat in JSON: a list of messages, or a whole chat request.")
     ] = None,
     revision: Revision = None,
+    base: Base = None,
     tokenizer: Tokenizer = None,
     chat_template: ChatTemplateFile = None,
     eos_token: EosToken = None,
@@ -60,7 +71,7 @@ def tokens(
 
     from tokenseam.text.codec import Codec
 
-    options: dict[str, Any] = {"revision": revision, "tokenizer": tokenizer, "eos_token": eos_token}
+    options: dict[str, Any] = {"revision": revision, "base": base, "tokenizer": tokenizer, "eos_token": eos_token}
     codec = Codec.load(model, chat_template, allow_control_text=allow_control_text, **options)
     ids: list[int] | None = None
     choices: list[list[int]] = []

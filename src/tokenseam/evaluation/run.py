@@ -93,7 +93,7 @@ def _run(
     if database and spec.is_remote:
         log.warning("a server cannot show which weights it holds, so its answers are not kept for a later run.")
         database = None
-    stamp = weights_stamp(str(options.model), options.revision) if database else None
+    stamp = weights_stamp(str(options.model), options.revision, options.base) if database else None
     with ExitStack() as workers:
         with spec.with_against_flags():
             if settings.has_workers:

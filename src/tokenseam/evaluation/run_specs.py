@@ -65,7 +65,8 @@ def expand_specs(
         # What an export is compared with is most often its source, which a backend for exports alone cannot run.
         only_exports = backends_named(backends[0]) and not backends_for(WEIGHTS, backends[0])
         backend = "auto" if is_url(backends[0]) or only_exports else backends[0]
-        chosen.insert(0, ({**options, "revision": None, "backend": backend, "dtype": dtypes[0], **given}, "joint"))
+        own = {"revision": None, "base": None, "backend": backend, "dtype": dtypes[0]}
+        chosen.insert(0, ({**options, **own, **given}, "joint"))
     kinds = {is_url(each["backend"]) for each, _ in chosen}
     if kinds == {True} and len(dtypes) > 1:
         raise TokenseamError("dtype cannot work with a remote backend, where it is the server's to set: leave it out")
@@ -85,7 +86,7 @@ def check_models(specs: Sequence[RunSpec], as_chats: bool) -> None:
     No weights are read or fetched. A model that runs alone is only looked for, since it is about to load.
     """
     for spec in specs:
-        checkpoint = open_model(spec.options.model, spec.options.revision)
+        checkpoint = open_model(spec.options.model, spec.options.revision, spec.options.base)
         if len(specs) > 1:
             with _without_notices(), spec.with_against_flags():
                 _check_files(checkpoint, spec, as_chats)

@@ -101,7 +101,7 @@ def read_architecture(checkpoint: Checkpoint, max_model_len: int | None = None) 
 
 def architecture_of(family: Family, settings: Config, max_model_len: int | None) -> Architecture:
     """The settings go by our names."""
-    config = {"hidden_act": "silu", "rotates_part": "partial_rotary_factor" in family.defaults}
+    config: Config = {"hidden_act": "silu", "rotates_part": "partial_rotary_factor" in family.defaults}
     config = config | family.defaults | settings
     config |= family.derived(config)
     trained_window = size(config, "max_position_embeddings")

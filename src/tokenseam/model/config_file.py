@@ -24,7 +24,7 @@ _COMMON = (
     *("attention_bias", "mlp_bias"),
 )
 # Settings that change a model's arithmetic in a way that is not implemented, each with the values that turn it off.
-_MUST_BE_OFF = {
+_MUST_BE_OFF: dict[str, tuple[object, ...]] = {
     "use_bidirectional_attention": (None, False, "vision"),
     "is_causal": (True,),
     "add_cross_attention": (None, False),
@@ -80,12 +80,12 @@ def _rope_for_each_layer_type(config: Config) -> Config:
     if not isinstance(nested, dict) or not all(isinstance(each, dict) for each in (*nested.values(), scaling)):
         raise UnsupportedError("its rope_parameters must hold an object for each type of layer")
     full = nested.get("full_attention", {"rope_type": "default"}) | scaling
-    nested = {"sliding_attention": {}} | nested | {"full_attention": full}
-    for rope in nested.values():
+    each_type: Config = {"sliding_attention": {}, **nested, "full_attention": full}
+    for rope in each_type.values():
         _check_rope(rope)
         if not rope.get("truncate", True):
             raise _ignored("truncate")
-    return {"rope_parameters": nested, "rope_scaling": None, "original_max_position_embeddings": None}
+    return {"rope_parameters": each_type, "rope_scaling": None, "original_max_position_embeddings": None}
 
 
 def _check_rope(rope: object) -> None:

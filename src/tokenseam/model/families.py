@@ -66,16 +66,18 @@ def _delta_net(parts: Names, **defaults: Any) -> Family:
     )
 
 
-_GEMMA3 = _gemma(
-    names.GEMMA | names.QK_NORMS,
-    vocab_size=262_208,
-    max_position_embeddings=131_072,
-    query_pre_attn_scalar=256,
-    sliding_window_pattern=6,
-    rope_theta=1_000_000,
-    rope_local_base_freq=10_000,
+_GEMMA3 = replace(
+    _gemma(
+        names.GEMMA | names.QK_NORMS,
+        vocab_size=262_208,
+        max_position_embeddings=131_072,
+        query_pre_attn_scalar=256,
+        sliding_window_pattern=6,
+        rope_theta=1_000_000,
+        rope_local_base_freq=10_000,
+    ),
+    has_rope_for_each_layer_type=True,
 )
-_GEMMA3 = replace(_GEMMA3, has_rope_for_each_layer_type=True)
 _GEMMA4 = replace(
     _gemma(
         names.GEMMA4,

@@ -73,12 +73,13 @@ class Codec:
         chat_template: Location | None = None,
         *,
         revision: str | None = None,
+        base: Location | None = None,
         tokenizer: Location | None = None,
         eos_token: EosTokens = None,
         allow_control_text: bool = False,
     ) -> "Codec":
         """Read a folder, a Hub id or a vocabulary file. No weights are read and none of the model's code runs."""
-        checkpoint = model if isinstance(model, Checkpoint) else open_model(model, revision)
+        checkpoint = model if isinstance(model, Checkpoint) else open_model(model, revision, base)
         files = read_model_files(checkpoint, tokenizer)
         check_vocabulary_fits(files)
         return cls(files, chat_template, eos_token, allow_control_text)

@@ -18,6 +18,7 @@ from tokenseam.checkpoint.files import find_checkpoint
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.execution.work import Answer, Work
+from tokenseam.params import Location
 
 FILE = "requests.sqlite"
 _VERSION = 1
@@ -89,7 +90,7 @@ def predates_native(database: sqlite3.Connection) -> bool:
     return not database.execute("SELECT * FROM settings WHERE name = 'native'").fetchone()
 
 
-def weights_stamp(model: str, revision: str | None) -> list[Any]:
+def weights_stamp(model: str, revision: str | None, base: Location | None = None) -> list[Any]:
     """Changes whenever a model's files do, or those of an adapter's base."""
     checkpoint = find_checkpoint(model, revision)
     if checkpoint.commit:
@@ -98,8 +99,10 @@ def weights_stamp(model: str, revision: str | None) -> list[Any]:
         paths = [checkpoint.locate(file) for file in sorted(checkpoint.files)]
         stamp = [_file_stamp(path) for path in paths if path.exists() and not _is_output(path)]
     adapter = checkpoint.config(ADAPTER_CONFIG)
-    if base := adapter.get("base_model_name_or_path"):
-        stamp.append(weights_stamp(base, str(adapter["revision"]) if adapter.get("revision") else None))
+    if base is not None:
+        stamp.append(weights_stamp(str(base), None))
+    elif named := adapter.get("base_model_name_or_path"):
+        stamp.append(weights_stamp(named, str(adapter["revision"]) if adapter.get("revision") else None))
     return stamp
 
 

@@ -32,7 +32,7 @@ SHARES_AT_ONCE = 2
 # For each worker, with no share finished in between.
 MAX_LOSSES = 3
 CONNECT_SECONDS = 15
-_MAY_BE_PATHS = ("model", "chat_template", "tokenizer")
+_MAY_BE_PATHS = ("model", "base", "chat_template", "tokenizer")
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def ray_model(options: ModelOptions, count: int | None, address: str | None) -> 
     """With no address, Ray is started here, and stopped afterwards."""
     if count is not None:
         check_number("workers", count, Integral, 1, 4096)
-    checkpoint = open_model(options.model, options.revision)
+    checkpoint = open_model(options.model, options.revision, options.base)
     codec = load_codec(checkpoint, options)
     # A worker has a working folder of its own, and must not find a newer commit.
     paths = {name: Path(given).expanduser() for name in _MAY_BE_PATHS if (given := getattr(options, name))}
