@@ -198,7 +198,7 @@ def test_rope_settings_that_disagree_or_are_left_out(tmp_path, name, changes):
         ("llama with biases", {"attention_bias": False}, "bias, for which its config has no use"),
         ("olmo3", {"rope_parameters": YARN}, "an object for each type of layer"),
         ("gemma2", {"attn_logit_softcapping": 0.0}, "must be positive, or null"),
-        ("qwen2 with yarn", {"original_max_position_embeddings": 2}, "no band of frequencies"),
+        ("qwen3", {"rope_scaling": YARN | {"beta_fast": 1.0, "beta_slow": 32.0}}, "no band of frequencies"),
         ("phi3 with longrope", {"original_max_position_embeddings": 1}, "must be a whole number"),
     ],
 )
