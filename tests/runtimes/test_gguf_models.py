@@ -45,9 +45,9 @@ def test_logits_equal_transformers(source, tmp_path, case):
     assert_close(native_logits(write_gguf_model(folder, tmp_path / "model.gguf")), expected)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "band" not in case and "mxfp4" not in case])
+@pytest.mark.parametrize("case", [case for case in CASES if not case.endswith(("band", "mxfp4", "a cap"))])
 def test_llama_cpp_reads_the_same_model_from_the_file(source, tmp_path, case):
-    """It ignores the band of YaRN and Phi-3's sliding window, and rounds the rows that it multiplies by MXFP4."""
+    """It ignores the band of YaRN and Phi-3's sliding window, always caps Gemma 4, and rounds rows for MXFP4."""
     folder, expected = source(case)
     file = write_gguf_model(folder, tmp_path / "model.gguf")
     assert_llama_cpp_agrees(file, expected[:47] if case == "phi3" else expected, case.startswith(("gemma", "gpt2")))
@@ -76,6 +76,12 @@ def test_olmo_2_is_olmo_3_without_a_sliding_window(tmp_path):
     file = write_gguf_model(tmp_path, tmp_path / "model.gguf", {f"olmo2.{key}": None for key in keys})
     assert_close(native_logits(file), expected)
     assert_llama_cpp_agrees(file, expected)
+
+
+def test_gpt_oss_has_its_published_yarn_in_an_older_file_that_does_not_say(source, tmp_path):
+    folder, expected = source("gpt_oss in mxfp4")
+    file = write_gguf_model(folder, tmp_path / "model.gguf", {"gpt-oss.rope.scaling.yarn_truncate": None})
+    assert_close(native_logits(file), expected)
 
 
 def test_longrope_takes_its_short_factors_in_a_short_window(tmp_path):
@@ -147,6 +153,26 @@ def test_matrices_that_are_stacked_otherwise(source, tmp_path, case, edit):
     file = write_gguf_model(folder, tmp_path / "model.gguf", edit=edit)
     assert_close(native_logits(file), expected)
     assert_llama_cpp_agrees(file, expected)
+
+
+@pytest.mark.parametrize(
+    ("case", "keys", "edit", "error", "message"),
+    [
+        ("glm4_moe", {"expert_group_count": 7, "expert_group_used_count": 3}, None, UnsupportedError, "by groups"),
+        ("glm4_moe", {"expert_gating_func": 1}, None, UnsupportedError, "expert_gating_func"),
+        ("glm4_moe", {"rope.dimension_sections": [2, 1, 1, 0]}, None, UnsupportedError, "dimension_sections"),
+        ("qwen3_moe", {"expert_weights_scale": 2.0}, None, UnsupportedError, "expert_weights_scale"),
+        ("lfm2", {"attention.sliding_window": 8}, None, UnsupportedError, "sliding_window"),
+        ("qwen3_5", {}, stacking("attn_qkv", "attn_q", "attn_k", "attn_v"), UnsupportedError, "blk.1.attn_qkv"),
+        ("gemma4 with experts", {"attention.sliding_window_pattern": 2}, None, TokenseamError, "list every layer"),
+    ],
+)
+def test_what_a_family_cannot_do_is_refused(source, tmp_path, case, keys, edit, error, message):
+    header = read_header(write_gguf_model(source(case)[0], tmp_path / "model.gguf", edit=edit))
+    header.metadata.update({f"{header.metadata['general.architecture']}.{key}": each for key, each in keys.items()})
+    with pytest.raises(TokenseamError, match=message) as caught:
+        open_gguf_parts("model.gguf", header, None, {"F32"})
+    assert caught.type is error
 
 
 def test_layers_that_guess_further_tokens_are_not_run(source, tmp_path):
