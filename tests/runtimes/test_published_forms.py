@@ -81,9 +81,9 @@ def test_glms_layer_that_guesses_further_tokens_is_passed_over(tmp_path):
 def test_mxfp4_experts_stay_in_4_bits(tmp_path, packed):
     expected = expected_logits(save_in_mxfp4(tmp_path))
     assert_close(our_logits(load(tmp_path, backend="native")), expected)
-    experts = [matrix for matrix in packed if len(matrix.panels) > 1]
+    experts = [matrix for matrix in packed if matrix.panels.shape[1] > 1]
     bits = 8 * sum(each.panels.nbytes for each in experts) / sum(6 * each.outputs * each.width for each in experts)
-    assert 4 < bits <= 5
+    assert bits == 4.25
     assert np.abs(our_logits(load(tmp_path, backend="native", dtype="int8")) - expected).mean() < expected.std() / 10
 
 
