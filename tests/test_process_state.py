@@ -1,5 +1,6 @@
 """Loading and running a model leaves the user's process as it was."""
 
+import functools
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from byte_model import write_byte_model
 from gguf_models import write_gguf_model
 
+from tokenseam import LLM, SamplingParams
 from tokenseam.patching import patched_attributes, patched_environment, restored_environment
 
 SETTINGS = ("OPENVINO_TELEMETRY_OPTOUT", "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "USE_HUB_KERNELS")
@@ -70,3 +72,25 @@ def test_a_block_that_fails_is_undone_too(monkeypatch):
         os.environ.update(TOKENSEAM_KEPT="library", TOKENSEAM_ADDED="library")
         raise KeyError(owner.value)
     assert (dict(os.environ), owner.value) == (before, 1)
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "0"), ("1", "1")])
+def test_hub_kernels_are_off_in_loading_and_running_unless_the_user_allows_them(given, expected, tmp_path, monkeypatch):
+    model_class = pytest.importorskip("transformers").LlamaForCausalLM
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    if given:
+        monkeypatch.setenv("USE_HUB_KERNELS", given)
+    seen, forward = [], model_class.forward
+
+    @functools.wraps(forward)
+    def noting(*arguments, **options):
+        seen.append(os.environ.get("USE_HUB_KERNELS"))
+        return forward(*arguments, **options)
+
+    monkeypatch.setattr(model_class, "forward", noting)
+    llm = LLM(write_byte_model(tmp_path, experts_implementation="eager"), "torch", "float32", cache_size=0.01)
+    while_loading = len(seen)
+    llm.generate("Hi", SamplingParams(max_tokens=1))
+    assert 0 < while_loading < len(seen)
+    assert set(seen) == {expected}
+    assert os.environ.get("USE_HUB_KERNELS") == given
