@@ -10,7 +10,6 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "src" / "tokenseam"
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
 # One class of each of these names is in runtimes/.
-NOT_YET_RENAMED = {"Batch", "Norm", "Span", "Tensor"}
 
 
 def modules_with(pattern):
@@ -25,7 +24,7 @@ def test_no_two_classes_share_a_name():
                 homes[node.name].append(name)
     assert homes["LLM"] == ["llm.py"]
     shared = {name: modules for name, modules in homes.items() if len(modules) > 1}
-    assert {name: shared[name] for name in shared.keys() - NOT_YET_RENAMED} == {}
+    assert shared == {}
 
 
 @pytest.mark.parametrize("pattern", [r"\bunittest\b", r"logging\.disable\("])

@@ -7,6 +7,8 @@ from safetensors.numpy import load_file, save_file
 from tiny_model import write_tiny_llama
 
 from tokenseam import Codec, TokenseamError
+from tokenseam.runtimes.native.kernels.byte_products import has_byte_dot
+from tokenseam.runtimes.native.processor import host_target
 from tokenseam.runtimes.openvino import int8
 
 TEXT = (
@@ -56,7 +58,8 @@ def test_native_stays_close_to_a_real_models_distribution(smollm):
 
     exact = logprobs("native", "float32")
     ours, theirs = ((np.exp(exact) * (exact - logprobs(name, "int8"))).sum(1).mean() for name in ("native", "openvino"))
-    assert 0 < ours <= theirs
+    # Only with VNNI does OpenVINO round its activations too. 0.0062 is its divergence there on SmolLM2-360M.
+    assert 0 < ours <= (min(theirs, 0.0062) if has_byte_dot(host_target()) else 0.0062)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

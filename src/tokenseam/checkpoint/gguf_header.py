@@ -20,7 +20,7 @@ _FIRST_FETCH = 2**21
 _ALIGNMENT = 32
 
 
-class Tensor(NamedTuple):
+class TensorInfo(NamedTuple):
     type: str
     """Such as `Q4_K`. A type that is newer than `TENSOR_TYPES` goes by its number, as in `type 99`."""
     shape: tuple[int, ...]
@@ -34,14 +34,14 @@ class Tensor(NamedTuple):
 
 class Header(NamedTuple):
     metadata: dict[str, Any]
-    tensors: dict[str, Tensor]
+    tensors: dict[str, TensorInfo]
     is_big_endian: bool
 
 
 def read_gguf(checkpoint: Checkpoint, file: str) -> Header:
     """A whole model: the metadata of its first shard, and the tensors of all."""
     paths = [checkpoint.path(shard) for shard in shards(file)]
-    first, tensors = read_header(paths[0]), dict[str, Tensor]()
+    first, tensors = read_header(paths[0]), dict[str, TensorInfo]()
     for number, path in enumerate(paths):
         # The first shard has the vocabulary, and keeps its place in the cache.
         header = _read(path) if number else first
@@ -109,7 +109,7 @@ def _read(path: Path) -> Header:
             return Header(parsed.metadata, _placed(parsed, path, len(data)), parsed.is_big_endian)
 
 
-def _placed(parsed: Parsed, path: Path, file_size: int) -> dict[str, Tensor]:
+def _placed(parsed: Parsed, path: Path, file_size: int) -> dict[str, TensorInfo]:
     alignment = parsed.metadata.get("general.alignment", _ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise ValueError(f"its alignment of {alignment!r:.20} is no power of two")
@@ -126,7 +126,7 @@ def _placed(parsed: Parsed, path: Path, file_size: int) -> dict[str, Tensor]:
     if parsed.rows and start + end > file_size:
         raise ValueError(f"at least {start + end - file_size:,} bytes are missing")
     return {
-        name: Tensor(_type_name(row.kind), row.shape, path, start + row.offset, sizes[name])
+        name: TensorInfo(_type_name(row.kind), row.shape, path, start + row.offset, sizes[name])
         for name, row in parsed.rows.items()
     }
 

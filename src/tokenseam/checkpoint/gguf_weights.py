@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenseam.checkpoint.gguf_header import Header, Tensor
+from tokenseam.checkpoint.gguf_header import Header, TensorInfo
 from tokenseam.checkpoint.gguf_types import block_dtype
 from tokenseam.checkpoint.weights import FLOATS, page_out
 from tokenseam.errors import TokenseamError, UnsupportedError, first_line
@@ -24,7 +24,7 @@ class GgufWeights:
         self._matrix_types = matrix_types
         self._files = {path: _map(path) for path in self.paths}
 
-    def check(self, name: str, *shape: int) -> Tensor:
+    def check(self, name: str, *shape: int) -> TensorInfo:
         """That the tensor is there, in a usable type and with the shape in values. The header alone decides."""
         if name not in self._tensors:
             raise TokenseamError(f"{self.model} lacks the tensor {name}: convert or download the model again")

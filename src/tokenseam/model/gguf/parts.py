@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from tokenseam.checkpoint.gguf_header import Header, Tensor
+from tokenseam.checkpoint.gguf_header import Header, TensorInfo
 from tokenseam.checkpoint.gguf_weights import GgufWeights
 from tokenseam.checkpoint.weights import FLOATS
 from tokenseam.errors import UnsupportedError
@@ -38,7 +38,7 @@ def open_gguf_parts(name: str, header: Header, max_model_len: int | None, matrix
     return parts
 
 
-def _flat_norm(name: str, tensor: Tensor) -> Tensor:
+def _flat_norm(name: str, tensor: TensorInfo) -> TensorInfo:
     """The converter gives Mamba's norm a row for each group."""
     return tensor._replace(shape=(math.prod(tensor.shape),)) if name.endswith(".ssm_norm.weight") else tensor
 

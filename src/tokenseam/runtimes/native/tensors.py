@@ -139,7 +139,7 @@ class TensorProgram(Program):
         require(len(scale) == x.run and (shift is None or len(shift) == x.run), "a norm has another width")
         out = self.tensor(role, x.batch, x.width).in_runs(x.run)
         factors = padded(scale), 0 if shift is None else padded(shift), float_word(epsilon)
-        arguments = rows.Norm(x.data, out.data, x.stride, x.width // x.run, x.run, *factors)
+        arguments = rows.Normalize(x.data, out.data, x.stride, x.width // x.run, x.run, *factors)
         self.for_rows(x.batch.rows, Kernel(rows.norm), arguments)
         return out
 

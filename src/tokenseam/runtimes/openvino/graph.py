@@ -83,6 +83,7 @@ class DecoderGraph:
         return self._embedded
 
     def project(self, x: Node, parts: Sequence[str], layer: int | None) -> list[Node]:
+        # One joined matrix would be at most 5% quicker, and its weights would be held twice.
         return [self._linear(x, part, layer) for part in parts]
 
     def heads(self, x: Node, size: int) -> Node:

@@ -1,4 +1,7 @@
-"""OpenVINO's paged attention. The operation is private, so all that depends on its signature is here."""
+"""OpenVINO's paged attention. The operation is private, so all that depends on its signature is here.
+
+To see a new release's signature, run `paged_attention_transformation` on an exported model.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, chain

@@ -54,6 +54,7 @@ class OpenVinoRuntime(BlockPool):
         if threads and threads < (os.cpu_count() or 1):
             # OpenVINO pins to the first cores, so processes that each take a part of the machine would share those.
             settings["ENABLE_CPU_PINNING"] = False
+        # OpenVINO's cache of compiled models is not used: it copies the weights, and a start from it is slower.
         with _onednn_limit():
             compiled = ov.Core().compile_model(graph.model, "CPU", settings)
         self._request = compiled.create_infer_request()

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from tokenseam.errors import UnsupportedError
-from tokenseam.runtimes.torch.layout import Batch, Layout
+from tokenseam.runtimes.torch.layout import AttentionBatch, Layout
 
 NAME = "tokenseam"
 # What models pass along and their eager attention does not read either. The mask carries the sliding window.
@@ -34,7 +34,7 @@ current_step: ContextVar[Step] = ContextVar("current_step")
 class _Mask:
     """No tensor, so that a model which edits its mask fails and is not run with the edit lost."""
 
-    batches: list[Batch]
+    batches: list[AttentionBatch]
     places: Tensor
 
 
@@ -79,7 +79,13 @@ def _attention(
 
 
 def _attend(
-    batch: Batch, query: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float | None, sinks: Tensor | None
+    batch: AttentionBatch,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     spans, count = batch.rows.shape
     heads, kv_heads = query.shape[1], keys.shape[1]

@@ -22,7 +22,7 @@ Sees = Callable[[Tensor, Tensor], Tensor]
 """Whether queries at these positions see keys at those."""
 
 
-class Span(NamedTuple):
+class QuerySpan(NamedTuple):
     """Consecutive queries of one chunk, and the keys that they may see, which end with their own."""
 
     chunk: int
@@ -32,7 +32,7 @@ class Span(NamedTuple):
     keys: int
 
 
-class Batch(NamedTuple):
+class AttentionBatch(NamedTuple):
     rows: Tensor
     """[spans, queries], of the step."""
     slots: Tensor
@@ -52,7 +52,7 @@ class Layout:
         self.positions = self._tensor(positions)
         self.new_slots = self._tensor(self._slots(owners, positions))
 
-    def batches(self, sees: Sees, reach: int | None) -> tuple[list[Batch], Tensor]:
+    def batches(self, sees: Sees, reach: int | None) -> tuple[list[AttentionBatch], Tensor]:
         """The batches for layers that look at most `reach` tokens back, and each row's place among all their rows."""
         batches = []
         places = np.empty(len(self.positions), np.int64)
@@ -66,20 +66,20 @@ class Layout:
             slots = self._slots(chunk, np.minimum(key_positions, end - 1))
             asking, asked = self._tensor(position + offsets)[:, :, None], self._tensor(key_positions)[:, None]
             visible = (asked <= asking) & sees(asking, asked)
-            batches.append(Batch(self._tensor(row + offsets), self._tensor(slots), visible))
+            batches.append(AttentionBatch(self._tensor(row + offsets), self._tensor(slots), visible))
             real = np.arange(queries.max()) < queries
             places[(row + offsets)[real]] = taken + np.flatnonzero(real)
             taken += offsets.size
         return batches, self._tensor(places)
 
-    def _spans(self, reach: int | None) -> Iterator[Span]:
+    def _spans(self, reach: int | None) -> Iterator[QuerySpan]:
         row = 0
         for chunk, (start, count) in enumerate(self._extents):
             most = max(MAX_PAIRS // (start + count), 1)
             for offset in range(0, count, most):
                 position, queries = start + offset, min(most, count - offset)
                 before = min(position, reach - 1) if reach else position
-                yield Span(chunk, row + offset, position, queries, before + queries)
+                yield QuerySpan(chunk, row + offset, position, queries, before + queries)
             row += count
 
     def _slots(self, chunks: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
@@ -90,9 +90,9 @@ class Layout:
         return torch.as_tensor(array, dtype=torch.int64, device=self._device)
 
 
-def _grouped(spans: list[Span]) -> Iterator[list[Span]]:
+def _grouped(spans: list[QuerySpan]) -> Iterator[list[QuerySpan]]:
     """Spans of like size, for as long as the padding costs less than half their work and another batch."""
-    group: list[Span] = []
+    group: list[QuerySpan] = []
     queries = keys = work = 0
     for span in sorted(spans, key=lambda span: (span.queries.bit_length(), span.keys), reverse=True):
         own_work = (span.queries + _KEY_COST) * span.keys

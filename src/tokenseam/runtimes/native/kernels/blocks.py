@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tokenseam.runtimes.native.kernels.block_types import BLOCK_TYPES, GROUP, STEPS, Block, BlockType
 from tokenseam.runtimes.native.kernels.byte_products import add_bytes, largest_magnitude, levels_of, sums_in_16_bits
 from tokenseam.runtimes.native.kernels.floats import FloatInputs
-from tokenseam.runtimes.native.kernels.ir import F32, I8, I32, I64, Function, Type, Value, Word
+from tokenseam.runtimes.native.kernels.ir import F32, I8, I32, I64, Function, Operand, Type, Value, Word
 from tokenseam.runtimes.native.kernels.linear import Pack
 from tokenseam.runtimes.native.kernels.target import Target
 from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Panel, Rows
@@ -78,6 +78,10 @@ class BlockWeights:
     is_exact: bool = False
     """Whether rows stay in float32, which is far slower. It is for types with one group and no offset."""
 
+    def __post_init__(self) -> None:
+        if self.is_exact and (self.type.groups > 1 or self.type.offset):
+            raise ValueError(f"{self.name} has no kernel for rows in float32")
+
     @property
     def type(self) -> BlockType:
         return BLOCK_TYPES[self.name]
@@ -127,9 +131,9 @@ class BlockWeights:
     def _multiply_rows(self, groups: Iterator[_Group], rows: Value, before: Rows, out: Rows) -> None:
         f, lanes = rows.f, rows.f.target.lanes
         with f.when(~before.address.equals(out.address)):
-            for row in f.range(0, rows):
+            for each in f.range(0, rows):
                 for at in range(0, 4 * PANEL, 4 * LANES):
-                    f.store(f.load(FLOATS, before.at(row) + at), out.at(row) + at)
+                    f.store(f.load(FLOATS, before.at(each) + at), out.at(each) + at)
         # Two vectors of levels share each input that is loaded. Split levels are two already.
         width = lanes if _is_split(self.type, f.target) else 2 * lanes
         for unpack, inputs in groups:
@@ -184,7 +188,7 @@ def _groups_of_block(f: Function, kind: BlockType) -> Iterator[Value]:
 def _unpack_vector(kind: BlockType, panel: Panel, group: Value, column: Value | int) -> list[_Run]:
     f = group.f
 
-    def load(field: Type, at: Value | int) -> Value:
+    def load(field: Type, at: Operand) -> Value:
         return f.load(field * f.target.lanes, panel.place(column, field.size, at))
 
     return _unpack(kind, Block(load), group)

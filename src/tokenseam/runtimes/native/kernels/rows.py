@@ -81,7 +81,7 @@ def gather(f: Function) -> None:
             f.store(f.load(FLOATS, source + at), a.out + row * a.stride + at)
 
 
-class Norm(NamedTuple):
+class Normalize(NamedTuple):
     """A row has `count` runs of `width`, each of which is normalized. The scale and the shift are padded."""
 
     x: Word
@@ -97,7 +97,7 @@ class Norm(NamedTuple):
 
 def norm(f: Function) -> None:
     arguments, first, end, _ = f.arguments
-    a = f.read(Norm, arguments)
+    a = f.read(Normalize, arguments)
     size, centres = a.width.to(F32), ~a.shift.equals(0)
     for row in f.range(first, end):
         for run in f.range(0, a.count):

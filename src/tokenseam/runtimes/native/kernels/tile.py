@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenseam.runtimes.native.kernels.ir import CACHE_LINE, F32, Function, Type, Value, Variable
+from tokenseam.runtimes.native.kernels.ir import CACHE_LINE, F32, Function, Operand, Type, Value, Variable
 from tokenseam.runtimes.native.kernels.target import Target
 
 PANEL = 32
@@ -49,7 +49,7 @@ class Panel(NamedTuple):
         """Past so many bytes of the whole panel."""
         return Panel(self.address + size // strips(self.address.f.target), self.strip_stride)
 
-    def place(self, column: Value | int, size: int, at: Value | int = 0) -> Value:
+    def place(self, column: Value | int, size: int, at: Operand = 0) -> Value:
         """Of an output's field of that size, which follows `at` bytes of that output's other fields."""
         width = PANEL // strips(self.address.f.target)
         return self.address + column // width * self.strip_stride + (at * width + column % width * size)
