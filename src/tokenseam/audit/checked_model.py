@@ -135,8 +135,9 @@ def open_checked_model(
     tokenizer: str | None = None,
     chat_template: str | None = None,
     eos_token: EosTokens = None,
+    base: str | None = None,
 ) -> CheckedModel:
-    checkpoint = open_model(model, revision)
+    checkpoint = open_model(model, revision, base)
     gguf = frozenset(filter(is_gguf, checkpoint.files))
     if vocabulary_files(checkpoint) and tokenizer not in gguf:
         # GGUF files beside a model are not its own files. model/mismatch.py compares those on disk with it.

@@ -68,7 +68,8 @@ def expand_specs(
         # compared. And a backend for exports alone cannot run the source that an export is usually compared with.
         only_exports = backends_named(backends[0]) and not backends_for(WEIGHTS, backends[0])
         backend = "auto" if is_url(backends[0]) or only_exports else backends[0]
-        chosen.insert(0, ({**options, "revision": None, "backend": backend, "dtype": dtypes[0], **given}, "joint"))
+        own = {"revision": None, "base": None, "backend": backend, "dtype": dtypes[0]}
+        chosen.insert(0, ({**options, **own, **given}, "joint"))
     kinds = {is_url(each["backend"]) for each, _ in chosen}
     if kinds == {True} and len(dtypes) > 1:
         raise TokenseamError("dtype cannot work with a remote backend, where it is the server's to set: leave it out")
@@ -88,7 +89,7 @@ def check_models(specs: Sequence[RunSpec], as_chats: bool) -> None:
     No weights are read or fetched. A model that runs alone is only looked for, since it is about to load.
     """
     for spec in specs:
-        checkpoint = open_model(spec.options.model, spec.options.revision)
+        checkpoint = open_model(spec.options.model, spec.options.revision, spec.options.base)
         if len(specs) > 1:
             # Loading the model gives its warnings again.
             with patched_log_level("tokenseam", logging.ERROR), spec.with_against_flags():
