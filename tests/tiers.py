@@ -36,6 +36,7 @@ ONLY_WITH_ALL = {
     "runtimes/test_int8.py": ["test_native_stays_close_to_a_real_model"],
     "runtimes/test_kernel_memory.py": ["test_kernels_for_old_sizes"],
     "runtimes/test_torch.py": ["test_a_real_model_in_16_bits"],
+    "server/test_serve_command.py": ["test_stock_lm_eval"],
 }
 
 # Without `--all`, these parameters take only the values listed. A key is a file, or file::start_of_a_test_name.
