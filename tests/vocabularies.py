@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -89,3 +90,13 @@ def write_sentencepiece(folder, user_defined=(), dummy_space=True, **configs):
 def templated(folder, source, **options):
     """A small vocabulary whose own template is `source`."""
     return Codec.load(write_byte_level(folder, tokenizer_config={"chat_template": source}), **options)
+
+
+def with_markers_of(folder, source, eos_tokens):
+    """A small model whose template is `source`, and whose special tokens are the markers that it writes."""
+    markers = re.findall(r"<[|｜][^\s<>'\"]+>|<\w+\|>|</?s>|<[be]os>|<\w+_of_\w+>|</?think>|\[/?[A-Z_]{4,}\]", source)
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens([*markers, *eos_tokens, "<s>"])
+    config = {"chat_template": source, "bos_token": "<s>", "eos_token": eos_tokens[0]}
+    ends = {"eos_token_id": list(map(tokenizer.token_to_id, eos_tokens))}
+    return write_byte_level(folder, tokenizer, tokenizer_config=config, generation_config=ends)

@@ -19,6 +19,7 @@ class ToyCodec:
     """Three special tokens, the given pieces, then every byte."""
 
     stop_token_ids = frozenset([EOS])
+    end_of_answer = None
 
     def __init__(self, pieces=(), dummy_space=False):
         spelled = [as_bytes(piece) for piece in [*SPECIALS, *pieces]] + [bytes([byte]) for byte in range(256)]

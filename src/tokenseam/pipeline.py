@@ -102,7 +102,7 @@ class Pipeline:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.checked_ids(name, getattr(params, name) or ())
         eos_ids = self.codec.require_stop_ids() if max_tokens and not params.ignore_eos else self.codec.stop_token_ids
-        rules = compile_rules(self.codec, params, eos_ids)
+        rules = compile_rules(self.codec, params, eos_ids, None if reply is CONTINUATION else self.codec.end_of_answer)
         watcher = TextWatcher(rules, prompt, max_tokens, reply)
         completions = [Completion(index, watcher.copy()) for index in range(params.n)]
         sampling = resolve_sampling(params, self.defaults, self.vocab_size)

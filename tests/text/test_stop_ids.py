@@ -1,6 +1,7 @@
 import pytest
 from fakes import fake_llm, random_model
-from vocabularies import templated, user, write_byte_level
+from vocabularies import templated, user, with_markers_of, write_byte_level
+from watching import scripted_model
 
 from tokenseam import Codec, SamplingParams, TokenseamError
 from tokenseam.text.stop_ids import END_OF_TURN
@@ -88,3 +89,16 @@ def test_a_stop_id_that_is_ordinary_text_stays_text(tmp_path):
     codec = Codec.load(tmp_path, "chatml", eos_token="\n")
     assert codec.stop_token_ids == {2, *plain.encode("\n")}
     assert codec.encode_chat(user("a\nb")) == plain.encode_chat(user("a\nb"))
+
+
+def test_an_end_of_turn_that_closes_the_reasoning_too_ends_only_the_answer(shared, tmp_path):
+    source = (shared / "templates/2026/upstage-Solar-Open-100B.jinja").read_text()
+    codec = Codec.load(with_markers_of(tmp_path, source, ["<|endoftext|>", "<|flush|>", "<|calls|>"]))
+    assert codec.decode(sorted(codec.stop_token_ids)) == "<|endoftext|><|calls|><|flush|>"
+    turn = "<|think|>Hm.<|end|><|begin|>assistant<|content|>Hello<|end|>"
+    for effort, reply in (("high", turn), ("low", "<|content|>Hello<|end|>")):
+        options = {"template_kwargs": {"reasoning_effort": effort}}
+        script = codec.encode(reply + "<|begin|>user<|content|>More")
+        llm = fake_llm(codec, scripted_model(codec, codec.encode_chat(user("hi"), **options), [script]))
+        (output,) = llm.chat(user("hi"), SamplingParams(temperature=0, max_tokens=50), **options)[0].outputs
+        assert (codec.decode(output.token_ids), output.finish_reason) == (reply, "stop")

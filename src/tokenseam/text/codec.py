@@ -15,7 +15,7 @@ from tokenseam.text.chat.messages import Chat, checked_text, read_chat
 from tokenseam.text.chat.mistral import encode_mistral_chat
 from tokenseam.text.chat.sources import HOW_TO_SUPPLY, given_templates, own_templates
 from tokenseam.text.chat.template import ChatTemplate
-from tokenseam.text.chat.turns import TurnSamples, end_of_turn, render_samples, turn_ids
+from tokenseam.text.chat.turns import TurnSamples, closes_reasoning, end_of_turn, render_samples, turn_ids
 from tokenseam.text.control import control_markers, special_ids, written_ids
 from tokenseam.text.formats.vocabulary import PartsEncoder
 from tokenseam.text.model_files import ModelFiles, check_vocabulary_fits, read_model_files
@@ -58,8 +58,13 @@ class Codec:
         written = written_ids(files, [*sources.values(), *samples.texts()]) if template else frozenset()
         control = special | written | {*self.stop_sources, *files.role_ids}
         self._control = control_markers(files, control)
+        self.end_of_answer: int | None = None
+        """An end of turn that closes the reasoning too. It is no stop id, and ends a reply only in its answer."""
         if (last := end_of_turn(samples, self._control, self.bos_token_id)) is not None:
-            self.stop_sources.setdefault(last, []).append(END_OF_TURN)
+            if last not in self.stop_sources and closes_reasoning(samples, self._control, last):
+                self.end_of_answer = last
+            else:
+                self.stop_sources.setdefault(last, []).append(END_OF_TURN)
         self.stop_token_ids = frozenset(self.stop_sources)
         self.table = TokenTable(vocabulary.token_bytes, special, control, vocabulary.dummy_space)
         self._guarded_ids = frozenset(self._control.ids.values())

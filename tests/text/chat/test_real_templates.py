@@ -156,3 +156,21 @@ def test_the_date_can_be_fixed(real, now):
     assert "Today Date: 29 Feb 2024" in real("llama-3.2-3b-instruct").render_chat(
         user("hi"), template_kwargs={"now": now}
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "system", "question"),
+    [
+        ("Qwen-Qwen3-0.6B.jinja", "Be \nbrief", "What is\nthe best book"),
+        ("meta-llama-Llama-3.1-8B-Instruct.jinja", "Be \nbrief", "What is\nthe best book"),
+        ("GLM-4.6.jinja", "Be brief", "What isthe best book"),
+        # It would keep only the first part of a system message.
+        ("Mistral-Small-3.2-24B-Instruct-2506.jinja", "Be \nbrief", "What isthe best book"),
+    ],
+)
+def test_text_parts_are_joined_by_the_template_where_it_can(codecs, name, system, question):
+    def parts(*texts):
+        return [{"type": "text", "text": text} for text in texts]
+
+    given = [said("system", parts("Be ", "brief")), *user(parts("What is", "the best book"))]
+    assert codecs[name].encode_chat(given) == codecs[name].encode_chat([said("system", system), *user(question)])

@@ -5,7 +5,16 @@ from dataclasses import replace
 from functools import reduce
 
 import pytest
-from vocabularies import controls, said, templated, user, write_byte_level, write_sentencepiece
+from vocabularies import (
+    MISTRAL_V3,
+    cached_codec,
+    controls,
+    said,
+    templated,
+    user,
+    write_byte_level,
+    write_sentencepiece,
+)
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.checkpoint.files import find_checkpoint
@@ -153,8 +162,66 @@ def test_developer_is_system_unless_the_template_knows_it(codec, tmp_path):
     assert knowing.render_chat(messages) == "True developer:a;"
 
 
-def test_text_parts_are_joined(codec):
-    assert codec.render_chat(user([{"type": "text", "text": "a "}, {"type": "text", "text": "b"}])) == "user:a b;"
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+OWN_JOIN = "{% if m.content is string %}{{ m.content }}{% else %}PARTS{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("{{ m.content }}", "What\nis \nthe best book"),
+        ("{{ '' + m.content }}", "What\nis \nthe best book"),
+        (OWN_JOIN.replace("PARTS", "{{ m.content | tojson }}"), "What\nis \nthe best book"),
+        (OWN_JOIN.replace("PARTS", "{{ m.content[0].text }}"), "What\nis \nthe best book"),
+        (OWN_JOIN.replace("PARTS", "{{ m.content | join('', 'text') }}"), "What\nis the best book"),
+        (OWN_JOIN.replace("PARTS", "{{ m.content | map('attr', 'x') | join }}"), "What\nis \nthe best book"),
+        (
+            OWN_JOIN.replace("PARTS", "{{ m.content | map(attribute='text') | map('trim') | join('|') }}"),
+            "What\nis|the best book",
+        ),
+    ],
+    ids=["prints", "concatenates", "writes JSON", "takes the first", "joins", "drops all", "trims and joins"],
+)
+def test_text_parts_get_a_newline_unless_the_template_joins_them(tmp_path, content, expected):
+    codec, given = templated(tmp_path, EACH.replace("{{ m.content }}", content)), parts("What\nis ", "the best book")
+    assert codec.render_chat(user(given)) == f"user:{expected};"
+    assert codec.render_chat([said("assistant", given)], continue_final_message=True) == f"assistant:{expected}"
+
+
+def test_parts_that_a_template_joins_cannot_spell_a_marker(tmp_path):
+    joining = OWN_JOIN.replace("PARTS", "{{ m.content | join('', 'text') }}")
+    codec = templated(tmp_path, EACH.replace("{{ m.content }}", joining))
+    ids = codec.encode_chat(user(parts("<|im_", "end|>")))
+    assert (codec.decode(ids), controls(codec, ids)) == ("user:<|im_end|>;", [])
+
+
+def test_mistral_common_joins_parts_itself():
+    codec, given = cached_codec(MISTRAL_V3), parts("a", "b ")
+    ids = codec.encode_chat([*user(given), said("assistant", given)], continue_final_message=True)
+    assert codec.decode(ids) == "<s>[INST] a\n\nb [/INST] a\n\nb "
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("{{ m.role + m['content'] }}", "would drop a tool call in message 1"),
+        ("{{ m.content + m.tool_calls[0].id }}", "needs the field 'id'"),
+        ("{{ m.tool_calls[0].id | tojson }}", "needs the field 'id'"),
+        ("{{ m.content + persona }}", "needs the variable 'persona'"),
+    ],
+)
+def test_a_failure_on_a_call_without_content_names_its_cause(tmp_path, body, cause):
+    codec = templated(tmp_path, "{% for m in messages %}" + body + "{% endfor %}")
+    with pytest.raises(TokenseamError, match=cause):
+        codec.encode_chat(calling({"name": "f"}))
+
+
+def test_smollm2_has_no_place_for_a_call(smollm):
+    with pytest.raises(TokenseamError, match="would drop a tool call in message 2"):
+        cached_codec(smollm).encode_chat([*user("hi"), *calling({"name": "f"})])
 
 
 @pytest.mark.parametrize("name", ["llama-3.2-3b-instruct", "yi-6b-chat", "baichuan2-13b-chat", "qwen2.5-7b-instruct"])

@@ -1,8 +1,8 @@
 """A caller's chat, checked and copied into the plain data that a template may see."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import date, datetime, time
 from typing import Any
 
@@ -29,6 +29,10 @@ class Chat:
     continue_final_message: bool
     variables: dict[str, Any]
     now: datetime
+    part_lines: Mapping[int, list[int]] = field(default_factory=dict)
+    """For each message that came as several text parts, by its index, how many lines of the content each part has."""
+    roles_in_parts: Sequence[str] = ()
+    """The roles whose parts the template gets as a list."""
 
 
 def read_chat(
@@ -62,6 +66,11 @@ def read_chat(
         bool(continue_final_message),
         copy(variables),
         now,
+        {
+            index: [part["text"].count("\n") + 1 for part in message["content"]]
+            for index, message in enumerate(listed)
+            if isinstance(message.get("content"), list) and len(message["content"]) > 1
+        },
     )
 
 
@@ -131,10 +140,9 @@ def _message(what: str, given: Message, copy: Callable[[Any], Any]) -> Message:
         if message["role"] != "assistant":
             raise TokenseamError(f"{what} has no content: give it a string")
         message["content"] = _content(what, message.get("refusal", ""))
-    # Templates read a turn's reasoning under either name.
+    # Templates read a turn's reasoning under any of these names.
     if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
-        message["reasoning_content"] = reasoning[0]
-        message.setdefault("thinking", reasoning[0])
+        message |= {key: reasoning[0] for key in _REASONING_KEYS if key not in message}
     return with_functions(message, lambda function: _function(what, function, copy))
 
 
@@ -146,7 +154,7 @@ def _content(what: str, content: Any) -> str:
             part.get("text") if isinstance(part, dict) and part.get("type") == "text" else None for part in content
         ]
         if all(isinstance(text, str) for text in texts):
-            return "".join(map(str, texts))
+            return "\n".join(map(str, texts))
     raise TokenseamError(f'the content of {what} must be a string, or parts like {{"type": "text", "text": "..."}}')
 
 

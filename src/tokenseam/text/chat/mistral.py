@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tokenseam.errors import TokenseamError
 from tokenseam.text.chat.messages import Chat, Message, with_functions
+from tokenseam.text.chat.parts import ROLES, messages_with_parts
 
 
 def encode_mistral_chat(tokenizer: Any, chat: Chat, encode_literal: Callable[[str], list[int]]) -> list[int]:
@@ -13,15 +15,17 @@ def encode_mistral_chat(tokenizer: Any, chat: Chat, encode_literal: Callable[[st
 
     vocabulary = tokenizer.instruct_tokenizer.tokenizer
     _refuse_what_would_be_lost(chat, vocabulary.version.value)
-    messages: list[Any] = list(map(_openai_message, chat.messages))
+    # The library joins parts itself.
+    messages: list[Any] = list(map(_openai_message, messages_with_parts(replace(chat, roles_in_parts=ROLES))))
     last, ending = messages[-1], []
     # mistral-common takes only chats that await a reply, so a finished last turn is encoded as an open one plus EOS.
     is_open = chat.continue_final_message or last["role"] == "assistant"
     if last["role"] == "assistant":
         if chat.continue_final_message:
             # The library would strip these spaces.
-            words = last["content"].rstrip(" ")
-            ending, last["content"] = encode_literal(last["content"][len(words) :]), words
+            part, key = (last, "content") if isinstance(last["content"], str) else (last["content"][-1], "text")
+            words = part[key].rstrip(" ")
+            ending, part[key] = encode_literal(part[key][len(words) :]), words
         else:
             ending = [vocabulary.eos_id]
         if not last.get("content") and "tool_calls" not in last:

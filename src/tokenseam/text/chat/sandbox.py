@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
@@ -9,7 +10,7 @@ from types import GeneratorType
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateSyntaxError, Undefined, nodes
-from jinja2.exceptions import SecurityError
+from jinja2.exceptions import SecurityError, UndefinedError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -24,6 +25,10 @@ from tokenseam.text.chat.limits import Budget, LimitError
 MAX_SOURCE = 200_000
 
 _budget: ContextVar[Budget] = ContextVar("budget")
+
+
+class RenderError(TokenseamError):
+    """The template's code failed on a chat."""
 
 
 class _RefusalError(Exception):
@@ -65,11 +70,20 @@ def render_template(template: Template, variables: Mapping[str, Any], now: datet
     except SecurityError as error:
         raise TokenseamError(f"is unsafe ({first_line(error)}): give another with --chat-template") from error
     except Exception as error:
-        raise TokenseamError(
-            f"fails on this chat ({first_line(error)[:300]}): change the chat, or give another with --chat-template"
-        ) from error
+        raise RenderError(f"{_failure(error)}, or give another with --chat-template") from error
     finally:
         _budget.reset(reset)
+
+
+def _failure(error: Exception) -> str:
+    """What went wrong and what to do, in the chat's terms where Jinja's message allows it."""
+    message = first_line(error)[:300]
+    if isinstance(error, UndefinedError):
+        if field := re.fullmatch(r"'dict object' has no attribute ('.*')", message):
+            return f"needs the field {field[1]}, which a message, tool call or tool of this chat lacks: add it"
+        if variable := re.fullmatch(r"('.*') is undefined", message):
+            return f"needs the variable {variable[1]}: set it among the template's kwargs"
+    return f"fails on this chat ({message}): change the chat"
 
 
 class _Generation(Extension):
@@ -170,6 +184,8 @@ def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Plain JSON. Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    if isinstance(value, Undefined):
+        value._fail_with_undefined_error()
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

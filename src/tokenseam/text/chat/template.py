@@ -14,7 +14,8 @@ from tokenseam.errors import TokenseamError
 from tokenseam.text.chat import limits
 from tokenseam.text.chat.limits import LimitError
 from tokenseam.text.chat.messages import Chat, Message, checked_text, with_functions
-from tokenseam.text.chat.sandbox import compile_template, render_template
+from tokenseam.text.chat.parts import keeping_parts, messages_with_parts
+from tokenseam.text.chat.sandbox import RenderError, compile_template, render_template
 from tokenseam.text.chat.sources import Templates
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class ChatTemplate:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         if chat.continue_final_message:
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + end}]
+        messages = messages_with_parts(replace(chat, messages=messages))
         given = {"messages": messages, "tools": chat.tools, "documents": chat.documents}
         variables = {
             **self._named_tokens,
@@ -73,6 +75,7 @@ class ChatTemplate:
         errors = []
         for variant in _variants(chat):
             try:
+                variant = keeping_parts(variant, self.render)
                 text = self.render(variant)
                 self._require_every_message(variant)
             except LimitError:
@@ -82,7 +85,8 @@ class ChatTemplate:
             else:
                 self._warn_of_unread(variant, text)
                 return variant, text
-        raise errors[0]
+        # A refusal names the cause. A failure may be due only to the variant, such as the first one's lack of content.
+        raise next((each for each in errors if not isinstance(each, RenderError)), errors[:2][-1])
 
     def _name_for(self, chat: Chat) -> str:
         if chat.tools and "tool_use" in self.sources:

@@ -25,6 +25,8 @@ class TurnSamples:
     """System, user."""
     tool_answered: list[str] = field(default_factory=list)
     """User, assistant, tool."""
+    reasoned: list[str] = field(default_factory=list)
+    """User, the assistant's reasoning, its answer."""
 
     def texts(self) -> list[str]:
         return [text for sample in vars(self).values() for text in sample]
@@ -33,15 +35,16 @@ class TurnSamples:
 def render_samples(template: ChatTemplate) -> TurnSamples:
     tag = new_tag()
 
-    def around(roles: str, prompted: bool) -> list[str]:
-        chat = read_chat([{"role": role, "content": tag} for role in roles.split()], None, prompted)
+    def around(roles: str, prompted: bool, **last: str) -> list[str]:
+        messages = [{"role": role, "content": tag} for role in roles.split()]
+        chat = read_chat([*messages[:-1], messages[-1] | last], None, prompted)
         try:
             texts = template.render(chat, _SAMPLE_SECONDS).split(tag)
         except LimitError:
             raise
         except TokenseamError:
             return []
-        return texts if len(texts) == len(chat.messages) + 1 else []
+        return texts if len(texts) == len(messages) + len(last) + 1 else []
 
     try:
         return TurnSamples(
@@ -50,6 +53,7 @@ def render_samples(template: ChatTemplate) -> TurnSamples:
             around("user assistant user", True),
             around("system user", True),
             around("user assistant tool", True),
+            around("user assistant", False, reasoning=tag),
         )
     except LimitError:
         return TurnSamples()
@@ -70,6 +74,11 @@ def end_of_turn(samples: TurnSamples, control: Markers, bos_id: int | None) -> i
         opens = lead[:1] == [token] or (token in before + between and not closes_both)
         return None if opens else token
     return None
+
+
+def closes_reasoning(samples: TurnSamples, control: Markers, token: int) -> bool:
+    """Whether the token also stands between a turn's reasoning and its answer, as Solar Open's `<|end|>` does."""
+    return token in control.find("".join(samples.reasoned[2:3]))
 
 
 def turn_ids(samples: TurnSamples, control: Markers) -> frozenset[int]:

@@ -26,12 +26,16 @@ class OutputRules:
     params: SamplingParams
     stop_ids: frozenset[int]
     """The requested stop ids and, unless ignore_eos is set, the model's own."""
+    answer_stop_ids: frozenset[int]
+    """The stop ids outside a reply's reasoning, which may be one more."""
     stops: StopStrings | None
     bans: Bans | None
     grammar: Grammar | None
 
 
-def compile_rules(codec: Codec, params: SamplingParams, eos_ids: Iterable[int]) -> OutputRules:
+def compile_rules(
+    codec: Codec, params: SamplingParams, eos_ids: Iterable[int], end_of_answer: int | None = None
+) -> OutputRules:
     size = len(codec.table.token_bytes)
     if (highest := max(params.stop_token_ids, default=0)) >= size:
         raise TokenseamError(f"stop_token_ids holds {highest}, and the vocabulary ends at {size - 1}: remove it")
@@ -45,6 +49,7 @@ def compile_rules(codec: Codec, params: SamplingParams, eos_ids: Iterable[int]) 
         codec.table,
         params,
         stop_ids,
+        stop_ids if end_of_answer is None or params.ignore_eos else stop_ids | {end_of_answer},
         StopStrings(params.stop) if params.stop else None,
         bans,
         _compile_structure(codec, params),

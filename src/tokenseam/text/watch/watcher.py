@@ -84,7 +84,7 @@ class TextWatcher:
         if not (rules.grammar or forbidden or is_too_short):
             return None
         size = len(rules.table.token_bytes)
-        stop_ids = [token for token in rules.stop_ids if token < size]
+        stop_ids = [token for token in self._stop_ids if token < size]
         allowed = self._structure_mask(stop_ids) if rules.grammar else np.ones(size, bool)
         if is_too_short:
             allowed[stop_ids] = False
@@ -95,7 +95,7 @@ class TextWatcher:
         rules = self._rules
         self.token_ids.append(token)
         data = b"" if token in self._hidden else rules.table.bytes_of(token)
-        if token in rules.stop_ids:
+        if token in self._stop_ids:
             self.finish_reason = "stop"
             self.stop_reason = token if token in rules.params.stop_token_ids else None
             if not rules.params.include_stop_str_in_output:
@@ -147,6 +147,11 @@ class TextWatcher:
         if self._cut is None:
             return text, ids, offsets
         return text[: self._cut - self._steps[start].end], ids, [min(offset, self._cut) for offset in offsets]
+
+    @property
+    def _stop_ids(self) -> frozenset[int]:
+        in_reasoning = self._steps[-1].place.phase is Phase.REASONING
+        return self._rules.stop_ids if in_reasoning else self._rules.answer_stop_ids
 
     def _read(self, data: bytes) -> TextSpan | None:
         """Add the step for a token's bytes. Returns a banned phrase that is now sure to be in the output."""
