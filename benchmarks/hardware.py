@@ -98,7 +98,7 @@ def _quickest(threads, kernel, table):
     compiler = Compiler(host_target())
     program = Program(compiler, Threads(compiler, threads, SUMS * CACHE_LINE))
     program.begin_stage(Count(1, 1))
-    program.beside(UNITS, kernel, (table,))
+    program.add_to_stage(UNITS, kernel, (table,))
     times = []
     for _ in range(TRIALS):
         start = time.perf_counter()

@@ -26,8 +26,8 @@ from fakes import run
 from serving import PATIENCE_SECONDS, serve_pipeline
 
 from tokenseam import SamplingParams
-from tokenseam.engine.local import TOKEN_BUDGET
 from tokenseam.pipeline import load_pipeline
+from tokenseam.runtimes.interface import MAX_STEP_TOKENS
 
 # Memory is read after each part. The first fills the cache and the allocator's pools.
 PARTS = 5
@@ -116,7 +116,7 @@ def run_clients(url, numbers, clients):
 
 def run_every_step_size(pipeline):
     """OpenVINO keeps kernels for each size of step that it meets. That is bounded, but would pass for a slow leak."""
-    for size in range(1, TOKEN_BUDGET + 1):
+    for size in range(1, MAX_STEP_TOKENS + 1):
         run(pipeline.engine, pipeline.prepare([0] * size, SamplingParams(max_tokens=1, prompt_logprobs=0)).request)
         pipeline.engine.reset()
 

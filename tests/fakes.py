@@ -8,14 +8,14 @@ from tokenseam import LLM
 from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.pipeline import Pipeline
-from tokenseam.runtimes.hybrid import HybridPool
+from tokenseam.runtimes.hybrid import HybridRuntime
 from tokenseam.runtimes.interface import ChunkResult
 from tokenseam.runtimes.logprobs import reduce_targets
-from tokenseam.runtimes.paged import BlockPool
+from tokenseam.runtimes.paged import PagedRuntime
 from tokenseam.watcher import Verdict
 
 
-class FakeRuntime(BlockPool):
+class FakeRuntime(PagedRuntime):
     """Keeps ids in its blocks and reads each context back from them, so that a wrong block gives wrong logits."""
 
     def __init__(self, logits_of, vocab_size, block_count=1024, block_size=8, parameters=100):
@@ -53,7 +53,7 @@ class FakeRuntime(BlockPool):
         )
 
 
-class FakeHybridRuntime(HybridPool):
+class FakeHybridRuntime(HybridRuntime):
     """Each layer reads the context from its own memory, and all must agree with the ids in the ordinary blocks.
 
     A state is all the ids so far. A sliding entry is a digest of them, as a real key depends on all before it.

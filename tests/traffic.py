@@ -6,7 +6,7 @@ from fakes import IdWatcher, random_model
 
 from tokenseam.engine.beams import BeamOptions, BeamSearch
 from tokenseam.engine.completion import Completion
-from tokenseam.engine.generation import Generation, Limits
+from tokenseam.engine.generation import Generation, OutputOptions
 from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.scoring import Scoring
 
@@ -27,7 +27,7 @@ def generation(rng, stems):
     watcher = IdWatcher(max_tokens, rng.choice([STOP, None]), rng.choices(range(1, VOCABULARY), k=rng.randint(0, 3)))
     top, prompt_top = rng.choice([None, 2]), rng.choice([None, None, 0, 3])
     completions = [Completion(index, watcher.copy()) for index in range(rng.randint(1, 3))]
-    request = Generation(prompt, sampling, completions, Limits(max_tokens, top, prompt_top))
+    request = Generation(prompt, sampling, completions, OutputOptions(max_tokens, top, prompt_top))
 
     def check():
         if prompt_top is not None:
@@ -45,7 +45,7 @@ def beams(rng, stems):
     prompt, width, max_tokens = some_ids(rng, stems), rng.randint(2, 3), rng.randint(1, 8)
     penalty = rng.choice([0, 1, 2])
     options = BeamOptions(width, results=width, length_penalty=penalty)
-    request = BeamSearch(prompt, Sampling(), IdWatcher(max_tokens, STOP), options, Limits(max_tokens))
+    request = BeamSearch(prompt, Sampling(), IdWatcher(max_tokens, STOP), options, OutputOptions(max_tokens))
 
     def check():
         expected = slow_reference.beam_search(MODEL, prompt, width, max_tokens, STOP, penalty)

@@ -35,9 +35,9 @@ class Job:
         if not outputs:
             return None
         prompt_logprobs = None
-        if is_first and prompt.targets_own_ids:
+        if is_first and prompt.wants_prompt_logprobs:
             prompt_logprobs = [None, *map(self._with_bytes, request.prompt[1:], prompt.target_logprobs)]
-        return Result(request.prompt, outputs, prompt_logprobs, prompt.reused or 0, self._prompt_index)
+        return Result(request.prompt, outputs, prompt_logprobs, prompt.num_cached_tokens or 0, self._prompt_index)
 
     def _new_output(self, completion: Completion[TextWatcher]) -> Output | None:
         index, watcher = completion.index, completion.watcher

@@ -17,7 +17,7 @@ from tokenseam.checkpoint.weights import has_weights
 from tokenseam.defaults import read_defaults, resolve, resolve_sampling
 from tokenseam.engine.beams import BeamOptions, BeamSearch
 from tokenseam.engine.completion import Completion
-from tokenseam.engine.generation import Generation, Limits, PromptRequest
+from tokenseam.engine.generation import Generation, OutputOptions, PromptRequest
 from tokenseam.engine.interface import Engine
 from tokenseam.engine.local import LocalEngine, Speculator
 from tokenseam.engine.speculation import DraftModel, PromptLookup
@@ -107,7 +107,7 @@ class Pipeline:
         completions = [Completion(index, watcher.copy()) for index in range(params.n)]
         sampling = resolve_sampling(params, self.defaults, self.vocab_size)
         self.engine.check_options(params, sampling)
-        limits = Limits(max_tokens, params.logprobs, params.prompt_logprobs)
+        limits = OutputOptions(max_tokens, params.logprobs, params.prompt_logprobs)
         request: PromptRequest[TextWatcher]
         if params.num_beams > 1 and max_tokens:
             length_penalty = resolve(params, self.defaults, "length_penalty")

@@ -7,7 +7,7 @@ import numpy as np
 from fakes import FakeRuntime, IdWatcher, random_model, run
 
 from tokenseam.engine.beams import MAX_TRIES, BeamOptions, BeamSearch
-from tokenseam.engine.generation import Limits
+from tokenseam.engine.generation import OutputOptions
 from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.sampling import Sampling
 from tokenseam.watcher import Verdict
@@ -16,7 +16,7 @@ LENGTH = 8
 
 
 def search(options, model=None, banned=(), **sampling):
-    request = BeamSearch([1, 2], Sampling(**sampling), IdWatcher(LENGTH, banned=banned), options, Limits(LENGTH))
+    request = BeamSearch([1, 2], Sampling(**sampling), IdWatcher(LENGTH, banned=banned), options, OutputOptions(LENGTH))
     run(LocalEngine(FakeRuntime(model or random_model(12), 12)), request)
     return [completion.watcher.token_ids for completion in request.completions]
 
@@ -61,6 +61,6 @@ def test_one_beams_refusals_do_not_end_the_others():
     def model(ids):
         return np.float32([40, 20] + [0] * (size - 2) if len(ids) == 1 else [0] * size)
 
-    request = BeamSearch([1], Sampling(), NothingAfterZero(3), BeamOptions(2), Limits(3))
+    request = BeamSearch([1], Sampling(), NothingAfterZero(3), BeamOptions(2), OutputOptions(3))
     run(LocalEngine(FakeRuntime(model, size)), request)
     assert request.completions[0].watcher.token_ids == [1, 0, 0]

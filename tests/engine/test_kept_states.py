@@ -9,7 +9,7 @@ from fakes import FakeHybridRuntime, IdWatcher, fake_llm, random_model, run
 from tokenseam import Codec, SamplingParams
 from tokenseam.engine.beams import BeamOptions, BeamSearch
 from tokenseam.engine.completion import Completion
-from tokenseam.engine.generation import Generation, Limits
+from tokenseam.engine.generation import Generation, OutputOptions
 from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.scoring import Scoring
@@ -35,7 +35,7 @@ def engine_with(pools, model=MODEL, **options):
 
 def generation(prompt, max_tokens=1, n=1, **rules):
     completions = [Completion(index, IdWatcher(max_tokens, **rules)) for index in range(n)]
-    return Generation(prompt, Sampling(temperature=1), completions, Limits(max_tokens))
+    return Generation(prompt, Sampling(temperature=1), completions, OutputOptions(max_tokens))
 
 
 def computed(engine, *requests):
@@ -114,7 +114,7 @@ def test_the_same_prompt_runs_its_last_token_again(pools):
 
 def test_samples_and_beams_run_their_prompt_once(pools):
     assert computed(engine_with(pools), generation(PROMPT, 5, n=20)) == len(PROMPT) + 20 * 4
-    search = BeamSearch(PROMPT, Sampling(), IdWatcher(5), BeamOptions(8), Limits(5))
+    search = BeamSearch(PROMPT, Sampling(), IdWatcher(5), BeamOptions(8), OutputOptions(5))
     assert computed(engine_with(pools), search) == len(PROMPT) + 8 * 4
 
 

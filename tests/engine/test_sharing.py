@@ -8,7 +8,7 @@ from fakes import FakeRuntime, IdWatcher, random_model, run
 from tokenseam import TokenseamError
 from tokenseam.engine.beams import BeamOptions, BeamSearch
 from tokenseam.engine.completion import Completion
-from tokenseam.engine.generation import Generation, Limits
+from tokenseam.engine.generation import Generation, OutputOptions
 from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.scoring import Scoring
@@ -22,7 +22,7 @@ def engine_with(blocks=1024, **options):
 
 def generation(prompt, max_tokens=1, n=1, **options):
     completions = [Completion(index, IdWatcher(max_tokens)) for index in range(n)]
-    return Generation(prompt, Sampling(temperature=1), completions, Limits(max_tokens, **options))
+    return Generation(prompt, Sampling(temperature=1), completions, OutputOptions(max_tokens, **options))
 
 
 def computed(engine, *requests):
@@ -62,7 +62,7 @@ def test_echoed_prompts_that_arrive_apart_share_their_logprobs():
 def test_samples_and_beams_run_their_prompt_once():
     assert computed(engine_with(), generation(PROMPT, 5, n=4)) == len(PROMPT) + 4 * 4
     assert (
-        computed(engine_with(), BeamSearch(PROMPT, Sampling(), IdWatcher(5), BeamOptions(4), Limits(5)))
+        computed(engine_with(), BeamSearch(PROMPT, Sampling(), IdWatcher(5), BeamOptions(4), OutputOptions(5)))
         == len(PROMPT) + 16
     )
 

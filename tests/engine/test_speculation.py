@@ -8,7 +8,7 @@ import pytest
 from fakes import FakeRuntime, IdWatcher, random_model, run
 
 from tokenseam.engine.completion import Completion
-from tokenseam.engine.generation import Generation, Limits
+from tokenseam.engine.generation import Generation, OutputOptions
 from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.requests import SequenceState
 from tokenseam.engine.sampling import Sampling
@@ -26,7 +26,8 @@ def stats_with(draft_model, streams=1, temperature=0.0, draft_size=SIZE, token_c
     )
     sampling = Sampling(temperature=temperature)
     run(
-        engine, *(Generation([n], sampling, [Completion(0, IdWatcher(LENGTH))], Limits(LENGTH)) for n in range(streams))
+        engine,
+        *(Generation([n], sampling, [Completion(0, IdWatcher(LENGTH))], OutputOptions(LENGTH)) for n in range(streams)),
     )
     assert engine.stats.generated_tokens == streams * LENGTH
     return engine.stats
@@ -67,7 +68,7 @@ def test_a_draft_may_be_padded_differently():
 
 def test_prompt_lookup_copies_in_long_strides():
     engine = LocalEngine(FakeRuntime(lambda ids: np.eye(SIZE)[(ids[-1] + 1) % SIZE], SIZE), PromptLookup(0.12))
-    request = Generation([*range(SIZE), 0], Sampling(), [Completion(0, IdWatcher(LENGTH))], Limits(LENGTH))
+    request = Generation([*range(SIZE), 0], Sampling(), [Completion(0, IdWatcher(LENGTH))], OutputOptions(LENGTH))
     run(engine, request)
     assert request.completions[0].watcher.token_ids == list(range(1, LENGTH + 1))
     assert engine.stats.steps < LENGTH / 5
@@ -75,7 +76,7 @@ def test_prompt_lookup_copies_in_long_strides():
 
 def decoding(prompt):
     completion = Completion(0, IdWatcher(10**6))
-    return SequenceState(Generation(prompt, Sampling(), [completion], Limits(10**6)), list(prompt), completion)
+    return SequenceState(Generation(prompt, Sampling(), [completion], OutputOptions(10**6)), list(prompt), completion)
 
 
 def guess(seq):

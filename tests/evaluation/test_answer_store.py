@@ -11,7 +11,7 @@ from remote.stand_in import StandIn
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.evaluation.execution.answer_store import FILE, AnswerStore, first_date, open_database, weights_stamp
-from tokenseam.evaluation.execution.work import Work, compact
+from tokenseam.evaluation.execution.work import EncodedRequest, compact
 from tokenseam.evaluation.run import evaluate
 from tokenseam.evaluation.run_specs import expand_specs
 from tokenseam.evaluation.settings import EvalSettings
@@ -32,7 +32,7 @@ INSERT INTO settings VALUES ('date', '2025-01-31');
 def test_a_journal_of_version_1_is_read(tmp_path):
     with closing(sqlite3.connect(tmp_path / "requests.sqlite")) as database:
         database.executescript(VERSION_1)
-    work = Work(compact([1, 2]), (compact([3]), compact([4, 5])))
+    work = EncodedRequest(compact([1, 2]), (compact([3]), compact([4, 5])))
     with open_database(tmp_path) as database:
         assert AnswerStore(database, {"backend": "openvino"}).find(work) == [[-0.5, True], [float("-inf"), False]]
         assert first_date(database, date.today()) == date(2025, 1, 31)
@@ -41,9 +41,9 @@ def test_a_journal_of_version_1_is_read(tmp_path):
 def test_the_same_ids_cut_elsewhere_are_other_work(tmp_path):
     with open_database(tmp_path) as database:
         store = AnswerStore(database, {})
-        store.keep(Work(compact([1, 2]), (compact([3]),)), [[float("-inf"), False]])
-        assert store.find(Work(compact([1, 2]), (compact([3]),))) == [[float("-inf"), False]]
-        assert store.find(Work(compact([1]), (compact([2, 3]),))) is None
+        store.keep(EncodedRequest(compact([1, 2]), (compact([3]),)), [[float("-inf"), False]])
+        assert store.find(EncodedRequest(compact([1, 2]), (compact([3]),))) == [[float("-inf"), False]]
+        assert store.find(EncodedRequest(compact([1]), (compact([2, 3]),))) is None
 
 
 def test_a_folder_that_is_in_use_or_damaged_is_refused(tmp_path):

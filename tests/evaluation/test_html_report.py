@@ -4,7 +4,7 @@ from collections import defaultdict
 from tokenseam.evaluation.comparison import compare
 from tokenseam.evaluation.report.html_report import MAX_FLIPS, as_html
 from tokenseam.evaluation.run import Evaluation
-from tokenseam.evaluation.scores import Measure, ModelRun
+from tokenseam.evaluation.scores import ModelRun, TaskMetric
 
 MARKUP = "<script>alert('x')</script>"
 DOCUMENTS = MAX_FLIPS + 1
@@ -23,7 +23,7 @@ def model_run(is_right):
         "requests": {task: {"total": DOCUMENTS, "cut": 1}},
         "config": config | {"pair_encoding": "joint", "max_model_len": 8},
     }
-    measures = [Measure(name, "acc", "none", {task: None}, is_part=name == task) for name in ("group", task)]
+    measures = [TaskMetric(name, "acc", "none", {task: None}, is_subtask=name == task) for name in ("group", task)]
     return ModelRun(results, {task: samples}, measures, MARKUP, defaultdict(list), None)
 
 

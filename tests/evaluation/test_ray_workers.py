@@ -8,7 +8,7 @@ import pytest
 from tokenseam import LLM, SamplingParams, TokenseamError
 from tokenseam.evaluation.execution.ray_workers import _plan, ray_model, split_by_prefix
 from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRunner
-from tokenseam.evaluation.execution.work import Work, compact, local_model
+from tokenseam.evaluation.execution.work import EncodedRequest, compact, local_model
 from tokenseam.evaluation.run import grade
 from tokenseam.evaluation.settings import EvalSettings
 from tokenseam.evaluation.suites.question_suite import QuestionSuite
@@ -17,7 +17,7 @@ from tokenseam.model_options import ModelOptions
 
 def test_shares_end_between_subtrees():
     sizes = [7, 6, 9, 30, 2]
-    work = [Work(compact([tree, tree, leaf])) for tree, size in enumerate(sizes) for leaf in range(size)]
+    work = [EncodedRequest(compact([tree, tree, leaf])) for tree, size in enumerate(sizes) for leaf in range(size)]
     shares = list(split_by_prefix(work, 10))
     assert [len(share) for share in shares] == [7, 6, 9, 10, 10, 10, 2]
     assert [index for share in shares for index in share] == list(range(len(work)))

@@ -5,7 +5,7 @@ import statistics
 import pytest
 from scipy import stats
 
-from tokenseam.evaluation.scores import Paired, difference_interval, proportion_interval
+from tokenseam.evaluation.scores import Paired, difference_interval, wilson_interval
 
 
 def table(both, lost, gained, neither):
@@ -16,7 +16,7 @@ def table(both, lost, gained, neither):
 @pytest.mark.parametrize(("right", "count"), [(0, 5), (12, 12), (31, 100)])
 def test_a_scores_interval_is_wilsons(right, count):
     expected = stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert proportion_interval([1] * right + [0] * (count - right)) == pytest.approx(tuple(expected), abs=1e-6)
+    assert wilson_interval([1] * right + [0] * (count - right)) == pytest.approx(tuple(expected), abs=1e-6)
 
 
 def test_the_paired_interval_covers_the_truth_about_95_times_in_100():

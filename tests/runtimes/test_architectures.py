@@ -58,7 +58,7 @@ def test_a_step_reads_each_expert_that_its_rows_chose_once_and_no_other(tmp_path
     assert runtime.reserve(cache, count)
     runtime.forward([Chunk(cache, IDS[:count], count)])
     # A product goes through this list of blocks, each of which names one expert's matrix.
-    (batch,) = (each._sorted for each in runtime._model._dispatchers.values())
+    (batch,) = (each._sorted for each in runtime._recorder._dispatchers.values())
     assert batch.blocks[: batch.block_count.cell[0], 2].tolist() == routed.topk(3).indices.unique().tolist()
 
 

@@ -117,7 +117,7 @@ class Adapter:
     def update(
         self, name: str, matrix: NDArray[Any], rows: Rows, height: int, expert: int = 0, experts: int = 1
     ) -> LowRankUpdate | None:
-        """For `matrix`, which is these rows of [height, inputs], and one of the experts if the tensor holds several."""
+        """The update of `matrix`, which is these rows of [height, inputs], and one expert's if the tensor has many."""
         stored = self._factors.get(_plain(name))
         if not stored:
             return None

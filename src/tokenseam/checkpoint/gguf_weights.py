@@ -25,7 +25,7 @@ class GgufWeights:
         self._files = {path: _map(path) for path in self.paths}
 
     def check(self, name: str, *shape: int) -> TensorInfo:
-        """That the tensor is there, in a usable type and with the shape in values. The header alone decides."""
+        """Check from the header alone that the tensor is there, in a usable type and with this shape."""
         if name not in self._tensors:
             raise TokenseamError(f"{self.model} lacks the tensor {name}: convert or download the model again")
         tensor = self._tensors[name]

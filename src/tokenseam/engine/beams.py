@@ -8,7 +8,7 @@ from typing import Generic
 import numpy as np
 
 from tokenseam.engine.completion import Completion, W
-from tokenseam.engine.generation import Limits, PromptRequest
+from tokenseam.engine.generation import OutputOptions, PromptRequest
 from tokenseam.engine.requests import SequenceState
 from tokenseam.engine.sampling import Sampling, adjust, best_id
 from tokenseam.engine.scheduler import Scheduler
@@ -45,7 +45,9 @@ class _BeamGroup(Generic[W]):
 
 
 class BeamSearch(PromptRequest[W]):
-    def __init__(self, prompt: list[int], sampling: Sampling, watcher: W, options: BeamOptions, limits: Limits) -> None:
+    def __init__(
+        self, prompt: list[int], sampling: Sampling, watcher: W, options: BeamOptions, limits: OutputOptions
+    ) -> None:
         super().__init__(prompt, sampling, limits)
         self._options = options
         self._width = options.beams // options.groups

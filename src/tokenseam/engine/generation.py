@@ -13,7 +13,7 @@ from tokenseam.runtimes.logprobs import logprobs_of
 from tokenseam.watcher import Verdict
 
 
-class Limits(NamedTuple):
+class OutputOptions(NamedTuple):
     max_tokens: int
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -22,7 +22,7 @@ class Limits(NamedTuple):
 class PromptRequest(ScheduledRequest, Generic[W]):
     """What sampling and beam search share: the prompt runs once, and then the outputs branch from it."""
 
-    def __init__(self, prompt: list[int], sampling: Sampling, limits: Limits) -> None:
+    def __init__(self, prompt: list[int], sampling: Sampling, limits: OutputOptions) -> None:
         self.prompt, self.prompt_tokens = prompt, len(prompt)
         self.sampling = sampling
         self.max_tokens, self.top, prompt_top = limits
@@ -33,14 +33,14 @@ class PromptRequest(ScheduledRequest, Generic[W]):
         if prompt_top is not None:
             self.prompt_seq.targets = list(enumerate(prompt[1:]))
             self.prompt_seq.top = prompt_top
-            self.prompt_seq.targets_own_ids = True
+            self.prompt_seq.wants_prompt_logprobs = True
 
     def first_sequences(self) -> list[SequenceState]:
         return [self.prompt_seq] if self.max_tokens or self.prompt_seq.targets else []
 
     def advance(self, seq: SequenceState, logits: Logits, scheduler: Scheduler) -> None:
         if seq is self.prompt_seq:
-            scheduler.stats.cached_tokens += seq.reused or 0
+            scheduler.stats.cached_tokens += seq.num_cached_tokens or 0
             scheduler.cache_prefix(seq)
             scheduler.park(seq)
         if self.max_tokens:
@@ -60,7 +60,7 @@ class Generation(PromptRequest[W]):
     """The ids at which the watchers stop. A remote engine passes them on, so that the server stops there too."""
 
     def __init__(
-        self, prompt: list[int], sampling: Sampling, completions: Sequence[Completion[W]], limits: Limits
+        self, prompt: list[int], sampling: Sampling, completions: Sequence[Completion[W]], limits: OutputOptions
     ) -> None:
         super().__init__(prompt, sampling, limits)
         self.completions = list(completions)

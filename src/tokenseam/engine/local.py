@@ -9,9 +9,8 @@ from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.scheduler import ScheduledRequest, Scheduler
 from tokenseam.errors import TokenseamError
 from tokenseam.params import SamplingParams
-from tokenseam.runtimes.interface import Runtime
+from tokenseam.runtimes.interface import MAX_STEP_TOKENS, Runtime
 
-TOKEN_BUDGET = 512
 MAX_SEQUENCES = 256
 
 
@@ -31,7 +30,7 @@ class LocalEngine(Engine):
         self,
         runtime: Runtime,
         speculator: Speculator | None = None,
-        token_budget: int = TOKEN_BUDGET,
+        token_budget: int = MAX_STEP_TOKENS,
         max_sequences: int = MAX_SEQUENCES,
     ) -> None:
         self.runtime = runtime

@@ -30,7 +30,7 @@ class SequenceState:
     targets: Sequence[tuple[int, int]] = ()
     """The (position, id) pairs whose log-probability after that position is wanted, in the order of positions."""
     top: int = 0
-    targets_own_ids: bool = False
+    wants_prompt_logprobs: bool = False
     """Whether the targets are the sequence's own ids from the second on, which the prefix tree can store."""
     target_logprobs: list[Logprob] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)
@@ -38,7 +38,7 @@ class SequenceState:
     cache: Cache | None = None
     computed: int = 0
     """How many of the ids the cache holds."""
-    reused: int | None = None
+    num_cached_tokens: int | None = None
     """How many of the ids the prefix tree supplied when the sequence was first admitted."""
     keep: set[int] = field(default_factory=set)
     """The positions at which the model's state is worth saving."""
@@ -55,7 +55,7 @@ class SequenceState:
         return len(self.ids) - self.computed
 
     @property
-    def first_wanted(self) -> int:
+    def max_reusable_prefix(self) -> int:
         """The first position whose output is still wanted. A cached prefix can be reused only up to it."""
         answered = len(self.target_logprobs)
         return self.targets[answered][0] if answered < len(self.targets) else len(self.ids) - 1

@@ -26,7 +26,7 @@ class Scheduler:
         self._has_states = not runtime.resumes_anywhere
         self.tree = PrefixTree(runtime)
         self._waiting: deque[SequenceState] = deque()
-        self._holds_dropped = False
+        self._waiting_has_cancelled = False
         # Dictionaries as ordered sets, oldest first.
         self.running: dict[SequenceState, None] = {}
         self.parked: dict[SequenceState, None] = {}
@@ -34,9 +34,9 @@ class Scheduler:
     @property
     def waiting(self) -> deque[SequenceState]:
         # Cancelled requests are removed here, so that cancelling many takes one pass over the queue.
-        if self._holds_dropped:
+        if self._waiting_has_cancelled:
             self._waiting = deque(seq for seq in self._waiting if not seq.request.done)
-            self._holds_dropped = False
+            self._waiting_has_cancelled = False
         return self._waiting
 
     def schedule(self) -> list[tuple[SequenceState, Chunk]]:
@@ -97,7 +97,9 @@ class Scheduler:
 
     def cache_prefix(self, seq: SequenceState) -> None:
         if seq.cache is not None:
-            self.tree.insert(seq.ids[: seq.computed], seq.cache, seq.target_logprobs if seq.targets_own_ids else ())
+            self.tree.insert(
+                seq.ids[: seq.computed], seq.cache, seq.target_logprobs if seq.wants_prompt_logprobs else ()
+            )
 
     def retire(self, seq: SequenceState, cache_prefix: bool = True) -> None:
         if cache_prefix:
@@ -110,7 +112,7 @@ class Scheduler:
         self.parked.pop(seq, None)
 
     def drop(self, request: Request) -> None:
-        request.done = self._holds_dropped = True
+        request.done = self._waiting_has_cancelled = True
         for seq in [*self.running, *self.parked]:
             if seq.request is request:
                 self.retire(seq)
@@ -127,7 +129,8 @@ class Scheduler:
         is_first = True
         while self.waiting and budget and len(self.running) < self.max_sequences and len(deferred) < self.max_sequences:
             # When state slots are scarce, one sequence starts a step, so that a wide trie is scored depth first.
-            if not is_first and 2 * (len(self.running) + len(self.parked)) >= 3 * self.runtime.max_sequences:
+            # There are two slots for each sequence that can run, so this is three quarters of them.
+            if not is_first and len(self.running) + len(self.parked) >= 1.5 * self.runtime.max_sequences:
                 break
             seq = self.waiting.popleft()
             matched = self._matched(seq)
@@ -143,8 +146,8 @@ class Scheduler:
                 self.retire(seq, cache_prefix=False)
                 deferred.append(seq)
                 break
-            if seq.reused is None:
-                seq.reused = reusable
+            if seq.num_cached_tokens is None:
+                seq.num_cached_tokens = reusable
             self._leave_parent(seq)
             self.running[seq] = None
             prefilling.append(seq)
@@ -156,10 +159,10 @@ class Scheduler:
 
     def _matched(self, seq: SequenceState) -> int:
         """How many of its ids need not run: the prefix tree has them, and any log-probabilities wanted of them."""
-        if seq.targets_own_ids and len(seq.target_logprobs) < len(seq.targets):
+        if seq.wants_prompt_logprobs and len(seq.target_logprobs) < len(seq.targets):
             known = self.tree.known_logprobs(seq.ids, seq.top)
             seq.target_logprobs += known[len(seq.target_logprobs) : len(seq.targets)]
-        return min(self.tree.match(seq.ids), seq.first_wanted)
+        return min(self.tree.match(seq.ids), seq.max_reusable_prefix)
 
     def _leave_parent(self, seq: SequenceState) -> None:
         parent, seq.parent = seq.parent, None
@@ -233,7 +236,7 @@ def _saves_work(leader: SequenceState, seq: SequenceState, reusable: int, matche
     end = reusable + WORTH_WAITING_FOR
     if end >= len(seq.ids) or leader.ids[reusable:end] != seq.ids[reusable:end]:
         return False
-    shares_answers = seq.targets_own_ids and leader.targets_own_ids and leader.top >= seq.top
+    shares_answers = seq.wants_prompt_logprobs and leader.wants_prompt_logprobs and leader.top >= seq.top
     if seq.targets and end > matched and not shares_answers:
         return False
     return shared_length(leader.ids, seq.ids) >= end

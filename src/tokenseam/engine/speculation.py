@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tokenseam.engine.completion import Completion
-from tokenseam.engine.generation import Generation, Limits
+from tokenseam.engine.generation import Generation, OutputOptions
 from tokenseam.engine.local import LocalEngine, Speculator
 from tokenseam.engine.requests import SequenceState
 from tokenseam.runtimes.interface import Runtime
@@ -127,7 +127,7 @@ class DraftModel(Speculator):
                 bias = {token: value for token, value in sampling.logit_bias.items() if token < self._shared_ids}
                 completion = replace(seq.data, watcher=seq.data.watcher.copy(), logprobs=[], draft_history=None)
                 drafts[seq] = Generation(
-                    list(seq.ids), replace(sampling, logit_bias=bias), [completion], Limits(length)
+                    list(seq.ids), replace(sampling, logit_bias=bias), [completion], OutputOptions(length)
                 )
                 # The next draft's prompt goes on from this one's end, so no earlier state is of use.
                 drafts[seq].prompt_seq.keep.clear()

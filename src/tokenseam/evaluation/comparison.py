@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRecord
-from tokenseam.evaluation.scores import Interval, Measure, ModelRun, Paired, difference_interval, is_binary
+from tokenseam.evaluation.scores import Interval, ModelRun, Paired, TaskMetric, difference_interval, is_binary
 
 
 @dataclass(frozen=True)
@@ -104,24 +104,24 @@ def compare(baseline: ModelRun, run: ModelRun) -> Comparison:
     )
 
 
-def drops(baseline: ModelRun, comparison: Comparison, most: float) -> Iterator[tuple[Measure, Change]]:
+def drops(baseline: ModelRun, comparison: Comparison, most: float) -> Iterator[tuple[TaskMetric, Change]]:
     """The measures that are worse by more than `most`. For a score above 1, `most` is a share of the score."""
     for measure, change in zip(baseline.measures, comparison.changes, strict=True):
         direction = baseline.higher_is_better(measure)
         drop = abs(change.difference) if direction is None else -change.difference if direction else change.difference
         # A drop of exactly the allowance passes despite rounding, and a NaN fails.
-        if not measure.is_part and not drop <= most * max(1, abs(change.baseline)) + 1e-12:
+        if not measure.is_subtask and not drop <= most * max(1, abs(change.baseline)) + 1e-12:
             yield measure, change
 
 
-def _paired(baseline: ModelRun, run: ModelRun, measure: Measure, task: str) -> tuple[list[int], Paired]:
+def _paired(baseline: ModelRun, run: ModelRun, measure: TaskMetric, task: str) -> tuple[list[int], Paired]:
     before, after = baseline.values(measure, task), run.values(measure, task)
     documents = [document for document in before if document in after]
     sides = [[values[document] for document in documents] for values in (before, after)]
     return documents, Paired(sides[0], sides[1], measure.tasks[task])
 
 
-def _verdicts(baseline: ModelRun, measure: Measure, task: Paired) -> list[int] | None:
+def _verdicts(baseline: ModelRun, measure: TaskMetric, task: Paired) -> list[int] | None:
     """For each document -1 if it was lost, 1 if it was gained, else 0."""
     if task.aggregate or not is_binary(task.before + task.after):
         return None
@@ -129,7 +129,7 @@ def _verdicts(baseline: ModelRun, measure: Measure, task: Paired) -> list[int] |
     return [sign * (int(after) - int(before)) for before, after in zip(task.before, task.after, strict=True)]
 
 
-def _change(baseline: ModelRun, run: ModelRun, measure: Measure, matched: list[_Matched]) -> Change:
+def _change(baseline: ModelRun, run: ModelRun, measure: TaskMetric, matched: list[_Matched]) -> Change:
     tasks = [_paired(baseline, run, measure, task)[1] for task in measure.tasks]
     by_task = [_verdicts(baseline, measure, task) for task in tasks]
     verdicts = None if None in by_task else [verdict for task in by_task for verdict in task or ()]
@@ -146,7 +146,7 @@ def _change(baseline: ModelRun, run: ModelRun, measure: Measure, matched: list[_
         before,
         after,
         after - before,
-        difference_interval(tasks, measure.by_size, after - before) if math.isfinite(after - before) else None,
+        difference_interval(tasks, measure.weight_by_size, after - before) if math.isfinite(after - before) else None,
         None if verdicts is None else verdicts.count(-1),
         None if verdicts is None else verdicts.count(1),
         statistics.fmean(gaps) if gaps else None,

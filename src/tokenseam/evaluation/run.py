@@ -16,6 +16,7 @@ from tokenseam.evaluation.comparison import Comparison, compare
 from tokenseam.evaluation.execution.answer_store import (
     AnswerStore,
     first_date,
+    mark_if_new,
     open_database,
     predates_native,
     weights_stamp,
@@ -49,8 +50,9 @@ def evaluate(suites: Sequence[Suite], specs: Sequence[RunSpec], settings: EvalSe
     with open_database(settings.output) if settings.output else nullcontext() as database:
         today = settings.template_date or (first_date(database, date.today()) if database else date.today())
         settings = replace(settings, keep_samples=settings.keep_samples or len(specs) > 1, template_date=today)
-        if database and predates_native(database):
-            specs = _as_before_native(specs)
+        if database:
+            mark_if_new(database)
+            specs = _as_before_native(specs) if predates_native(database) else specs
         runs: list[ModelRun] = []
         # The baseline runs last, so that the models that are likelier to fail do so early.
         for spec in [*specs[1:], specs[0]]:

@@ -24,7 +24,7 @@ _SLOW_RESAMPLES = dict.fromkeys(("bleu", "chrf", "chrfpp", "ter"), 100)
 
 
 @dataclass(frozen=True)
-class Measure:
+class TaskMetric:
     """One metric of one task or group."""
 
     name: str
@@ -32,9 +32,9 @@ class Measure:
     filter: str
     tasks: Mapping[str, Aggregate | None]
     """The tasks that it covers, each with the function that turns document values into a score. None is the mean."""
-    by_size: bool = True
+    weight_by_size: bool = True
     """Whether a group weighs its tasks by their documents."""
-    is_part: bool = False
+    is_subtask: bool = False
     """Whether it is part of a group's score, and so is shown under that group."""
 
     @property
@@ -47,7 +47,7 @@ class SuiteResult:
     results: dict[str, Any]
     """The scores and task configs, in the shape of lm-eval's results."""
     samples: dict[str, list[Sample]]
-    measures: list[Measure]
+    measures: list[TaskMetric]
 
 
 class Suite(Protocol):
@@ -67,27 +67,27 @@ class ModelRun(SuiteResult):
     records: Mapping[DocumentKey, list[RequestRecord]]
     table: TokenTable
 
-    def score(self, measure: Measure) -> float:
+    def score(self, measure: TaskMetric) -> float:
         return float(self.results["results"][measure.name].get(f"{measure.metric},{measure.filter}", "nan"))
 
-    def stderr(self, measure: Measure) -> float | None:
+    def stderr(self, measure: TaskMetric) -> float | None:
         value = self.results["results"][measure.name].get(f"{measure.metric}_stderr,{measure.filter}")
         return float(value) if isinstance(value, float) else None
 
-    def interval(self, measure: Measure) -> Interval | None:
+    def interval(self, measure: TaskMetric) -> Interval | None:
         """Wilson's interval for a share of right answers, and otherwise one from the standard error."""
         values = [value for task in measure.tasks for value in self.values(measure, task).values()]
-        if measure.by_size and not any(measure.tasks.values()) and is_binary(values):
-            return proportion_interval(values)
+        if measure.weight_by_size and not any(measure.tasks.values()) and is_binary(values):
+            return wilson_interval(values)
         score, stderr = self.score(measure), self.stderr(measure)
         return None if stderr is None else (score - Z * stderr, score + Z * stderr)
 
-    def higher_is_better(self, measure: Measure) -> bool | None:
+    def higher_is_better(self, measure: TaskMetric) -> bool | None:
         """A group takes its tasks' direction, since lm-eval may give none to a group of groups such as mmlu."""
         directions = {self.results["higher_is_better"].get(task, {}).get(measure.metric) for task in measure.tasks}
         return directions.pop() if len(directions) == 1 else None
 
-    def values(self, measure: Measure, task: str) -> dict[int, Any]:
+    def values(self, measure: TaskMetric, task: str) -> dict[int, Any]:
         """Each document's value of the measure, by its id."""
         return {
             sample["doc_id"]: sample[measure.metric]
@@ -108,7 +108,7 @@ def is_binary(values: Sequence[Any]) -> bool:
     return bool(values) and all(isinstance(value, Real | np.bool_) and value in (0, 1) for value in values)
 
 
-def proportion_interval(values: Sequence[Any]) -> Interval:
+def wilson_interval(values: Sequence[Any]) -> Interval:
     """Wilson's interval, which unlike the standard error does not shrink to nothing when every answer is right."""
     count, right = len(values), float(sum(values))
     middle = (right + Z**2 / 2) / (count + Z**2)
@@ -116,14 +116,14 @@ def proportion_interval(values: Sequence[Any]) -> Interval:
     return max(middle - half, 0.0), min(middle + half, 1.0)
 
 
-def difference_interval(tasks: Sequence[Paired], by_size: bool, difference: float) -> Interval | None:
+def difference_interval(tasks: Sequence[Paired], weight_by_size: bool, difference: float) -> Interval | None:
     """The interval of a difference in one task, or in a group's weighted mean. None with too few documents."""
     if len(tasks) == 1:
         return _task_interval(tasks[0])
-    if by_size and all(task.aggregate is None for task in tasks):
+    if weight_by_size and all(task.aggregate is None for task in tasks):
         before = [value for task in tasks for value in task.before]
         return _task_interval(Paired(before, [value for task in tasks for value in task.after], None))
-    weights = [len(task.before) if by_size else 1 for task in tasks]
+    weights = [len(task.before) if weight_by_size else 1 for task in tasks]
     halves = []
     for task, weight in zip(tasks, weights, strict=True):
         if (interval := _task_interval(task)) is None:
@@ -134,13 +134,13 @@ def difference_interval(tasks: Sequence[Paired], by_size: bool, difference: floa
 
 def _task_interval(task: Paired) -> Interval | None:
     if task.aggregate is None and is_binary(task.before + task.after):
-        return _flips_interval(task)
+        return _agresti_min_interval(task)
     if len(task.before) < 2:
         return None
     return _bootstrap(task, task.aggregate or statistics.fmean)
 
 
-def _flips_interval(task: Paired) -> Interval:
+def _agresti_min_interval(task: Paired) -> Interval:
     """Agresti and Min's paired interval. It adds half a document to each outcome, so its width is never zero."""
     count = len(task.before) + 2
     gained = sum(bool(after > before) for before, after in zip(task.before, task.after, strict=True)) + 0.5

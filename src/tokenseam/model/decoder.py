@@ -17,7 +17,7 @@ _LENGTH_EPSILON = 1e-6
 class Decoder(Generic[T]):
     def __init__(self, parts: Parts, operations: Operations[T]) -> None:
         """A model that is not plain needs `AllOperations`."""
-        self._shape = parts.shape
+        self._shape = parts.architecture
         self._parts = parts
         self._ops = cast(AllOperations[T], operations)
 
@@ -179,7 +179,7 @@ class Decoder(Generic[T]):
         return part in self._shape.shapes(layer)
 
     def _project(self, x: T, parts: Sequence[str], layer: int) -> dict[str, T]:
-        """By those of the parts that the layer has."""
+        """Multiply by those of the matrices that the layer has, and return the products by name."""
         present = [part for part in parts if self._has(part, layer)]
         return dict(zip(present, self._ops.project(x, present, layer), strict=True))
 

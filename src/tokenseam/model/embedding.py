@@ -15,7 +15,7 @@ Widen = Callable[[NDArray[Any]], NDArray[np.float32]]
 
 class Embedding:
     def __init__(self, parts: Parts, part: str = "embedding", widen: Widen = as_float32) -> None:
-        shape = parts.shape
+        shape = parts.architecture
         self._widen = widen
         self._tokens = parts.matrix(part)
         self._positions = parts.matrix("positions") if "positions" in shape.shapes(None) else None

@@ -20,7 +20,7 @@ class Family:
     other_parts: Names = field(default_factory=dict)
     """Its names in transformers' modules, where they differ. They count in the files and adapters that have them."""
     runs: Mapping[str, Callable[[Any], int]] = field(default_factory=dict)
-    """For a stack whose parts take turns, its first part, and from the `Layer` how many turns there are."""
+    """Tensors that interleave several weights: the first weight's name, and how often the `Layer` repeats them."""
     prefixes: tuple[str, ...] = ("model.", "language_model.model.", "model.language_model.")
     """What may stand before every name in `parts`."""
     head_names: tuple[str, ...] = (HEAD, f"language_model.{HEAD}")

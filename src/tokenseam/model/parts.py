@@ -54,7 +54,7 @@ class _Place(NamedTuple):
 class Parts:
     def __init__(self, shape: Architecture, weights: MappedWeights, adapter: Adapter | None, in_bfloat16: bool) -> None:
         """Matrices that the adapter changes are held in the arithmetic's type: bfloat16, or else float32."""
-        self.shape = shape
+        self.architecture = shape
         self._weights = weights
         self._adapter = adapter
         self._in_bfloat16 = in_bfloat16
@@ -88,26 +88,28 @@ class Parts:
             return True
         if not (match := re.search(r"\.(\d+)\.", name)):
             return False
-        layer, count = int(match[1]), len(self.shape.layers)
-        attention = self.shape.attention_layers.get(layer) if name.endswith(".weight") else None
+        layer, count = int(match[1]), len(self.architecture.layers)
+        attention = self.architecture.attention_layers.get(layer) if name.endswith(".weight") else None
         if attention and attention.borrows_from is not None:
             return any(name == self._weight(self._names[part].format(layer)) for part in _BORROWED)
-        return count <= layer < count + self.shape.spare_layers
+        return count <= layer < count + self.architecture.spare_layers
 
     def linears(self) -> Iterator[tuple[str, int | None]]:
         """Each part, and its layer, that a token is multiplied by."""
-        for layer in (*range(len(self.shape.layers)), None):
-            yield from ((part, layer) for part, shape in self.shape.shapes(layer).items() if is_matrix(part, shape))
+        for layer in (*range(len(self.architecture.layers)), None):
+            yield from (
+                (part, layer) for part, shape in self.architecture.shapes(layer).items() if is_matrix(part, shape)
+            )
 
     def tensors(self) -> Iterator[Expected]:
         """All that the model may read, without reading any. One tensor must hold all experts."""
-        for layer in (None, *range(len(self.shape.layers))):
-            for part in filter(self._names.get, self.shape.shapes(layer)):
+        for layer in (None, *range(len(self.architecture.layers))):
+            for part in filter(self._names.get, self.architecture.shapes(layer)):
                 stem, shape, _ = self._place(part, layer)
                 yield Expected(part, self._weight(stem), shape)
                 if is_matrix(part, shape) or part.endswith("_conv"):
                     yield Expected(part, self._bias(stem), shape[:-1], is_optional=True)
-                elif part.endswith("_norm") and self.shape.family.norm == "layer":
+                elif part.endswith("_norm") and self.architecture.family.norm == "layer":
                     yield Expected(part, self._bias(stem), shape)
 
     def matrix(self, part: str, layer: int | None = None) -> NDArray[Any]:
@@ -122,10 +124,10 @@ class Parts:
         place, adapted = self._place(part, layer, expert), self._adapted(part, layer, expert)
         self._unread -= {self._weight(place.stem), *companions(place.stem)}
         matrix, scale = self._replaced(part, adapted, expert) or self._stored(part, place, expert)
-        is_normalized, before, update = part == "head" and self.shape.normalized_head, matrix, None
+        is_normalized, before, update = part == "head" and self.architecture.normalized_head, matrix, None
         merged = merged or is_normalized
         # Experts share one product, which has no scale for each of them.
-        if scale != 1 and (merged or adapted or len(self.shape.shapes(layer)[part]) == 3):
+        if scale != 1 and (merged or adapted or len(self.architecture.shapes(layer)[part]) == 3):
             matrix, scale = as_float32(matrix) * np.float32(scale), 1
         if self._adapter and adapted:
             stem, (*experts, height, _), rows = adapted
@@ -153,7 +155,7 @@ class Parts:
 
     def bias(self, part: str, layer: int | None = None, expert: int = 0) -> Floats | None:
         stem, shape, rows = self._place(part, layer, expert)
-        if (name := self._bias(stem)) not in self._weights.names or part in self.shape.unbiased_parts:
+        if (name := self._bias(stem)) not in self._weights.names or part in self.architecture.unbiased_parts:
             return None
         return as_float32(self._read(name, *shape[:-1])[(expert,) * (len(shape) - 2)][rows])
 
@@ -171,7 +173,7 @@ class Parts:
 
     def norm(self, part: str, layer: int | None) -> tuple[Floats, Floats | None]:
         """The scale and the shift."""
-        (stem, shape, _), kind = self._place(part, layer), self.shape.family.norm
+        (stem, shape, _), kind = self._place(part, layer), self.architecture.family.norm
         if not stem:
             return np.ones(shape, np.float32), None
         # Qwen3.5's gated norm is the only one of its norms that is not around one.
@@ -194,7 +196,7 @@ class Parts:
         return f"{stem}_bias" if f"{stem}_bias" in self._weights.names else f"{stem}.bias"
 
     def _place(self, part: str, layer: int | None, expert: int = 0, names: Names | None = None) -> _Place:
-        shapes, names, family = self.shape.shapes(layer), names or self._names, self.shape.family
+        shapes, names, family = self.architecture.shapes(layer), names or self._names, self.architecture.family
         name = names[part]
         stem, shape = name.format(layer, expert), shapes[part][-2:] if name.count("{}") > 1 else shapes[part]
         if layer is None or len(shape) == 1:
@@ -204,11 +206,11 @@ class Parts:
         start, height, total = sum(heights[: stack.index(part)]), shape[-2], sum(heights)
         rows: Rows = slice(start, start + height)
         if stack[0] in family.runs:
-            runs = family.runs[stack[0]](self.shape.layers[layer])
+            runs = family.runs[stack[0]](self.architecture.layers[layer])
             rows = np.arange(total).reshape(runs, -1)[:, start // runs : (start + height) // runs].ravel()
         if family.interleaved and part in ("query", "key"):
             # The decoder pairs each head's first half with its second.
-            pairs = np.arange(total)[rows].reshape(-1, self.shape.attention_layers[layer].head_size // 2, 2)
+            pairs = np.arange(total)[rows].reshape(-1, self.architecture.attention_layers[layer].head_size // 2, 2)
             rows = pairs.swapaxes(1, 2).ravel()
         return _Place(stem, (*shape[:-2], total, shape[-1]), rows)
 
@@ -238,11 +240,11 @@ class Parts:
 
     def _stored_shape(self, part: str, place: _Place) -> tuple[int, ...]:
         *experts, height, width = place.shape
-        return (*experts, width, height) if part in self.shape.family.transposed else place.shape
+        return (*experts, width, height) if part in self.architecture.family.transposed else place.shape
 
     def _rows(self, part: str, tensor: NDArray[Any], place: _Place, expert: int) -> NDArray[Any]:
         matrix = tensor[expert] if len(place.shape) == 3 else tensor
-        is_transposed = part in self.shape.family.transposed
+        is_transposed = part in self.architecture.family.transposed
         matrix = np.ascontiguousarray(matrix.T[place.rows]) if is_transposed else matrix[place.rows]
         return as_float32(matrix) if matrix.dtype == np.float64 else matrix
 

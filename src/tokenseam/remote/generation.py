@@ -84,9 +84,9 @@ class OutputTask(Task):
 
     def read(self, chunk: ResponseChunk) -> bool:
         prompt = self.request.prompt_seq
-        if prompt.reused is None and chunk.ids:
-            prompt.reused = min(chunk.cached_tokens, len(prompt.ids))
-            self._stats.cached_tokens += prompt.reused
+        if prompt.num_cached_tokens is None and chunk.ids:
+            prompt.num_cached_tokens = min(chunk.cached_tokens, len(prompt.ids))
+            self._stats.cached_tokens += prompt.num_cached_tokens
         for index, token in enumerate(chunk.ids):
             if self._shards:
                 del self._shards[-1]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokenseam.runtimes.interface import Chunk
-from tokenseam.runtimes.paged import BlockPool
+from tokenseam.runtimes.paged import PagedRuntime
 from tokenseam.runtimes.snapshots import HybridCache, Snapshot, SnapshotStore, held_blocks, held_slots
 
 MAX_SNAPSHOTS = 1024
@@ -21,7 +21,7 @@ class StatePlan(NamedTuple):
     """The (row, slot) after which the state is written, by row. Only the last row's slot may be `start`."""
 
 
-class HybridPool(BlockPool):
+class HybridRuntime(PagedRuntime):
     """A runtime's `forward` calls `plan_states`, runs the model, and calls `advance`.
 
     A token in a sliding layer sees `sliding_window` tokens, itself included. A runtime that `splits_chunks` needs a

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+MAX_STEP_TOKENS = 512
+
 Cache = Any
 """The keys, values and states of one sequence. Only the runtime that made it looks inside."""
 

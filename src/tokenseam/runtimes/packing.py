@@ -20,7 +20,7 @@ class PackedStep(NamedTuple):
 
 
 def pack_step(chunks: Sequence[Chunk]) -> PackedStep:
-    """The caches are paged ones."""
+    """Concatenate the chunks. Each cache must have a `length`."""
     target_rows, logit_rows = [], []
     start = 0
     for chunk in chunks:

@@ -50,7 +50,7 @@ class PagedCache:
     length: int = 0
 
 
-class BlockPool(Runtime):
+class PagedRuntime(Runtime):
     """Manages which blocks each cache holds. A subclass stores their contents and runs the model."""
 
     log_normalizer = staticmethod(log_normalizer)

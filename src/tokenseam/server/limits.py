@@ -10,7 +10,7 @@ MAX_STOP_LENGTH = 1024
 MAX_BAD_WORDS = 10_000
 MAX_TOP_LOGPROBS = 20
 # Prompts times outputs or beams.
-MAX_SEQUENCES = 1024
+MAX_SEQUENCES_PER_REQUEST = 1024
 MAX_OPEN_SEQUENCES = 4096
 # Bounds a reply that repeats its prompt. A cached prompt costs no time to run, so nothing else would.
 MAX_ECHOED_VALUES = 2_000_000

@@ -20,7 +20,7 @@ from tokenseam.server.errors import ApiError
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
-Batch = Annotated[list[T], Field(fail_fast=True, max_length=limits.MAX_SEQUENCES)]
+Batch = Annotated[list[T], Field(fail_fast=True, max_length=limits.MAX_SEQUENCES_PER_REQUEST)]
 Object = dict[str, Any]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 Count = Annotated[int, Field(ge=1, le=MAX_OUTPUTS)]
@@ -167,7 +167,7 @@ class CompletionRequest(GenerationRequest):
     nullable = frozenset({"max_tokens"})
     prompt: Annotated[
         str | Items[int] | Batch[str] | Batch[Items[int]],
-        _expecting(f"text, a list of ids, or a list of up to {limits.MAX_SEQUENCES} of either"),
+        _expecting(f"text, a list of ids, or a list of up to {limits.MAX_SEQUENCES_PER_REQUEST} of either"),
     ]
     max_tokens: int | None = 16
     echo: bool = False

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tokenseam.pipeline import Pipeline
 from tokenseam.server.errors import ApiError
-from tokenseam.server.limits import MAX_OPEN_SEQUENCES, MAX_SEQUENCES
+from tokenseam.server.limits import MAX_OPEN_SEQUENCES, MAX_SEQUENCES_PER_REQUEST
 from tokenseam.server.metrics import Metrics
 from tokenseam.server.worker import EngineThread
 
@@ -37,10 +37,10 @@ class Service:
     @contextmanager
     def admitted(self, sequences: int = 1) -> Iterator[None]:
         """Hold a place in the queue, or refuse before any work is done."""
-        if sequences > MAX_SEQUENCES:
+        if sequences > MAX_SEQUENCES_PER_REQUEST:
             raise ApiError(
                 f"the prompts times their outputs make {sequences} sequences, and a request may have "
-                f"{MAX_SEQUENCES}: split it"
+                f"{MAX_SEQUENCES_PER_REQUEST}: split it"
             )
         if self.metrics.open_sequences + sequences > self._max_open:
             message = f"the queue of {self._max_open} sequences is full: send the request again later"

@@ -91,7 +91,7 @@ class EngineThread:
 
     def _run_once(self) -> bool:
         """Run the queued commands, or wait for one if the engine is idle, and then one step. False means stop."""
-        for _ in range(max(self._commands.qsize(), not self._engine.busy)):
+        for _ in range(self._commands.qsize() or (0 if self._engine.busy else 1)):
             command = self._commands.get()
             if command is None:
                 return False

@@ -186,7 +186,7 @@ def test_summary_of_logits(bench, width):
     # All are negative, so that the padding would win. Whole numbers tie, and the first must be named.
     logits = np.rint(normal(6, width) * [[1], [1], [2], [5], [30], [300]]) - 2000
     program, tensor = bench.program(logits)
-    summary = program.summarize(tensor, tensor.batch)
+    summary = program.softmax_stats(tensor, tensor.batch)
     program.run()
     assert (summary.best == logits.argmax(1)).all()
     assert list(map(summary.log_normalizer, range(6))) == pytest.approx(np.logaddexp.reduce(logits, 1), abs=2e-4)

@@ -124,7 +124,7 @@ def test_another_librarys_rounding_mode_changes_nothing_and_is_kept(folder):
         kept, one, small = before.copy(), 1.0, 1e-30
         libm.fesetround(0x800 if platform.machine() == "x86_64" else 0x400000)
         before[:] = 0
-        for part, tensor in runtime._model.embeddings.items():
+        for part, tensor in runtime._recorder.embeddings.items():
             tensor.values[:50] = runtime._embeddings[part].rows([1] * 50, None)
         runtime._program.run()
         print((before == kept).all(), one + small > one)

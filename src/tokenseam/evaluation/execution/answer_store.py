@@ -17,7 +17,7 @@ from typing import Any
 from tokenseam.checkpoint.files import find_checkpoint
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.execution.work import Answer, Work
+from tokenseam.evaluation.execution.work import Answer, EncodedRequest
 from tokenseam.params import Location
 
 FILE = "requests.sqlite"
@@ -33,14 +33,14 @@ class AnswerStore:
         self._database = database
         self._identity = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
 
-    def find(self, work: Work) -> Answer | None:
+    def find(self, work: EncodedRequest) -> Answer | None:
         row = self._database.execute("SELECT answer FROM answers WHERE key = ?", [self._key(work)]).fetchone()
         return json.loads(row[0]) if row else None
 
-    def keep(self, work: Work, answer: Answer) -> None:
+    def keep(self, work: EncodedRequest, answer: Answer) -> None:
         self._database.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", [self._key(work), json.dumps(answer)])
 
-    def _key(self, work: Work) -> bytes:
+    def _key(self, work: EncodedRequest) -> bytes:
         parts = (work.context, *work.choices)
         digest = self._identity.copy()
         digest.update(repr([[len(ids) for ids in parts], work.params]).encode())
@@ -85,9 +85,13 @@ def first_date(database: sqlite3.Connection, today: date) -> date:
     return date.fromisoformat(database.execute("SELECT value FROM settings WHERE name = 'date'").fetchone()[0])
 
 
-def predates_native(database: sqlite3.Connection) -> bool:
-    """Whether the first release began the folder. Later releases write a setting before their first answer."""
+def mark_if_new(database: sqlite3.Connection) -> None:
+    """Record that the folder was begun by a release that has the native backend."""
     database.execute("INSERT OR IGNORE INTO settings SELECT 'native', 'known' WHERE NOT EXISTS (SELECT * FROM answers)")
+
+
+def predates_native(database: sqlite3.Connection) -> bool:
+    """Whether the first release began the folder, whose `auto` must then still mean what it meant there."""
     return not database.execute("SELECT * FROM settings WHERE name = 'native'").fetchone()
 
 

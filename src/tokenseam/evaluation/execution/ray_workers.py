@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.engine.prefix_tree import shared_length
 from tokenseam.errors import TokenseamError, first_line, import_extra
-from tokenseam.evaluation.execution.work import Answer, EvaluatedModel, Work, codec_facts, local_model
+from tokenseam.evaluation.execution.work import Answer, EncodedRequest, EvaluatedModel, codec_facts, local_model
 from tokenseam.llm import LLM
 from tokenseam.model_options import ModelOptions
 from tokenseam.params import check_number
@@ -37,7 +37,7 @@ _MAY_BE_PATHS = ("model", "base", "chat_template", "tokenizer")
 log = logging.getLogger(__name__)
 
 
-def split_by_prefix(work: Sequence[Work], most: int) -> Iterator[range]:
+def split_by_prefix(work: Sequence[EncodedRequest], most: int) -> Iterator[range]:
     """Cut the sorted work into shards, each ending where neighbours share the shortest prefix."""
     start = 0
     while len(work) - start > most:
@@ -76,7 +76,7 @@ class _Worker:
         # config.json is a cheap check that each machine's copy of a folder holds the same model.
         return self._model.facts | {"config.json": llm.codec.files.model.config("config.json")}
 
-    def answer(self, work: Sequence[Work]) -> list[tuple[int, Answer]]:
+    def answer(self, work: Sequence[EncodedRequest]) -> list[tuple[int, Answer]]:
         return list(self._model.answer(work, lambda _: None))
 
 
@@ -96,7 +96,9 @@ class _Pool:
             self._finish_loading(ray.wait(list(self._loading))[0][0])
         self._free = deque([*self._alive] * SHARDS_AT_ONCE)
 
-    def answer(self, work: Sequence[Work], on_progress: Callable[[int], object]) -> Iterator[tuple[int, Answer]]:
+    def answer(
+        self, work: Sequence[EncodedRequest], on_progress: Callable[[int], object]
+    ) -> Iterator[tuple[int, Answer]]:
         shards = deque(split_by_prefix(work, min(math.ceil(len(work) / self._count / SHARDS_PER_WORKER), MAX_SHARD)))
         running: dict[Any, tuple[Any, range]] = {}
         while shards or running:

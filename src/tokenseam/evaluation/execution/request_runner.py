@@ -17,7 +17,7 @@ from tqdm import tqdm
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.execution.answer_store import AnswerStore
 from tokenseam.evaluation.execution.auto_tokenizer import auto_encoder
-from tokenseam.evaluation.execution.work import Answer, EvaluatedModel, Ids, Work, compact
+from tokenseam.evaluation.execution.work import Answer, EncodedRequest, EvaluatedModel, Ids, compact
 from tokenseam.params import SamplingParams
 from tokenseam.text.eval_prompts import Deviation, PromptEncoder
 
@@ -71,7 +71,7 @@ class RequestRunner:
 
     def score(self, questions: Sequence[tuple[DocumentKey, str, Sequence[str]]]) -> list[list[tuple[float, bool]]]:
         """For each (source, context, continuations), each choice's log-probability and whether it is greedy."""
-        work = [self._question(*question) for question in questions]
+        work = [self._encode_choices(*question) for question in questions]
         answers = self._run_work("Scoring", [source for source, _, _ in questions], work)
         for (source, _, _), each, answer in zip(questions, work, answers, strict=True):
             for choice, (logprob, _) in zip(each.choices, answer, strict=True):
@@ -80,7 +80,7 @@ class RequestRunner:
 
     def score_texts(self, texts: Sequence[tuple[DocumentKey, str]]) -> list[float]:
         """The log-probability of each whole text, however long."""
-        documents = [self._windows(source, text) for source, text in texts]
+        documents = [self._encode_rolling(source, text) for source, text in texts]
         sources = [source for (source, _), windows in zip(texts, documents, strict=True) for _ in windows]
         answers = iter(self._run_work("Scoring windows", sources, [each for windows in documents for each in windows]))
         totals = [sum((logprob for ((logprob, _),) in islice(answers, len(windows))), 0.0) for windows in documents]
@@ -89,7 +89,7 @@ class RequestRunner:
         return totals
 
     def generate(self, prompts: Sequence[tuple[DocumentKey, str, SamplingParams]]) -> list[str]:
-        work = [self._prompt(*prompt) for prompt in prompts]
+        work = [self._encode_generation(*prompt) for prompt in prompts]
         answers = self._run_work("Generating", [source for source, _, _ in prompts], work)
         for (source, _, _), each, (text, ids) in zip(prompts, work, answers, strict=True):
             self._record(source, RequestRecord([(each.context, compact(ids))], None))
@@ -117,27 +117,27 @@ class RequestRunner:
             for task, each in counts.items()
         }
 
-    def _question(self, source: DocumentKey, context: str, continuations: Sequence[str]) -> Work:
+    def _encode_choices(self, source: DocumentKey, context: str, continuations: Sequence[str]) -> EncodedRequest:
         encode = self.encoder.joint if self.pair_encoding == "joint" else self.encoder.separate
         try:
             encoded = encode(context, continuations)
             fitted, fitting = self._fit(encoded.context, encoded.choices)
         except TokenseamError as error:
             raise TokenseamError(f"{source.task}, document {source.document}: {error}") from error
-        work = Work(fitted, tuple(map(compact, encoded.choices)))
+        work = EncodedRequest(fitted, tuple(map(compact, encoded.choices)))
         for continuation, choice, deviations in zip(continuations, work.choices, encoded.deviations, strict=True):
             self._count(source, deviations | fitting, (context, continuation), (fitted, choice))
         return work
 
-    def _windows(self, source: DocumentKey, text: str) -> list[Work]:
+    def _encode_rolling(self, source: DocumentKey, text: str) -> list[EncodedRequest]:
         codec = self.model.codec
         start, ids = codec.encode_pair("", text)
         bos = start if codec.encode("")[:1] == start else []
         self._count(source, {Deviation.BOS} if bos else set(), ("", text), ())
         windows = rolling_windows(start, ids, self.model.window, bos)
-        return [Work(compact(context), (compact(scored),)) for context, scored in windows]
+        return [EncodedRequest(compact(context), (compact(scored),)) for context, scored in windows]
 
-    def _prompt(self, source: DocumentKey, text: str, params: SamplingParams) -> Work:
+    def _encode_generation(self, source: DocumentKey, text: str, params: SamplingParams) -> EncodedRequest:
         max_tokens, window = params.max_tokens or 0, self.model.window
         if max_tokens >= window:
             raise TokenseamError(
@@ -148,10 +148,11 @@ class RequestRunner:
         # A scored continuation's last token takes no place in the window, and a generated one does.
         fitted, fitting = self._fit(ids, [range(max_tokens + 1)])
         self._count(source, deviations | fitting, (text, ""), (fitted,))
-        return Work(fitted, params=params)
+        return EncodedRequest(fitted, params=params)
 
     def _fit(self, context: list[int], choices: Sequence[Sequence[int]]) -> tuple[Ids, set[str]]:
         codec = self.model.codec
+        # The context is truncated here, so that the store's key and the samples hold the ids that run.
         fitted = codec.fit_choices(context, choices, self.model.window)
         if len(fitted) == len(context):
             return compact(fitted), set()
@@ -175,7 +176,7 @@ class RequestRunner:
         if self._keep_records:
             self.records[source].append(record)
 
-    def _run_work(self, doing: str, sources: Sequence[DocumentKey], work: Sequence[Work]) -> list[Answer]:
+    def _run_work(self, doing: str, sources: Sequence[DocumentKey], work: Sequence[EncodedRequest]) -> list[Answer]:
         """Take each answer from the store, or else run the model and store it."""
         store = self._store
         answers = {index: kept for index, each in enumerate(work) if store and (kept := store.find(each))}

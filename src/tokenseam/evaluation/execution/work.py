@@ -18,7 +18,7 @@ Ids: TypeAlias = "array[int]"
 """Ids in an array take four bytes each, where a list takes up to forty."""
 
 
-class Work(NamedTuple):
+class EncodedRequest(NamedTuple):
     """Choices to score after a context, or the options with which to continue it."""
 
     context: Ids
@@ -32,7 +32,7 @@ class Work(NamedTuple):
 
 Answer: TypeAlias = list[Any]
 """An answer as it is stored: a [log-probability, is greedy] for each choice, or a generation's [text, ids]."""
-AnswerFunction: TypeAlias = Callable[[Sequence[Work], Callable[[int], object]], Iterator[tuple[int, Answer]]]
+AnswerFunction: TypeAlias = Callable[[Sequence[EncodedRequest], Callable[[int], object]], Iterator[tuple[int, Answer]]]
 """Takes work of one kind, sorted by context, and a progress callback. Yields indexes and answers as they finish."""
 
 
@@ -71,7 +71,9 @@ def local_model(llm: LLM) -> EvaluatedModel:
     return EvaluatedModel(llm.codec, facts | codec_facts(llm.codec), partial(_answer, llm))
 
 
-def _answer(llm: LLM, work: Sequence[Work], on_progress: Callable[[int], object]) -> Iterator[tuple[int, Answer]]:
+def _answer(
+    llm: LLM, work: Sequence[EncodedRequest], on_progress: Callable[[int], object]
+) -> Iterator[tuple[int, Answer]]:
     params = [each.params for each in work if each.params]
     if not params:
         with closing(llm.score_stream(((each.context, each.choices) for each in work), on_progress)) as finished:

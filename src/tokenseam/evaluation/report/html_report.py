@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from tokenseam.evaluation.comparison import Change, Comparison, Flip
 from tokenseam.evaluation.report import text_report
 from tokenseam.evaluation.run import Evaluation
-from tokenseam.evaluation.scores import Interval, Measure, ModelRun
+from tokenseam.evaluation.scores import Interval, ModelRun, TaskMetric
 
 MAX_FLIPS = 200
 _PROMPT_CHARACTERS = 600
@@ -29,7 +29,7 @@ class _Axis(NamedTuple):
 class _Chart(NamedTuple):
     """One measure's rows in the table of scores, a row for each run."""
 
-    measure: Measure
+    measure: TaskMetric
     rows: list[tuple[ModelRun, _Estimate, Change | None]]
     score_axis: _Axis
     change_axis: _Axis

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tokenseam.evaluation.comparison import Change, Comparison, RequestToken
 from tokenseam.evaluation.run import Evaluation
-from tokenseam.evaluation.scores import Interval, Measure, ModelRun
+from tokenseam.evaluation.scores import Interval, ModelRun, TaskMetric
 from tokenseam.text.eval_prompts import Deviation
 
 SEPARATE = (
@@ -42,7 +42,7 @@ def _score_rows(run: ModelRun) -> Iterator[list[str]]:
     yield ["task", "metric", "shots", "documents", "score", "stderr"]
     for measure in run.measures:
         yield [
-            f"- {measure.name}" if measure.is_part else measure.name,
+            f"- {measure.name}" if measure.is_subtask else measure.name,
             _metric(run, measure),
             str(run.results["n-shot"].get(measure.name, "")),
             str(run.results["results"][measure.name].get("sample_len", "")),
@@ -53,7 +53,7 @@ def _score_rows(run: ModelRun) -> Iterator[list[str]]:
 
 def _comparison_rows(evaluation: Evaluation) -> Iterator[list[str]]:
     baseline = evaluation.runs[0]
-    shown = {at: measure for at, measure in enumerate(baseline.measures) if not measure.is_part}
+    shown = {at: measure for at, measure in enumerate(baseline.measures) if not measure.is_subtask}
     yield ["", *(f"{measure.name} {_metric(baseline, measure)}" for measure in shown.values())]
     yield [f"{baseline.label} (baseline)", *(number(baseline.score(measure)) for measure in shown.values())]
     for comparison in evaluation.comparisons:
@@ -71,7 +71,7 @@ def _comparison_rows(evaluation: Evaluation) -> Iterator[list[str]]:
                 yield [f"- {name}", *cells]
 
 
-def _metric(run: ModelRun, measure: Measure) -> str:
+def _metric(run: ModelRun, measure: TaskMetric) -> str:
     return measure.title + (" (lower is better)" if run.higher_is_better(measure) is False else "")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRunner
-from tokenseam.evaluation.scores import Measure, Sample, SuiteResult
+from tokenseam.evaluation.scores import Sample, SuiteResult, TaskMetric
 from tokenseam.evaluation.settings import EvalSettings
 from tokenseam.evaluation.suites.answer_key import READINGS
 from tokenseam.evaluation.suites.question_file import Question, read_questions
@@ -56,7 +56,7 @@ class QuestionSuite:
             "n-samples": {name: {"original": len(self._questions), "effective": len(samples)}},
             "requests": runner.request_counts(with_deviations=False),
         }
-        measures = [Measure(name, metric, "none", {name: None}) for metric in _METRICS]
+        measures = [TaskMetric(name, metric, "none", {name: None}) for metric in _METRICS]
         return SuiteResult(results, {name: samples} if keep_samples else {}, measures)
 
     def _texts(self, runner: RequestRunner, question: Question) -> tuple[str, list[str]]:

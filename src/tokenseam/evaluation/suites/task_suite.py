@@ -13,7 +13,7 @@ from lm_eval.evaluator import evaluate
 
 from tokenseam.evaluation.adapter import TokenseamLM
 from tokenseam.evaluation.execution.request_runner import RequestRunner
-from tokenseam.evaluation.scores import Aggregate, Measure, SuiteResult
+from tokenseam.evaluation.scores import Aggregate, SuiteResult, TaskMetric
 from tokenseam.evaluation.settings import EvalSettings
 from tokenseam.evaluation.suites.lm_eval_internals import only_records_outputs, transient_progress_bars
 from tokenseam.evaluation.suites.task_loading import load_tasks
@@ -49,30 +49,30 @@ class TaskSuite:
         results |= {"requests": runner.request_counts(), "lm_eval_version": version("lm_eval")}
         return SuiteResult(results, samples, self._measures(results["results"]))
 
-    def _measures(self, scores: Mapping[str, Mapping[str, Any]]) -> list[Measure]:
+    def _measures(self, scores: Mapping[str, Mapping[str, Any]]) -> list[TaskMetric]:
         """Every score's measure, with each group before its members."""
         groups = self._loaded["groups"]
         members = {name for group in groups.values() for name in group.child_names}
 
-        def walk(name: str, in_groups: frozenset[str]) -> Iterator[Measure]:
+        def walk(name: str, in_groups: frozenset[str]) -> Iterator[TaskMetric]:
             keys = [key for key, value in scores[name].items() if _is_score(key, value)]
             for key in keys:
-                yield replace(self._measure(name, key, scores), is_part=key in in_groups)
+                yield replace(self._measure(name, key, scores), is_subtask=key in in_groups)
             for member in groups[name].child_names if name in groups else ():
                 yield from walk(member, in_groups | set(keys))
 
         found = [measure for name in self.names if name not in members for measure in walk(name, frozenset())]
         return list({(each.name, each.title): each for each in found}.values())
 
-    def _measure(self, name: str, key: str, scores: Mapping[str, Mapping[str, Any]]) -> Measure:
+    def _measure(self, name: str, key: str, scores: Mapping[str, Mapping[str, Any]]) -> TaskMetric:
         metric, _, filter_name = key.partition(",")
         if not (group := self._loaded["groups"].get(name)):
-            return Measure(name, metric, filter_name, {name: _aggregate(self._loaded["tasks"][name], metric)})
+            return TaskMetric(name, metric, filter_name, {name: _aggregate(self._loaded["tasks"][name], metric)})
         tasks = {
             task.task_name: _aggregate(task, metric) for task in group.get_all_tasks() if key in scores[task.task_name]
         }
-        by_size = next(each.weight_by_size for each in group.aggregate_metric_list if each.metric == metric)
-        return Measure(name, metric, filter_name, tasks, by_size)
+        weight_by_size = next(each.weight_by_size for each in group.aggregate_metric_list if each.metric == metric)
+        return TaskMetric(name, metric, filter_name, tasks, weight_by_size)
 
 
 def _is_score(key: str, value: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenseam.errors import TokenseamError
-from tokenseam.runtimes.hybrid import HybridPool, StatePlan
+from tokenseam.runtimes.hybrid import HybridRuntime, StatePlan
 from tokenseam.runtimes.interface import Chunk, ChunkResult
 from tokenseam.runtimes.llamacpp.context import BatchEntry, LlamaContext
 from tokenseam.runtimes.logprobs import reduce_targets
@@ -23,7 +23,7 @@ class _ChunkPart(NamedTuple):
     """The sequence into which the state after this part is copied, if it is to be saved."""
 
 
-class LlamaCppRuntime(HybridPool):
+class LlamaCppRuntime(HybridRuntime):
     def __init__(self, context: LlamaContext, capacity: int, parameters: int) -> None:
         self._context = context
         super().__init__(-(-capacity // BLOCK_SIZE), BLOCK_SIZE, context.sequences, splits_chunks=True)

@@ -35,7 +35,7 @@ def groups_of_layers(shape: Architecture) -> list[tuple[Heads, bool]]:
 
 
 def _token_bytes(shape: Architecture, cached: FloatWeights) -> list[int]:
-    """Of the layers that see everything, and of those that slide."""
+    """The bytes that a token takes in the layers with full attention, and in those with a sliding window."""
     sizes = [0, 0]
     for heads, slides in groups_of_layers(shape):
         sizes[slides] += 2 * len(heads.layers) * heads.keys * heads.size * cached.size

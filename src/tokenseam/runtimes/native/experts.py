@@ -10,7 +10,7 @@ from tokenseam.runtimes.native.tensors import Batch, Tensor, TensorProgram, padd
 
 
 class Dispatcher:
-    """For one batch of rows. All its layers of experts use the same memory."""
+    """Sorts a batch's rows by expert, and combines the experts' outputs. All layers share its memory."""
 
     def __init__(self, program: TensorProgram, batch: Batch, experts: int, chosen: int) -> None:
         require(0 < chosen <= experts, "more experts are chosen than there are")
@@ -31,9 +31,9 @@ class Dispatcher:
             *(padded(rule.bias), padded(rule.gains), *tables),
             *(ordered.blocks, ordered.rows.cell, ordered.block_count.cell),
         )
-        program.for_rows(x.batch.rows, Kernel(routing.choose, (rule.scoring, rule.normalizes)), arguments)
+        program.add_rowwise(x.batch.rows, Kernel(routing.choose, (rule.scoring, rule.normalizes)), arguments)
         program.begin_stage(Count(1, 1))
-        program.beside(1, Kernel(routing.sort), arguments)
+        program.add_to_stage(1, Kernel(routing.sort), arguments)
         return program.gather("dispatched", x, ordered, self._sources)
 
     def combine(self, results: Tensor) -> Tensor:
@@ -42,5 +42,5 @@ class Dispatcher:
         arguments = routing.Combine(
             results.data, out.data, out.stride, out.width, self._chosen, self._weights, self._places
         )
-        self._program.for_rows(self._batch.rows, Kernel(routing.combine), arguments)
+        self._program.add_rowwise(self._batch.rows, Kernel(routing.combine), arguments)
         return out

@@ -61,11 +61,11 @@ def _load(
 ) -> tuple[Runtime, int]:
     parts, target = open_model(max_model_len), host_target()
     cached = BFLOAT16_PAIRS if cache_type == "bfloat16" and target.has_bfloat16 else FloatWeights(cache_type)
-    capacity = size_cache(parts.shape.window, token_bytes(parts.shape, cached))
-    if capacity < parts.shape.window:
+    capacity = size_cache(parts.architecture.window, token_bytes(parts.architecture, cached))
+    if capacity < parts.architecture.window:
         parts = open_model(capacity)
     runtime = NativeRuntime(parts, arithmetic, cached, Compiler(target), threads or default_threads(), capacity)
-    return runtime, parts.shape.window
+    return runtime, parts.architecture.window
 
 
 def choose_dtype(dtype: str, target: Target) -> str:

@@ -35,7 +35,7 @@ class Matrix:
     """[strip, matrix, panel, group, the group's bytes]"""
 
     @property
-    def has_lost_values(self) -> bool:
+    def has_nonfinite_scales(self) -> bool:
         """Whether NaN or infinity were among weights that are now integers."""
         scales = self.panels[..., : SCALES_BYTES // len(self.panels)]
         return self.format == INT8 and bool((scales.view(np.uint16) >= 0x7F80).any())
@@ -72,7 +72,7 @@ class Packer:
         return packed
 
     def as_float32(self, rows: NDArray[Any]) -> NDArray[np.float32]:
-        """Of floats or of blocks."""
+        """Convert rows of floats or of GGUF's quantized blocks."""
         if not (kind := block_type(rows)):
             return as_float32(rows)
         out = np.empty(value_shape(rows), np.float32)
@@ -94,5 +94,5 @@ class Packer:
     def _run(self, units: int, kernel: Kernel, arguments: tuple[Any, ...]) -> None:
         program = Program(self._compiler, self._threads)
         program.begin_stage(Count(1, 1))
-        program.beside(units, kernel, arguments)
+        program.add_to_stage(units, kernel, arguments)
         program.run()

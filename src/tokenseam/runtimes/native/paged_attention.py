@@ -45,7 +45,7 @@ class Extension(NamedTuple):
 
 
 class PagedAttention:
-    """For layers whose heads are alike, and whose pages come from the same pool."""
+    """The cache and the attention of the layers whose heads are alike, and whose pages come from the same pool."""
 
     def __init__(
         self, heads: Heads, cached: FloatWeights, page_count: int, batch: Batch, threads: int, longest: int = 0
@@ -94,10 +94,10 @@ class PagedAttention:
             *(float_word(scale * LOG2_E), float_word(cap * LOG2_E), 0 if sinks is None else sinks * np.float32(LOG2_E)),
         )
         if new:
-            program.for_rows(self._batch.rows, Kernel(attention.store, (self._cached,)), arguments)
+            program.add_rowwise(self._batch.rows, Kernel(attention.store, (self._cached,)), arguments)
         program.begin_stage(self._span_count, most=1)
-        program.beside(heads.keys, Kernel(attention.attend, (self._cached,)), arguments)
-        program.for_rows(self._batch.rows, Kernel(attention.finish), arguments)
+        program.add_to_stage(heads.keys, Kernel(attention.attend, (self._cached,)), arguments)
+        program.add_rowwise(self._batch.rows, Kernel(attention.finish), arguments)
         return out
 
     def plan(self, extensions: Sequence[Extension]) -> None:

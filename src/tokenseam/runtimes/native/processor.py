@@ -46,7 +46,7 @@ def default_threads(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """In whole cores, from this process's control groups of either version and from those above them."""
+    """The CPU quotas, in whole cores, of this process's control groups (either version) and of those above them."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or "cpu" in controllers.split(","):

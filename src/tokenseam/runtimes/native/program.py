@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tokenseam.errors import UnsupportedError
 from tokenseam.runtimes.native.compiler import Compiler, Kernel
-from tokenseam.runtimes.native.kernels.pool import MAX_STAGES, MAX_UNITS, Call, Stage
+from tokenseam.runtimes.native.kernels.thread_pool import MAX_STAGES, MAX_UNITS, Call, Stage
 from tokenseam.runtimes.native.memory import address
 from tokenseam.runtimes.native.threads import Threads
 
@@ -52,7 +52,7 @@ class Program:
     def __len__(self) -> int:
         return len(self._stages)
 
-    def for_rows(self, rows: Count, kernel: Kernel, arguments: tuple[Any, ...]) -> None:
+    def add_rowwise(self, rows: Count, kernel: Kernel, arguments: tuple[Any, ...]) -> None:
         """A kernel that takes each row alone. It needs no new stage after another such kernel on the same rows."""
         if self._rows is not rows:
             self._stages.append(_Stage(rows, _ROWS_AT_ONCE, 1))
@@ -63,7 +63,7 @@ class Program:
         self._stages.append(_Stage(count, most))
         self._rows = None
 
-    def beside(self, factor: int, kernel: Kernel, arguments: tuple[Any, ...]) -> None:
+    def add_to_stage(self, factor: int, kernel: Kernel, arguments: tuple[Any, ...]) -> None:
         """A kernel with `factor` units for each of the stage's count. It runs at once with the stage's others."""
         stage = self._stages[-1]
         self._add(kernel, arguments, stage.factor, stage.factor + factor)

@@ -43,14 +43,14 @@ class Recorder:
         self._batch = batch
         self._dispatchers: dict[tuple[Batch, int, int], Dispatcher] = {}
         self.embeddings: dict[str, Tensor] = {}
-        self.waves: dict[Rope, list[Tensor]] = {}
+        self.rope_tables: dict[Rope, list[Tensor]] = {}
         self.wanted = Batch(batch.rows.limit)
         self.wanted_indices = np.zeros(batch.rows.limit, np.int64)
         self.first_wanted_stage = 0
         """The stages from here on can run again for other rows."""
 
     def embedded(self, part: str) -> Tensor:
-        self.embeddings[part] = self._program.tensor(part, self._batch, self._parts.shape.shapes(None)[part][1])
+        self.embeddings[part] = self._program.tensor(part, self._batch, self._parts.architecture.shapes(None)[part][1])
         return self.embeddings[part]
 
     def project(self, x: Tensor, parts: Sequence[str], layer: int | None) -> list[Tensor]:
@@ -83,7 +83,7 @@ class Recorder:
         return results
 
     def _pack(self, part: str, layer: int | None, count: int) -> tuple[Matrix, Floats | None, list[LowRankUpdate]]:
-        """With the gains that its outputs are to be multiplied by, and each expert's update."""
+        """Pack a weight. Returns it, the scales of its outputs, and each expert's LoRA update."""
         updates: list[LowRankUpdate] = []
         gains: list[Floats] = []
 
@@ -100,7 +100,7 @@ class Recorder:
                     self._parts.page_out()
 
         matrix = self._packer.pack(sources(), count, part in _NEVER_ROUNDED)
-        if matrix.has_lost_values:
+        if matrix.has_nonfinite_scales:
             place = "" if layer is None else f" of layer {layer}"
             raise TokenseamError(f"the {part} weights{place} hold NaN or infinity: save the model again")
         if count > 1 and updates and (len(updates) < count or gains):
@@ -114,11 +114,13 @@ class Recorder:
         return self._program.norm(name, x, *norm)
 
     def rotate(self, x: Tensor, rope: Rope) -> Tensor:
-        self.waves[rope] = [self._program.tensor((rope, wave), x.batch, len(rope.frequencies)) for wave in range(2)]
-        return self._program.rotate(x, *self.waves[rope])
+        self.rope_tables[rope] = [
+            self._program.tensor((rope, wave), x.batch, len(rope.frequencies)) for wave in range(2)
+        ]
+        return self._program.rotate(x, *self.rope_tables[rope])
 
     def attend(self, query: Tensor, new: tuple[Tensor, Tensor] | None, layer: int) -> Tensor:
-        shape = self._parts.shape
+        shape = self._parts.architecture
         mixer = shape.attention_layers[layer]
         sinks = self._parts.vector("sinks", layer) if "sinks" in shape.shapes(layer) else None
         owner = layer if mixer.borrows_from is None else mixer.borrows_from

@@ -10,8 +10,8 @@ from tokenseam.model.decoder import Decoder
 from tokenseam.model.embedding import Embedding
 from tokenseam.model.layers import Experts
 from tokenseam.model.parts import Parts
-from tokenseam.runtimes.hybrid import HybridPool, StatePlan
-from tokenseam.runtimes.interface import Chunk, ChunkResult, Logits, Logprob
+from tokenseam.runtimes.hybrid import HybridRuntime, StatePlan
+from tokenseam.runtimes.interface import MAX_STEP_TOKENS, Chunk, ChunkResult, Logits, Logprob
 from tokenseam.runtimes.logprobs import logprobs_of
 from tokenseam.runtimes.native.cache_layout import groups_of_layers, pools_for, sliding_window
 from tokenseam.runtimes.native.compiler import Compiler
@@ -25,12 +25,11 @@ from tokenseam.runtimes.native.tensors import Batch, TensorProgram
 from tokenseam.runtimes.native.threads import Threads
 from tokenseam.runtimes.packing import pack_step
 
-MAX_STEP_TOKENS = 512
 # Rows that are only scored go through the head this many at a time, so that their logits take little memory.
 _SCORED_AT_ONCE = 96
 
 
-class NativeRuntime(HybridPool):
+class NativeRuntime(HybridRuntime):
     def __init__(
         self,
         parts: Parts,
@@ -40,7 +39,7 @@ class NativeRuntime(HybridPool):
         threads: int,
         capacity: int,
     ) -> None:
-        shape, batch = parts.shape, Batch(MAX_STEP_TOKENS)
+        shape, batch = parts.architecture, Batch(MAX_STEP_TOKENS)
         self.vocab_size = shape.vocab_size
         self.parameters = shape.parameters
         pools = pools_for(shape, cached, capacity)
@@ -60,24 +59,25 @@ class NativeRuntime(HybridPool):
 
         workers = Threads(compiler, threads, _scratch_bytes(shape))
         packer, self._program = Packer(compiler, workers, arithmetic), TensorProgram(compiler, workers)
-        self._model = Recorder(parts, self._program, packer, by_layer, self._states, batch)
-        self._logits = Decoder(parts, self._model).logits()
-        self._embeddings = {part: Embedding(parts, part, packer.as_float32) for part in self._model.embeddings}
+        self._recorder = Recorder(parts, self._program, packer, by_layer, self._states, batch)
+        # Running the decoder once packs the weights and records the program.
+        self._logits = Decoder(parts, self._recorder).logits()
+        self._embeddings = {part: Embedding(parts, part, packer.as_float32) for part in self._recorder.embeddings}
         parts.check_all_read()
         self._scored = Batch(_SCORED_AT_ONCE)
-        self._summary = self._program.summarize(self._logits, self._scored)
+        self._stats = self._program.softmax_stats(self._logits, self._scored)
         self._one_row = TensorProgram(compiler, workers)
         self._row = self._one_row.tensor("logits", Batch(1), self.vocab_size)
         self._row.batch.resize(1)
-        self._row_summary = self._one_row.summarize(self._row, self._row.batch)
+        self._row_stats = self._one_row.softmax_stats(self._row, self._row.batch)
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         self._check(chunks)
-        step, model = pack_step(chunks), self._model
+        step, model = pack_step(chunks), self._recorder
         plans = self._plan_step(chunks)
         for part, tensor in model.embeddings.items():
             tensor.values[: len(step.ids)] = self._embeddings[part].rows(step.ids, step.positions)
-        for rope, tensors in model.waves.items():
+        for rope, tensors in model.rope_tables.items():
             for tensor, wave in zip(tensors, rope.cos_sin(step.positions), strict=True):
                 tensor.values[: len(wave)] = wave
 
@@ -86,7 +86,7 @@ class NativeRuntime(HybridPool):
         if not passes or len(passes[-1]) + len(whole) > MAX_STEP_TOKENS:
             passes.append([])
         logprobs: list[list[Logprob]] = [[] for _ in chunks]
-        questions = _questions(chunks)
+        targets = _targets_by_row(chunks)
         for number, rows in enumerate(passes):
             # Whole rows come in the last pass, so that they are still there afterwards.
             wanted = rows + whole if number == len(passes) - 1 else rows
@@ -94,8 +94,8 @@ class NativeRuntime(HybridPool):
             model.wanted_indices[: len(wanted)] = wanted
             self._scored.resize(len(rows))
             self._program.run(model.first_wanted_stage if number else 0)
-            for row, (index, tokens) in zip(range(len(rows)), questions, strict=False):
-                summary = self._summary.log_normalizer(row), int(self._summary.best[row])
+            for row, (index, tokens) in zip(range(len(rows)), targets, strict=False):
+                summary = self._stats.log_normalizer(row), int(self._stats.best[row])
                 logprobs[index] += logprobs_of(self._logits.values[row], tokens, chunks[index].top, *summary)
 
         self.advance(chunks, plans)
@@ -106,10 +106,10 @@ class NativeRuntime(HybridPool):
         return results
 
     def log_normalizer(self, logits: Logits) -> np.float32:
-        """By the kernel that scores, so that a generated token's log-probability equals its rescored one."""
+        """Use the kernel that scores, so that a generated token's log-probability equals its rescored one."""
         self._row.values[0] = logits
         self._one_row.run()
-        return self._row_summary.log_normalizer(0)
+        return self._row_stats.log_normalizer(0)
 
     def copy_block(self, source: int, target: int, tokens: int) -> None:
         for each in self._full_caches:
@@ -148,7 +148,7 @@ def _scratch_bytes(shape: Architecture) -> int:
     return max([linear.SCRATCH_BYTES, *heads, *experts])
 
 
-def _questions(chunks: Sequence[Chunk]) -> Iterator[tuple[int, list[int]]]:
+def _targets_by_row(chunks: Sequence[Chunk]) -> Iterator[tuple[int, list[int]]]:
     """For each scored row in turn, its chunk's index and the ids that it is asked about."""
     for index, chunk in enumerate(chunks):
         for _, targets in groupby(chunk.targets, key=lambda target: target[0]):

@@ -31,7 +31,7 @@ class States:
             table, taps = np.stack([padded(each) for each in (bias, *weights.T)]), weights.shape[1]
             state = self._memory(table[2:].size)
             arguments = recurrence.Convolve(*state, x.data, x.stride, x.width, table, taps, table.strides[0])
-            program.beside(-(-x.width // CHANNELS), Kernel(recurrence.convolve), arguments)
+            program.add_to_stage(-(-x.width // CHANNELS), Kernel(recurrence.convolve), arguments)
 
     def recur(self, program: TensorProgram, inputs: Sequence[Tensor], neighbours: int, is_delta: bool) -> Tensor:
         """`inputs` are the query, the key and the value, in runs of a head, and then the decay and the rate."""
@@ -47,7 +47,7 @@ class States:
             *(decay.data, rate.data, rate.stride, heads, key_heads, neighbours, key.run, value.run),
         )
         program.begin_stage(self._sequence_count)
-        program.beside(heads, Kernel(recurrence.recur, (is_delta,)), arguments)
+        program.add_to_stage(heads, Kernel(recurrence.recur, (is_delta,)), arguments)
         return out
 
     def plan(self, uses: Sequence[StatePlan]) -> None:

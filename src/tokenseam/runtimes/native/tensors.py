@@ -63,7 +63,7 @@ class Tensor:
 class Product(NamedTuple):
     matrix: Matrix
     out: Tensor
-    start: Floats | None
+    bias: Floats | None
     """Each matrix's bias, which its rows start from. With None, the product is added to `out`."""
 
 
@@ -115,7 +115,7 @@ class TensorProgram(Program):
             arguments = linear.Linear(
                 batch.rows.cell, batch.blocks, inputs, *weights, count, groups, *before, out.data, out.stride
             )
-            self.beside(count, Kernel(linear.linear, (matrix.format,)), arguments)
+            self.add_to_stage(count, Kernel(linear.linear, (matrix.format,)), arguments)
 
     def elementwise(self, name: str, x: Tensor, y: Tensor | Floats | float) -> Tensor:
         """In place. An array is one row that serves for all, and a single column serves for all columns."""
@@ -124,7 +124,7 @@ class TensorProgram(Program):
         width, other, stride = (y.width, y.data, y.stride) if isinstance(y, Tensor) else (len(y), padded(y), 0)
         require(width in (1, x.width) and (not isinstance(y, Tensor) or y.batch is x.batch), "widths differ")
         kernel = Kernel(rows.elementwise, (name, width < x.width))
-        self.for_rows(x.batch.rows, kernel, rows.Elementwise(x.data, x.stride, other, stride, x.width))
+        self.add_rowwise(x.batch.rows, kernel, rows.Elementwise(x.data, x.stride, other, stride, x.width))
         return x
 
     def columns(self, role: Hashable, x: Tensor, start: int, width: int) -> Tensor:
@@ -132,7 +132,7 @@ class TensorProgram(Program):
         require(0 <= start <= x.width - width, "columns are outside a row")
         out = self.tensor(role, x.batch, width)
         arguments = rows.Gather(x.data[:, start:], x.stride, out.data, out.stride, width, np.arange(len(x.data)))
-        self.for_rows(x.batch.rows, Kernel(rows.gather), arguments)
+        self.add_rowwise(x.batch.rows, Kernel(rows.gather), arguments)
         return out
 
     def norm(self, role: Hashable, x: Tensor, scale: Floats, shift: Floats | None, epsilon: float) -> Tensor:
@@ -140,32 +140,34 @@ class TensorProgram(Program):
         out = self.tensor(role, x.batch, x.width).in_runs(x.run)
         factors = padded(scale), 0 if shift is None else padded(shift), float_word(epsilon)
         arguments = rows.Normalize(x.data, out.data, x.stride, x.width // x.run, x.run, *factors)
-        self.for_rows(x.batch.rows, Kernel(rows.norm), arguments)
+        self.add_rowwise(x.batch.rows, Kernel(rows.norm), arguments)
         return out
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         require(2 * cos.width == 2 * sin.width <= x.run, "a rotation is wider than a head")
         require(x.batch is cos.batch is sin.batch, "rows differ")
         arguments = rows.Rotate(x.data, x.stride, x.width // x.run, x.run, cos.width, cos.data, sin.data, cos.stride)
-        self.for_rows(x.batch.rows, Kernel(rows.rotate), arguments)
+        self.add_rowwise(x.batch.rows, Kernel(rows.rotate), arguments)
         return x
 
     def gather(self, role: Hashable, x: Tensor, batch: Batch, indices: NDArray[np.int64]) -> Tensor:
         """Whoever fills in the indices checks them."""
         require(len(indices) >= batch.rows.limit and batch is not x.batch, "a gather needs rows of its own")
         out = self.tensor(role, batch, x.width)
-        self.for_rows(
+        self.add_rowwise(
             batch.rows, Kernel(rows.gather), rows.Gather(x.data, x.stride, out.data, out.stride, x.width, indices)
         )
         return out
 
-    def summarize(self, logits: Tensor, first: Batch) -> "Summary":
-        """Of as many of the first rows as that batch has."""
+    def softmax_stats(self, logits: Tensor, first: Batch) -> "SoftmaxStats":
+        """Record the statistics of the first `first.rows` rows of logits."""
         count = first.rows.limit
         require(count <= logits.batch.rows.limit, "there are fewer logits")
-        summary = Summary(np.zeros(count, np.float32), np.zeros(count, np.float32), np.zeros(count, np.int32))
-        self.for_rows(
-            first.rows, Kernel(rows.summarize), rows.Summarize(logits.data, logits.stride, logits.width, *summary)
+        summary = SoftmaxStats(np.zeros(count, np.float32), np.zeros(count, np.float32), np.zeros(count, np.int32))
+        self.add_rowwise(
+            first.rows,
+            Kernel(rows.softmax_stats),
+            rows.SoftmaxArguments(logits.data, logits.stride, logits.width, *summary),
         )
         return summary
 
@@ -173,12 +175,12 @@ class TensorProgram(Program):
         size = -(-x.width // inputs.block) * x.batch.rows.limit * block_bytes(inputs)
         out = self.memory(("prepared", index), (size,), np.uint8)
         arguments = linear.Prepare(x.batch.rows.cell, x.data, x.stride, x.width, out)
-        self.for_rows(x.batch.rows, Kernel(linear.prepare, (inputs,)), arguments)
+        self.add_rowwise(x.batch.rows, Kernel(linear.prepare, (inputs,)), arguments)
         return out
 
 
-class Summary(NamedTuple):
-    """Of each row of logits."""
+class SoftmaxStats(NamedTuple):
+    """For each row of logits: the largest, the sum of exp(logit - largest), and the index of the largest."""
 
     largest: Floats
     sums: Floats

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenseam.runtimes.native.compiler import Compiler, Kernel
-from tokenseam.runtimes.native.kernels import pool
+from tokenseam.runtimes.native.kernels import thread_pool
 from tokenseam.runtimes.native.kernels.ir import WORD
 from tokenseam.runtimes.native.memory import address, zeros
 
@@ -21,7 +21,7 @@ _acquire = PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", ctypes.p
 _release = PYFUNCTYPE(None, c_void_p)(("PyThread_release_lock", ctypes.pythonapi))
 _start_thread = PYFUNCTYPE(c_ulong, c_void_p, c_void_p)(("PyThread_start_new_thread", ctypes.pythonapi))
 _NO_THREAD = c_ulong(-1).value
-_POOL = Kernel(pool.emit_pool)
+_POOL = Kernel(thread_pool.emit_pool)
 
 log = logging.getLogger(__name__)
 
@@ -44,22 +44,24 @@ class Threads:
         self._run(self._state, address(stages), len(stages), 0)
 
     def _start(self) -> None:
-        settings_end = pool.SETTINGS // WORD + len(pool.Settings._fields)
-        state = zeros(settings_end + self.count * len(pool.Thread._fields), np.int64)
+        settings_end = thread_pool.SETTINGS // WORD + len(thread_pool.Settings._fields)
+        state = zeros(settings_end + self.count * len(thread_pool.Thread._fields), np.int64)
         records = state[settings_end:].reshape(self.count, -1)
         functions = (ctypes.cast(function, c_void_p).value for function in (_acquire, _release))
-        state[pool.SETTINGS // WORD : settings_end] = pool.Settings(address(records), self.count, *functions)
+        state[thread_pool.SETTINGS // WORD : settings_end] = thread_pool.Settings(
+            address(records), self.count, *functions
+        )
         locks = [_new_lock() for _ in records]
         for record, lock, scratch in zip(records, locks, self._scratch, strict=True):
             _acquire(lock, 1)
-            record[:] = pool.Thread(0, lock, address(state), address(scratch))
+            record[:] = thread_pool.Thread(0, lock, address(state), address(scratch))
         stop, process = self._stop, os.getpid()
         started: list[int] = []
 
         def end(locks_to_free: list[int]) -> None:
             if os.getpid() == process:
                 stop(address(state))
-                while state[pool.ENDED // WORD] < sum(each != _NO_THREAD for each in started):
+                while state[thread_pool.ENDED // WORD] < sum(each != _NO_THREAD for each in started):
                     time.sleep(0.0005)
                 for lock in locks_to_free:
                     _free_lock(lock)

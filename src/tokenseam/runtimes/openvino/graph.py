@@ -44,7 +44,7 @@ class DecoderGraph:
     def __init__(
         self, parts: Parts, attention: PagedAttentionOp | CappedAttention, int8: "Int8Matrices | None"
     ) -> None:
-        shape = parts.shape
+        shape = parts.architecture
         self._mixer = shape.attention_layers[0]
         self._parts = parts
         self._attention = attention

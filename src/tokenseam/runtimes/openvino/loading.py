@@ -23,7 +23,7 @@ def load_weights(
     if capacity < shape.window:
         shape = read_architecture(checkpoint, capacity)
     parts = open_parts(checkpoint, shape, precision.name == "bfloat16")
-    shape = parts.shape
+    shape = parts.architecture
     int8 = None
     if dtype == "int8":
         from tokenseam.runtimes.openvino.int8 import Int8Matrices

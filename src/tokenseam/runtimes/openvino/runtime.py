@@ -20,7 +20,7 @@ from tokenseam.runtimes.openvino.graph import DecoderGraph
 from tokenseam.runtimes.openvino.nodes import BLOCK_SIZE
 from tokenseam.runtimes.openvino.precision import Precision
 from tokenseam.runtimes.packing import pack_step
-from tokenseam.runtimes.paged import BlockPool
+from tokenseam.runtimes.paged import PagedRuntime
 
 _PAGE_OUT_EVERY_MS = 50
 # Moving the weights costs about as much as 20 steps, which a short run would not win back.
@@ -35,7 +35,7 @@ def _onednn_limit() -> AbstractContextManager[None]:
     return patched_environment({name: os.environ.get(name, str(KERNELS_KEPT))})
 
 
-class OpenVinoRuntime(BlockPool):
+class OpenVinoRuntime(PagedRuntime):
     def __init__(
         self, graph: DecoderGraph | ExportedGraph, precision: Precision, threads: int | None, capacity: int
     ) -> None:

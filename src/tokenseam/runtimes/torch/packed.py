@@ -9,14 +9,14 @@ from torch import Tensor
 
 from tokenseam.errors import UnsupportedError
 from tokenseam.runtimes.interface import Chunk, ChunkResult
-from tokenseam.runtimes.paged import BlockPool
+from tokenseam.runtimes.paged import PagedRuntime
 from tokenseam.runtimes.torch.attention import Step, current_step
 from tokenseam.runtimes.torch.layout import BLOCK_SIZE, Layout
 from tokenseam.runtimes.torch.logprobs import answer, wanted_rows
 from tokenseam.runtimes.torch.model import Model
 
 
-class PackedRuntime(BlockPool):
+class PackedRuntime(PagedRuntime):
     """The model must be set to our attention."""
 
     def __init__(self, model: Model, capacity: int) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tokenseam.errors import UnsupportedError
-from tokenseam.runtimes.hybrid import HybridPool, StatePlan
+from tokenseam.runtimes.hybrid import HybridRuntime, StatePlan
 from tokenseam.runtimes.interface import Chunk, ChunkResult
 from tokenseam.runtimes.snapshots import HybridCache
 from tokenseam.runtimes.torch.logprobs import answer, wanted_rows
@@ -44,7 +44,7 @@ class _State(NamedTuple):
     """What the model needs to go on from these ids."""
 
 
-class SingleRuntime(HybridPool):
+class SingleRuntime(HybridRuntime):
     _running_blocks: int
 
     def __init__(self, model: Model, capacity: int, pace: Pace) -> None:

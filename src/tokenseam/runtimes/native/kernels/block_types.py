@@ -43,16 +43,16 @@ class BlockType:
     largest: int
     """Levels run from 0 to this."""
     levels: Callable[[Block, Value, int], Value]
-    """From the group and the step."""
+    """Reads the four levels of a group's step."""
     scale: Callable[[Block, Value], Value]
-    """From the run's number in the block, as is the offset."""
+    """Reads the scale of a run, given its number in the block. `offset` does likewise."""
     zero: int = 0
     offset: Callable[[Block, Value], Value] | None = None
     groups: int = 1
     run: int = GROUP
     """The weights that share a scale."""
     reorder: Callable[[Operand, Value], Value] = lambda at, field: field
-    """From a field of the file and its offset, to the bits that the functions above are written for."""
+    """Rearranges a field of the file, given its offset, into the bits that the functions above expect."""
 
     def fields(self) -> Iterator[tuple[Type, int]]:
         """Each with its offset in bytes."""

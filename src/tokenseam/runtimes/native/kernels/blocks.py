@@ -41,7 +41,7 @@ class BlockInputs:
 
     @property
     def stride(self) -> int:
-        """From one 32 inputs to the next."""
+        """The bytes that 32 inputs take."""
         return GROUP + 4 + 4 * (GROUP // self.run)
 
     @property
@@ -68,7 +68,7 @@ class _Run(NamedTuple):
 
 class _Group(NamedTuple):
     unpack: Callable[[Value | int], list[_Run]]
-    """For the vector of outputs that starts at a column."""
+    """Unpacks the vector of outputs that starts at a column."""
     inputs: Rows
 
 
@@ -212,7 +212,7 @@ def _is_split(kind: BlockType, target: Target) -> bool:
 
 
 def _dots(kind: BlockType, starts: list[Value], levels: list[list[Value]], rows: list[Value]) -> list[list[Value]]:
-    """As [vector, row]. LLVM moves what depends on the levels alone out of the loop over rows."""
+    """The integer dot products, as [vector, row]. LLVM moves work on the levels alone out of the loop over rows."""
     f, lanes, count = rows[0].f, levels[0][0].type.lanes, len(levels)
     sums = [[start.splat(lanes) for start in starts]] * count
     if not f.target.is_x86:

@@ -32,10 +32,10 @@ class WeightFormat(Protocol):
 
     @property
     def group_bytes(self) -> int:
-        """Of a panel, for one group of inputs."""
+        """The bytes that a panel takes for one group of inputs."""
 
     def most_rows(self, target: Target) -> int:
-        """That `multiply` takes."""
+        """The most rows that `multiply` accepts."""
 
     def multiply(
         self, rows: Value, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
@@ -49,5 +49,5 @@ class FromFloats(WeightFormat, Protocol):
 
 
 def block_bytes(inputs: InputFormat) -> int:
-    """Of one row."""
+    """The bytes that one row takes for one block of inputs."""
     return inputs.block // inputs.group * inputs.group_bytes

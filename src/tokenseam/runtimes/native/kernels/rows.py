@@ -147,7 +147,7 @@ def rotate(f: Function) -> None:
                 store_first(f, high * cos + low * sin, place + a.half * 4, left)
 
 
-class Summarize(NamedTuple):
+class SoftmaxArguments(NamedTuple):
     """For each row of logits: the largest, the sum of exp(logit - largest), and the first id that has the largest."""
 
     logits: Word
@@ -158,9 +158,9 @@ class Summarize(NamedTuple):
     best: Word
 
 
-def summarize(f: Function) -> None:
+def softmax_stats(f: Function) -> None:
     arguments, first, end, _ = f.arguments
-    a = f.read(Summarize, arguments)
+    a = f.read(SoftmaxArguments, arguments)
     for row in f.range(first, end):
         logits = a.logits + row * a.stride
         (largest, best), sums = first_largest(f, logits, a.width), f.variable(f.constant(FLOATS, 0))

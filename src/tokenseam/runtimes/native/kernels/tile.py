@@ -19,7 +19,7 @@ class Registers(NamedTuple):
     spare: int
 
     def most_rows(self, target: Target, vectors: int | None = None) -> int:
-        """That fit beside this many vectors of outputs, or else beside the fewest that pay."""
+        """How many rows fit in the registers with so many vectors of outputs each: by default 2, or 4 on ARM."""
         vectors = vectors or (4 if target.is_arm else 2)
         return min((target.registers - self.spare) // vectors - self.per_vector, MAX_TILE_ROWS)
 
@@ -50,7 +50,7 @@ class Panel(NamedTuple):
         return Panel(self.address + size // strips(self.address.f.target), self.strip_stride)
 
     def place(self, column: Value | int, size: int, at: Operand = 0) -> Value:
-        """Of an output's field of that size, which follows `at` bytes of that output's other fields."""
+        """The address of an output's field of that size, which follows `at` bytes of that output's other fields."""
         width = PANEL // strips(self.address.f.target)
         return self.address + column // width * self.strip_stride + (at * width + column % width * size)
 
@@ -65,7 +65,7 @@ class Lookahead(NamedTuple):
     """What is known of that number beforehand, which saves prefetching a line twice."""
 
     def prefetch(self, offset: Value, size: int) -> None:
-        """For the part that goes with the `size` bytes at `offset` of the tile's own weights."""
+        """Prefetch the share that goes with the `size` bytes at `offset` of the tile's own weights."""
         count = len(self.streams)
         start = offset // count >> self.halvings
         for line in range(0, max(size // count >> self.least_halvings, 1), CACHE_LINE):

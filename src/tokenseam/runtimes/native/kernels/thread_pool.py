@@ -53,7 +53,7 @@ class Thread(NamedTuple):
 
 class Stage(NamedTuple):
     count: Word
-    """The address of a number that changes from step to step, such as that of the rows."""
+    """The address of the step's row count, or of another count that varies from step to step."""
     factor: Word
     """The stage has this many units for each that the number counts."""
     most: Word
