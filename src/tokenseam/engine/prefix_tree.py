@@ -78,7 +78,7 @@ class PrefixTree:
         return known
 
     def insert(self, ids: list[int], cache: Cache, logprobs: Sequence[Logprob] = ()) -> None:
-        """Remember `ids`, with which `cache` starts, and the log-probabilities of the first of `ids[1:]`."""
+        """Add `ids`, a prefix of what `cache` holds. `logprobs` are those of `ids[1:]`, as far as they are known."""
         path, length = self._walk(ids)
         if length < len(ids):
             if length < path[-1].end:
@@ -86,7 +86,7 @@ class PrefixTree:
             node = path[-1]
             if node in self._leaves:
                 self._runtime.release(self._leaves.pop(node))
-            # A node of its own even where a leaf just grows, so that an old tail is evicted before the prompt.
+            # Even a leaf that only grows gets a new node, so that an old output is evicted before its prompt.
             leaf = node.children[ids[length]] = _Node(ids[length:], len(ids), node)
             self._leaves[leaf] = self._runtime.store(cache, len(ids))
             path.append(leaf)

@@ -1,4 +1,4 @@
-"""A request (sampling, beam search or scoring), and the sequences of ids as which the scheduler runs it."""
+"""A request (sampling, beam search or scoring), and the sequences of ids that the scheduler runs for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -74,7 +74,7 @@ def connect(
 
 
 def base_url(text: str) -> str:
-    """No message repeats `text`, in case it holds a key."""
+    """The URL without its /v1 path. No error quotes `text`, in case it holds an API key."""
     if any(mark in text for mark in "@?#"):
         raise TokenseamError(f"a server's URL cannot hold a user, a query or a fragment: put a key in {KEY_VARIABLE}")
     wrong = TokenseamError("a server's URL must be like http://host:8000")
@@ -136,7 +136,7 @@ class _Probe:
         self._transport, self._server, self._expected = transport, server, expected
         plain = list(expected.plain)
         self._one, self._other = plain[len(plain) // 2], plain[-1]
-        # It has no BOS, so that a server which adds one shows, and the highest id, which a smaller model refuses.
+        # The prompt lacks BOS, to expose a server that adds one. It has the highest id, which a smaller model refuses.
         self._prompt = [self._one, max([*plain, *expected.special]), self._one]
 
     def check_vocabulary(self) -> None:

@@ -69,7 +69,7 @@ def _window(name: str, model: GgufModel, header: Header, max_model_len: int | No
 
 
 def _bytes_per_token(model: GgufModel, cache_type: str, threads: int) -> int:
-    """Measured, since what a cache holds differs from one architecture and layer to the next."""
+    """The size of a cached token. It is measured, since what a cache holds differs between architectures."""
     probe, sizes = LlamaContext(model, 2, 1, cache_type, threads), []
     for position in range(2):
         probe.decode([BatchEntry(0, position, [0])])

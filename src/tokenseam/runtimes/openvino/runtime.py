@@ -65,12 +65,7 @@ class OpenVinoRuntime(PagedRuntime):
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         ids, positions, target_rows, logit_rows = pack_step(chunks)
-        rows: list[int] = []
-        spans = []
-        for targeted, returned in zip(target_rows, logit_rows, strict=True):
-            first = len(rows)
-            rows += [*targeted, *returned]
-            spans.append((first, first + len(targeted), len(rows)))
+        rows = [row for targeted, whole in zip(target_rows, logit_rows, strict=True) for row in (*targeted, *whole)]
         inputs = self._graph.inputs(chunks, ids, positions, np.array(rows or [0], np.int32))
         self._feed(inputs)
         self._infer((len(ids).bit_length(), len(rows).bit_length()))
@@ -78,12 +73,13 @@ class OpenVinoRuntime(PagedRuntime):
         if self._graph.returns_cache:
             self._write_cache(chunks)
 
-        for chunk in chunks:
+        results = []
+        for chunk, targeted in zip(chunks, target_rows, strict=True):
+            first, end = len(targeted), len(targeted) + chunk.logit_rows
+            results.append(ChunkResult(logits[first:end], reduce_targets(logits[:first], chunk.targets, chunk.top)))
+            logits = logits[end:]
             chunk.cache.length += len(chunk.ids)
-        return [
-            ChunkResult(logits[whole:end], reduce_targets(logits[first:whole], chunk.targets, chunk.top))
-            for chunk, (first, whole, end) in zip(chunks, spans, strict=True)
-        ]
+        return results
 
     def copy_block(self, source: int, target: int, tokens: int) -> None:
         for storage in self._storage:
