@@ -73,6 +73,10 @@ def test_an_adapter_whose_base_has_moved(command, original, tmp_path, name):
     assert command(name, adapter, *rest.get(name, [])).refused("with --base")
     status, _, err = command(name, adapter, *rest.get(name, []), "--base", moved)
     assert status == 0, err
+    if name == "eval":
+        runs = json.loads((tmp_path / "out/results.json").read_text())["runs"]
+        assert [run["config"].get("base") for run in runs] == [None, str(moved)]
+        assert ">base<" in (tmp_path / "out/report.html").read_text()
 
 
 def test_a_baseline_that_needs_another_backend_names_its_own_option(command, original, tmp_path):

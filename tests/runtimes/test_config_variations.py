@@ -223,3 +223,21 @@ def test_yarn_does_not_extend_a_table_of_positions(tmp_path, backend):
     save_random(tmp_path, "gpt2")
     edit_config(tmp_path, rope_scaling=YARN | {"factor": 100.0})
     assert load_runtime(find_checkpoint(tmp_path), backend, "float32", cache_size=0.01).window == 256
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("mixtral", "rms_norm_eps"),
+        ("mixtral", "rope_theta"),
+        ("gpt2", "layer_norm_epsilon"),
+        ("granite", "residual_multiplier"),
+        ("gemma2", "query_pre_attn_scalar"),
+        ("glm4_moe", "routed_scaling_factor"),
+    ],
+)
+def test_null_does_not_stand_for_another_familys_default(tmp_path, kind, name):
+    config = transformers.AutoConfig.for_model(kind).to_dict() | {"rope_parameters": None, name: None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(TokenseamError, match=f"{name} must be a number"):
+        read_architecture(find_checkpoint(tmp_path))

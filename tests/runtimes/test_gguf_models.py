@@ -1,6 +1,7 @@
 """Each family as a GGUF file, against transformers' float32 logits. llama.cpp's show that the files are faithful."""
 
 import math
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
@@ -12,6 +13,7 @@ from byte_model import SIZE
 from gguf import GGMLQuantizationType, dequantize
 from gguf_cases import CASES, native_logits, save
 from gguf_models import stored_as, write_gguf_model
+from targets import HOST, target_for
 
 from tokenseam.checkpoint.gguf_header import read_header
 from tokenseam.checkpoint.gguf_types import block_type, value_shape
@@ -162,6 +164,7 @@ def test_matrices_that_are_stacked_otherwise(source, tmp_path, case, edit):
         ("glm4_moe", {"expert_gating_func": 1}, None, UnsupportedError, "expert_gating_func"),
         ("glm4_moe", {"rope.dimension_sections": [2, 1, 1, 0]}, None, UnsupportedError, "dimension_sections"),
         ("qwen3_moe", {"expert_weights_scale": 2.0}, None, UnsupportedError, "expert_weights_scale"),
+        ("qwen3_moe", {"expert_shared_feed_forward_length": 32}, None, UnsupportedError, "expert_shared"),
         ("lfm2", {"attention.sliding_window": 8}, None, UnsupportedError, "sliding_window"),
         ("qwen3_5", {}, stacking("attn_qkv", "attn_q", "attn_k", "attn_v"), UnsupportedError, "blk.1.attn_qkv"),
         ("gemma4 with experts", {"attention.sliding_window_pattern": 2}, None, TokenseamError, "list every layer"),
@@ -173,6 +176,14 @@ def test_what_a_family_cannot_do_is_refused(source, tmp_path, case, keys, edit, 
     with pytest.raises(TokenseamError, match=message) as caught:
         open_gguf_parts("model.gguf", header, None, {"F32"})
     assert caught.type is error
+
+
+def test_keys_for_shared_experts_and_groups_that_turn_them_off(source, tmp_path):
+    """Qwen3-Coder's config has shared experts of size 0, which the converter writes down."""
+    folder, expected = source("qwen3_moe")
+    keys = {"shared_feed_forward_length": 0, "shared_count": 0, "group_count": 1, "group_used_count": 1}
+    metadata = {f"qwen3moe.expert_{key}": value for key, value in keys.items()}
+    assert_close(native_logits(write_gguf_model(folder, tmp_path / "model.gguf", metadata)), expected)
 
 
 def test_layers_that_guess_further_tokens_are_not_run(source, tmp_path):
@@ -232,6 +243,18 @@ def test_16_bit_matrices(tmp_path, case, name, dtype):
         tensor.data = tensor.data.to(dtype).float() if tensor.ndim > 1 else tensor.data
     file = write_gguf_model(tmp_path, tmp_path / "model.gguf", edit=matrices_as(name))
     assert_close(native_logits(file), expected_logits(model))
+
+
+def test_float32_gives_a_bfloat16_file_the_same_bits_on_a_processor_with_bfloat16(source, tmp_path, monkeypatch):
+    file = write_gguf_model(source("llama")[0], tmp_path / "model.gguf", edit=matrices_as("BF16"))
+
+    def logits(target, dtype):
+        monkeypatch.setattr("tokenseam.runtimes.native.loading.host_target", lambda: target)
+        return our_logits(load(file, backend="native", dtype=dtype)).tobytes()
+
+    plain, with_bfloat16 = replace(HOST, features=HOST.features - {"avx512bf16", "bf16"}), target_for("bfloat16")
+    assert logits(plain, "float32") == logits(with_bfloat16, "float32")
+    assert logits(plain, "auto") != logits(with_bfloat16, "auto")
 
 
 @pytest.mark.parametrize("case", ["llama", "phi3"])

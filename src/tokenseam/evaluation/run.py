@@ -116,7 +116,10 @@ def _run(
             store=AnswerStore(database, identity) if database else None,
             keep_records=settings.keep_samples,
         )
-        return grade(suites, runner, settings, settings.keep_samples)
+        run = grade(suites, runner, settings, settings.keep_samples)
+    if options.base is not None:
+        run.results["config"]["base"] = str(options.base)
+    return run
 
 
 def _labelled(runs: Sequence[ModelRun]) -> list[ModelRun]:

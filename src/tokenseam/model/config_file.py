@@ -32,6 +32,11 @@ _MUST_BE_OFF: dict[str, tuple[object, ...]] = {
     "scale_attn_weights": (True,),
     "per_layer_config": (None, {}),
 }
+# transformers computes with these as they are, so null stands for no default.
+_NEVER_NULL = (
+    *("rms_norm_eps", "embedding_multiplier", "residual_multiplier", "logits_scaling", "query_pre_attn_scalar"),
+    "routed_scaling_factor",
+)
 
 
 def read_config(stated: Config) -> tuple[Family, Config]:
@@ -44,6 +49,9 @@ def read_config(stated: Config) -> tuple[Family, Config]:
     ours = {name: value for name, value in stated.items() if name not in family.config_names}
     ours |= {name: stated[theirs] for theirs, name in family.config_names.items() if theirs in stated}
     settings = {name: value for name, value in ours.items() if name in _COMMON or name in family.defaults}
+    if null := [name for name in _NEVER_NULL if settings.get(name, 0) is None]:
+        theirs = next((theirs for theirs, name in family.config_names.items() if name == null[0]), null[0])
+        raise TokenseamError(f"{theirs} must be a number, not null: correct the file")
     if settings.get("rope_parameters") is None:
         settings.pop("rope_parameters", None)
     if family.has_rope_for_each_layer_type:

@@ -41,7 +41,8 @@ def read_rope(config: dict[str, Any], layer_type: str, head_size: int, window: i
         raise UnsupportedError(f"its RoPE turns {rotated} of a head's {head_size} values, which is not supported")
     if share != 1 and kind != "proportional" and not config["rotates_part"]:
         raise UnsupportedError("its family turns whole heads, and would ignore its partial_rotary_factor")
-    theta = number(rope, "rope_theta", 10_000, low=1.001)
+    # A family's own default is in the config by now, so a null must not become Llama's.
+    theta = number(rope, "rope_theta", None if "rope_theta" in config else 10_000, low=1.001)
     frequencies = theta ** (-np.arange(0, rotated, 2) / rotated)
     trained = int(number(rope, "original_max_position_embeddings", config["max_position_embeddings"], Integral, 2))
     factor = number(rope, "factor", config["max_position_embeddings"] / trained, low=0.001)

@@ -9,6 +9,7 @@ import pytest
 from byte_model import write_byte_model
 from targets import HOST
 
+from tokenseam.checkpoint.cache import cache_folder
 from tokenseam.runtimes.native import compiler
 from tokenseam.runtimes.native.kernels import rows
 
@@ -63,6 +64,13 @@ def test_a_folder_that_cannot_be_written_costs_a_warning(start, tmp_path, caplog
     (tmp_path / "cache").write_text("A file in its place stops even root.")
     assert [start(), start()] == [1, 1]
     assert caplog.text.count("Cannot keep kernels") == 1
+
+
+def test_a_user_with_no_home_has_a_cache_folder(monkeypatch):
+    for name in ("TOKENSEAM_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert cache_folder().as_posix() == "/.cache/tokenseam"
 
 
 def test_processes_that_start_together_all_run(tmp_path):

@@ -14,6 +14,7 @@ from targets import HOST, TARGETS
 from tokenseam.checkpoint.weights import as_bfloat16, as_float32
 from tokenseam.runtimes.native.compiler import Kernel, optimized_module, target_machine
 from tokenseam.runtimes.native.kernels import linear
+from tokenseam.runtimes.native.kernels.blocks import BlockWeights
 from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FLOAT32, FloatWeights
 from tokenseam.runtimes.native.kernels.integers import INT8
 from tokenseam.runtimes.native.kernels.rows import ELEMENTWISE as OUR_FUNCTIONS
@@ -288,6 +289,9 @@ AVX512 = "avx512f avx512bw avx512vl fma f16c ssse3"
         (X86, f"{AVX512} avx512bf16", BFLOAT16_PAIRS, "vdpbf16ps"),
         (X86, f"{AVX512} avx512vnni", INT8, "vpdpbusd"),
         (X86, "avx2 avxvnni fma f16c ssse3", INT8, "vpdpbusd"),
+        (X86, f"{AVX512} avx512vnni", BlockWeights("Q6_K"), "vpdpbusd"),
+        (X86, AVX512, BlockWeights("IQ4_NL"), "vpmaddubsw"),
+        (ARM, "neon dotprod sve", BlockWeights("MXFP4"), "sdot"),
         (ARM, "neon", FLOAT32, "fmla"),
         (ARM, "neon dotprod", INT8, "sdot"),
         (ARM, "neon bf16", BFLOAT16_PAIRS, "bfdot"),

@@ -13,7 +13,10 @@ from tokenseam.evaluation.scores import Interval, ModelRun, TaskMetric
 
 MAX_FLIPS = 200
 _PROMPT_CHARACTERS = 600
-_FACTS = ("model", "revision", "backend", "dtype", "pair_encoding", "vocabulary_sha256", "chat_template_sha256")
+_FACTS = (
+    *("model", "base", "revision", "backend", "dtype"),
+    *("pair_encoding", "vocabulary_sha256", "chat_template_sha256"),
+)
 
 _Estimate = tuple[float, Interval | None]
 
@@ -43,7 +46,7 @@ def as_html(evaluation: Evaluation) -> str:
         runs=evaluation.runs,
         comparisons=evaluation.comparisons,
         charts=[_chart(evaluation, index) for index in range(len(evaluation.runs[0].measures))],
-        facts=lambda run: [(key, value) for key in _FACTS if (value := run.results["config"][key])],
+        facts=lambda run: [(key, value) for key in _FACTS if (value := run.results["config"].get(key))],
         flipped_documents=_flipped_documents,
         text=text_report,
         isfinite=math.isfinite,

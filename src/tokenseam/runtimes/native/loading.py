@@ -47,7 +47,10 @@ def load_gguf(
     cache_type, file = cast(FloatName, choose_cache_type(dtype)), require_gguf_file(checkpoint)
     header = read_gguf(checkpoint, file)
     open_model = partial(open_gguf_parts, file, header, matrix_types=GGUF_MATRIX_TYPES)
-    runtime, window = _load(open_model, "as stored", cache_type, max_model_len, threads, size_cache)
+    # Whoever names float32 compares machines, and the products of bfloat16 are each processor's own.
+    with_bfloat16 = host_target().has_bfloat16 and dtype != "float32"
+    arithmetic: Arithmetic = "as stored, with bfloat16" if with_bfloat16 else "as stored"
+    runtime, window = _load(open_model, arithmetic, cache_type, max_model_len, threads, size_cache)
     return runtime, dtype_name(header, dtype), window
 
 

@@ -20,8 +20,8 @@ from tokenseam.runtimes.native.memory import Arena
 from tokenseam.runtimes.native.program import Count, Program
 from tokenseam.runtimes.native.threads import Threads
 
-Arithmetic = Literal["float32", "bfloat16", "int8", "as stored"]
-"""For matrices of floats. With "as stored" none is rounded, and those in bfloat16 use its arithmetic if they can."""
+Arithmetic = Literal["float32", "bfloat16", "int8", "as stored", "as stored, with bfloat16"]
+"""With "as stored" no weight is rounded, and floats are multiplied in float32, unless bfloat16 is allowed its own."""
 
 _STORED: dict[Any, FloatName] = {np.uint16: "bfloat16", np.float16: "float16", np.float32: "float32"}
 
@@ -85,7 +85,7 @@ class Packer:
             quantized = blocks.BlockWeights(kind.name, self._arithmetic == "float32")
             return quantized, Kernel(blocks.pack, (quantized,))
         stored, arithmetic = _STORED[source.dtype.type], "float32" if is_exact else self._arithmetic
-        if arithmetic == "as stored" and stored == "bfloat16" and self._compiler.target.has_bfloat16:
+        if arithmetic == "as stored, with bfloat16" and stored == "bfloat16":
             arithmetic = "bfloat16"
         formats: dict[str, WeightFormat] = {"bfloat16": BFLOAT16_PAIRS, "int8": INT8}
         chosen = formats.get(arithmetic, FloatWeights(stored))

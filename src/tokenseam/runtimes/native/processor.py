@@ -3,11 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from tokenseam.runtimes.native.kernels.byte_products import has_byte_dot
 from tokenseam.runtimes.native.kernels.target import Target
+
+# Linux's and LLVM's names for the features of ARM that the kernels use, and that LLVM does not detect.
+_ARM_FEATURES = {"asimddp": "dotprod", "bf16": "bf16"}
 
 
 @cache
@@ -18,7 +22,15 @@ def host_target() -> Target:
         features = {name for name, present in binding.get_host_cpu_features().items() if present}
     except RuntimeError:  # LLVM cannot list them on every system. The processor's name then implies them.
         features = set()
-    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), frozenset(features))
+    target = Target(binding.get_process_triple(), binding.get_host_cpu_name(), frozenset(features))
+    return with_arm_features(target) if target.is_arm else target
+
+
+def with_arm_features(target: Target, root: Path = Path("/")) -> Target:
+    """Every 64-bit ARM has NEON, and every one of Apple's in a Mac has dot products of bytes."""
+    listed = {_ARM_FEATURES[word] for word in _words(root / "proc/cpuinfo") if word in _ARM_FEATURES}
+    implied = {"neon", "dotprod"} if "-apple-" in target.triple else {"neon"}
+    return replace(target, features=target.features | listed | implied)
 
 
 def has_amx() -> bool:
