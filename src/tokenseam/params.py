@@ -89,6 +89,9 @@ class SamplingParams:
     diversity_penalty: float = _within(0, 1000, default=0.0)
     length_penalty: float | None = _within(-10, 10)
 
+    token_healing: bool = False
+    """Let the model choose the prompt's last tokens again, among those that spell the same bytes."""
+
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)

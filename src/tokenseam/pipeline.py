@@ -20,6 +20,7 @@ from tokenseam.engine.completion import Completion
 from tokenseam.engine.generation import Generation, Limits, PromptRequest
 from tokenseam.engine.interface import Engine
 from tokenseam.engine.local import LocalEngine, Speculator
+from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.speculation import DraftModel, PromptLookup
 from tokenseam.engine.state_policy import message_ends
 from tokenseam.errors import TokenseamError
@@ -32,7 +33,8 @@ from tokenseam.text.codec import Codec
 from tokenseam.text.replies.plan import ReplyPlan, plan_reply
 from tokenseam.text.reply import CONTINUATION, Reply
 from tokenseam.text.table import TokenTable
-from tokenseam.text.watch.rules import compile_rules
+from tokenseam.text.watch.healing import Healing, plan_healing
+from tokenseam.text.watch.rules import OutputRules, compile_rules
 from tokenseam.text.watch.watcher import TextWatcher
 
 # This imports an HTTP client, which a local model does not wait for.
@@ -103,10 +105,15 @@ class Pipeline:
             self.checked_ids(name, getattr(params, name) or ())
         eos_ids = self.codec.require_stop_ids() if max_tokens and not params.ignore_eos else self.codec.stop_token_ids
         rules = compile_rules(self.codec, params, eos_ids, None if reply is CONTINUATION else self.codec.end_of_answer)
-        watcher = TextWatcher(rules, prompt, max_tokens, reply)
-        completions = [Completion(index, watcher.copy()) for index in range(params.n)]
         sampling = resolve_sampling(params, self.defaults, self.vocab_size)
         self.engine.check_options(params, sampling)
+        healing = self._healing(prompt, rules, sampling) if params.token_healing and max_tokens else None
+        if healing:
+            max_tokens = self._max_tokens(len(prompt) - healing.removed + healing.most_tokens, params)
+        watcher = TextWatcher(rules, prompt, max_tokens, reply, healing)
+        if healing:
+            prompt, max_tokens = prompt[: -healing.removed], max_tokens + healing.most_tokens
+        completions = [Completion(index, watcher.copy()) for index in range(params.n)]
         limits = Limits(max_tokens, params.logprobs, params.prompt_logprobs)
         request: PromptRequest[TextWatcher]
         if params.num_beams > 1 and max_tokens:
@@ -123,6 +130,14 @@ class Pipeline:
             markers = self.codec.table.control_ids | self.codec.stop_token_ids
             request.prompt_seq.keep.update(message_ends(prompt, markers, is_chat=reply.fresh))
         return Job(request, self.codec.table, prompt_index)
+
+    def _healing(self, prompt: list[int], rules: OutputRules, sampling: Sampling) -> Healing | None:
+        conflict = "cannot work with token_healing, since it could forbid the prompt's own tokens"
+        if sampling.allowed is not None:
+            raise TokenseamError(f"allowed_token_ids {conflict}: drop one of them")
+        if sampling.no_repeat_ngram_size:
+            raise TokenseamError(f"no_repeat_ngram_size {conflict}: set it to 0, or drop token_healing")
+        return plan_healing(self.codec.table, self.codec.encode_literal, prompt, rules.answer_stop_ids)
 
     def checked_ids(self, what: str, ids: Iterable[int]) -> list[int]:
         size = self.vocab_size

@@ -9,7 +9,7 @@ from byte_model import SIZE
 from fakes import random_model
 from remote.stand_in import StandIn
 
-from tokenseam import Codec, TokenseamError
+from tokenseam import Codec, SamplingParams, TokenseamError
 from tokenseam.evaluation.execution.answer_store import FILE, AnswerStore, first_date, open_database, weights_stamp
 from tokenseam.evaluation.execution.work import Work, compact
 from tokenseam.evaluation.run import evaluate
@@ -36,6 +36,15 @@ def test_a_journal_of_version_1_is_read(tmp_path):
     with open_database(tmp_path) as database:
         assert AnswerStore(database, {"backend": "openvino"}).find(work) == [[-0.5, True], [float("-inf"), False]]
         assert first_date(database, date.today()) == date(2025, 1, 31)
+
+
+def test_a_later_option_changes_a_generations_key_only_when_it_is_set(tmp_path):
+    key = bytes.fromhex("")
+    with open_database(tmp_path) as database:
+        database.execute("INSERT INTO answers VALUES (?, ?)", [key, '["a", [3]]'])
+        for heals, answer in ((False, ["a", [3]]), (True, None)):
+            work = Work(compact([1, 2]), params=SamplingParams(max_tokens=5, stop="x", token_healing=heals))
+            assert AnswerStore(database, {}).find(work) == answer
 
 
 def test_the_same_ids_cut_elsewhere_are_other_work(tmp_path):

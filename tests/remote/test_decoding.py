@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from byte_model import BOS, END, SIZE
+from byte_model import BOS, END, LO, SIZE
 from fakes import fake_llm, random_model
 
 from tokenseam import SamplingParams, StructuredOutputsParams, TokenseamError
@@ -209,3 +209,15 @@ def test_what_cannot_be_exact_is_refused_before_anything_is_sent(server, connect
     with pytest.raises(TokenseamError, match=cause):
         connect(server).generate("a", SamplingParams(**options))
     assert not server.bodies
+
+
+@pytest.mark.parametrize("options", [{}, {"logit_bias": {LO: 50}}, {"logit_bias": {LO: 50}, "bad_words": ["hello"]}])
+def test_token_healing_is_as_on_a_local_backend(server, connect, local, options):
+    params = SamplingParams(temperature=0, max_tokens=5, logprobs=1, token_healing=True, **options)
+    (remote,), (expected,) = connect(server).generate("hell", params), local.generate("hell", params)
+    assert (remote.prompt_token_ids, summary(remote)) == ([BOS, *b"hel"], summary(expected))
+
+
+def test_token_healing_is_refused_with_a_penalty_that_would_lose_count(server, connect):
+    with pytest.raises(TokenseamError, match="token_healing cannot work with presence_penalty"):
+        connect(server).generate("hell", SamplingParams(token_healing=True, presence_penalty=1))

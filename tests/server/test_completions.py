@@ -205,3 +205,23 @@ def test_an_overlong_prompt_is_refused_with_both_lengths(client):
         complete(client, [97] * 3000, stream=False)
     with pytest.raises(BadRequestError, match=r"2040 tokens.*needs 16.*2048 tokens"):
         client.completions.create(model="fake", prompt=[[97], [97] * 2040], stream=True)
+
+
+@pytest.mark.parametrize(("bias", "tokens", "offsets"), [(100, ["lo"], [4]), (-100, ["l", "x"], [4, 5])])
+def test_token_healing_with_echo(client, bias, tokens, offsets):
+    fields = {
+        "max_tokens": 1,
+        "temperature": 0,
+        "logit_bias": {str(LO): bias, str(ord("x")): 50},
+        "logprobs": 0,
+        "n": 2,
+    }
+    added = "".join(tokens)[1:]
+    assert [each.text for each in complete(client, "é hel", token_healing=True, **fields).choices] == [added] * 2
+    for choice in complete(client, "é hel", token_healing=True, echo=True, **fields).choices:
+        assert (choice.text, choice.logprobs.tokens[3:]) == ("é hel" + added, [" ", "h", "e", *tokens])
+        assert choice.logprobs.text_offset == [0, 0, 0, 1, 2, 3, *offsets]
+        assert len(choice.logprobs.token_logprobs) == len(choice.logprobs.tokens)
+    for chunks in streamed(client, "é hel", token_healing=True, echo=True, **fields)[0]:
+        assert "".join(chunk.text for chunk in chunks) == "é hel" + added
+        assert [offset for chunk in chunks for offset in chunk.logprobs.text_offset][6:] == offsets

@@ -28,6 +28,9 @@ class SamplingOptions:
     ] = None
     prompt_logprobs: Annotated[int | None, Option(metavar="K", help="The same for the prompt's tokens.")] = None
     skip_special_tokens: Annotated[bool, Option(help="Leave special tokens out of the text.")] = True
+    token_healing: Annotated[
+        bool, Option("--token-healing", help="Choose the prompt's last tokens again, for one that ends inside a word.")
+    ] = False
 
     temperature: Annotated[float | None, _sampling(help="0 is greedy.")] = None
     top_k: Annotated[int | None, _sampling(help="Keep this many of the likeliest tokens.")] = None

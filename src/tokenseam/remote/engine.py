@@ -63,6 +63,7 @@ class RemoteEngine(Engine):
             "bad_words": params.bad_words,
             "structured_outputs": params.structured_outputs,
             "min_tokens": params.min_tokens,
+            "token_healing": params.token_healing,
             "no_repeat_ngram_size": sampling.no_repeat_ngram_size,
         }
         if (penalty := sampling.output_penalty) and (rule := next(filter(restarting.get, restarting), None)):

@@ -161,7 +161,7 @@ class OutputTask(Task):
 @cache
 def _warn_of_inexact_sampling() -> None:
     log.warning(
-        "A grammar allows over %d ids and forbids as many, more than a server can be told. The output will fit it, "
-        "but is sampled with other odds than on a local backend.",
+        "A grammar or token healing allows over %d ids and forbids as many, more than a server can be told. The "
+        "output will fit it, but is sampled with other odds than on a local backend.",
         MAX_LISTED_IDS,
     )

@@ -1,5 +1,7 @@
 """/v1/completions."""
 
+from codecs import utf_8_decode
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,9 @@ _PER_PROMPT_OPTIONS = {"allowed_token_ids", "logit_bias", "response_format", "st
 class _Echo(NamedTuple):
     text: str
     offsets: list[int]
+    """Where each token of the prompt that the model runs starts."""
+    healed_offsets: list[int]
+    """The offset of each byte that token healing took off the prompt."""
 
 
 class CompletionResponse(GenerationResponse):
@@ -37,6 +42,7 @@ class CompletionResponse(GenerationResponse):
         self._echoes: list[_Echo] = []
         self._prompt_entries: dict[int, list[TokenLogprob | None]] = {}
         self._opened: set[int] = set()
+        self._bytes_written: Counter[int] = Counter()
 
     def prepare(self) -> list[Job]:
         request, codec = self._request, self._pipeline.codec
@@ -46,14 +52,15 @@ class CompletionResponse(GenerationResponse):
         params = sampling_params(
             request, max_tokens=request.max_tokens, logprobs=request.logprobs, prompt_logprobs=prompt_top
         )
-        jobs = []
+        jobs, encoded = [], []
         for index, prompt in enumerate(self._prompts):
             ids = self._pipeline.encode(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
             jobs.append(self._pipeline.prepare(ids, params, index))
+            encoded.append(ids)
         if request.echo or request.return_token_ids or prompt_top is not None:
             check_echo_size(sum(len(job.request.prompt) for job in jobs), request.n, prompt_top)
         if request.echo:
-            self._echoes = [_echo(codec, prompt, job) for prompt, job in zip(self._prompts, jobs, strict=True)]
+            self._echoes = [_echo(codec, *each) for each in zip(self._prompts, encoded, jobs, strict=True)]
         return jobs
 
     def whole(self, results: Sequence[Result]) -> Object:
@@ -80,7 +87,7 @@ class CompletionResponse(GenerationResponse):
         entries: Sequence[TokenLogprob | None] = output.logprobs or []
         if request.echo:
             echo = self._echoes[result.prompt_index]
-            offsets = [len(echo.text) + offset for offset in offsets]
+            offsets = list(self._offsets_after_echo(echo, index, output))
             if is_first:
                 text, ids, offsets = echo.text + text, result.prompt_token_ids + ids, echo.offsets + offsets
                 entries = [*prompt_entries, *entries]
@@ -96,10 +103,16 @@ class CompletionResponse(GenerationResponse):
             choice["prompt_logprobs"] = prompt_logprobs(prompt_entries, request.prompt_logprobs)
         return choice
 
+    def _offsets_after_echo(self, echo: _Echo, index: int, output: Output) -> Iterator[int]:
+        """Where the output's tokens start. With token healing, the first of them start inside the prompt's text."""
+        for token, offset in zip(output.token_ids, output.text_offsets, strict=True):
+            written = self._bytes_written[index]
+            yield echo.healed_offsets[written] if written < len(echo.healed_offsets) else len(echo.text) + offset
+            self._bytes_written[index] += len(self._pipeline.codec.table.bytes_of(token))
 
-def _echo(codec: Codec, prompt: str | list[int], job: Job) -> _Echo:
+
+def _echo(codec: Codec, prompt: str | list[int], ids: list[int], job: Job) -> _Echo:
     """The prompt's text and token offsets for `echo`, decoded as an output is. A BOS that was added has no text."""
-    ids = job.request.prompt
     added = int(
         isinstance(prompt, str) and ids[0] == codec.bos_token_id and not prompt.startswith(codec.decode(ids[:1]))
     )
@@ -109,4 +122,9 @@ def _echo(codec: Codec, prompt: str | list[int], job: Job) -> _Echo:
     for token in ids[added:]:
         watcher.push(token)
     text, _, offsets = watcher.take()
-    return _Echo(text, [0] * added + offsets + [len(text)] * (len(ids) - added - len(offsets)))
+    offsets = [0] * added + offsets + [len(text)] * (len(ids) - added - len(offsets))
+    kept = len(job.request.prompt)
+    # A character may have begun up to three tokens earlier.
+    before, healed = (b"".join(map(codec.table.bytes_of, part)) for part in (ids[:kept][-3:], ids[kept:]))
+    *starts, end = (len(utf_8_decode(before + healed[:count], "replace", False)[0]) for count in range(len(healed) + 1))
+    return _Echo(text, offsets[:kept], [max(len(text) - end + start, 0) for start in starts])

@@ -135,6 +135,7 @@ class SamplingFields(StrictFields):
     num_beam_groups: int = 1
     diversity_penalty: float = 0.0
     length_penalty: float | None = None
+    token_healing: bool = False
 
 
 class GenerationRequest(SamplingFields, ModelRequest):

@@ -1,3 +1,6 @@
+import json
+import random
+
 import numpy as np
 import pytest
 from watching import CALL, EOS, PAD, ToyCodec, allows, feed, stream, watch
@@ -143,3 +146,32 @@ def test_a_dead_end_says_whether_the_structure_is_whole(text, reasons):
     feed(watcher, CODEC.ids(*text))
     watcher.finish()
     assert (watcher.finish_reason, watcher.stop_reason) == reasons
+
+
+STRINGS = {"type": "object", "additionalProperties": {"type": "string", "maxLength": 8}}
+
+
+@pytest.mark.parametrize(
+    "shape", [{"json_object": True}, {"json": STRINGS}, {"grammar": f"start: %json {json.dumps(STRINGS)}"}]
+)
+def test_every_spelling_of_a_json_string_is_allowed(shape):
+    codec, rng = ToyCodec(["\\/", "\\\\", "/\\", '"\\/', "\\/\\/", "/b", "\\u", "\x7f\\"]), random.Random(0)
+    spellings = ["a", "b", "/", "é", "\x7f", *map("\\".__add__, '"\\/bfnrt'), r"\u00e9", r"\u732B", r"\ud83e\udd9c"]
+    for _ in range(150):
+        key, value = ("".join(rng.choices(spellings, k=rng.randint(0, 8))) for _ in range(2))
+        text = f'{{"{key}": "{value}"}}'
+        ids = rng.choice([codec.encode_literal(text), codec.ids(*(bytes([byte]) for byte in text.encode()))])
+        assert feed(shaped(codec, {"max_tokens": 300}, **shape), [*ids, EOS]) is Verdict.STOP
+    for bad in (r'{"a": "\x41"}', r'{"a": "\u00e"}', r'{"a": "\ud83e"}', r'{"a": \/}', '{"a": \x7f}', '{"a": "\n"}'):
+        assert not accepts(bad, **shape)
+
+
+def test_an_escape_counts_as_one_character():
+    assert accepts(r'"\/\u00e9"', json={"type": "string", "maxLength": 2})
+    assert not accepts(r'"\/\u00e9a"', json={"type": "string", "maxLength": 2})
+
+
+def test_only_json_schemas_in_a_grammar_are_changed():
+    grammar = '# %json {}\nstart: "%json {}" /%json "/ a\na: %json {"type": "string"}'
+    assert accepts(r'%json {}%json ""caf\u00e9"', grammar=grammar)
+    assert not accepts(r"\/", regex=r"\\u....")

@@ -9,6 +9,7 @@ import json
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import fields
 from datetime import date
 from fnmatch import fnmatch
 from pathlib import Path
@@ -18,12 +19,14 @@ from tokenseam.checkpoint.files import find_checkpoint
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.execution.work import Answer, Work
-from tokenseam.params import Location
+from tokenseam.params import Location, SamplingParams
 
 FILE = "requests.sqlite"
 _VERSION = 1
 # These files do not count as a model's, since a run's output may be written into the model's folder.
 _NOT_OF_A_MODEL = (f"{FILE}*", "results.json", "*.jsonl", "*.html", "*.log", "*.partial")
+# Options that came after the first stored keys. They enter a key only when set, so that those keys stay valid.
+_LATER_OPTIONS = ("token_healing",)
 
 
 class AnswerStore:
@@ -43,10 +46,20 @@ class AnswerStore:
     def _key(self, work: Work) -> bytes:
         parts = (work.context, *work.choices)
         digest = self._identity.copy()
-        digest.update(repr([[len(ids) for ids in parts], work.params]).encode())
+        digest.update(f"[{[len(ids) for ids in parts]}, {_options_text(work.params)}]".encode())
         for ids in parts:
             digest.update(ids)
         return digest.digest()
+
+
+def _options_text(params: SamplingParams | None) -> str:
+    if params is None:
+        return "None"
+    values = [(each, getattr(params, each.name)) for each in fields(params)]
+    kept = [
+        f"{each.name}={value!r}" for each, value in values if each.name not in _LATER_OPTIONS or value != each.default
+    ]
+    return f"SamplingParams({', '.join(kept)})"
 
 
 @contextmanager

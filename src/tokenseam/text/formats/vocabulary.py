@@ -66,7 +66,7 @@ def single_ids(token_bytes: Sequence[bytes], forbidden: frozenset[int]) -> dict[
 
 def spelled_out(data: bytes, ids: Mapping[bytes, int]) -> list[int] | None:
     """An id for each character, or else for each of its bytes."""
-    characters = [character.encode() for character in data.decode(errors="replace")]
+    characters = [each.encode(errors="surrogateescape") for each in data.decode(errors="surrogateescape")]
     pieces = [piece for each in characters for piece in ([each] if each in ids else [bytes([b]) for b in each])]
     return [ids[piece] for piece in pieces] if all(piece in ids for piece in pieces) else None
 

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 
 from tokenseam.errors import TokenseamError
 from tokenseam.text.deep_stack import with_stack
+from tokenseam.text.formats.vocabulary import single_ids, spelled_out
 from tokenseam.text.table import TokenTable
-from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_PARTS
+from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_PARTS, holds_json
+from tokenseam.text.watch.json_escapes import ends_in_escape, rewritten, rewritten_tokens
 
 Encode = Callable[[str], list[int]]
 
@@ -55,6 +57,11 @@ def _tokenizer(table: TokenTable, encode: Encode) -> LLTokenizer:
 
 
 @lru_cache(maxsize=4)
+def _single_ids(table: TokenTable) -> dict[bytes, int]:
+    return single_ids(table.token_bytes, table.control_ids)
+
+
+@lru_cache(maxsize=4)
 def _starts_with_space(table: TokenTable) -> NDArray[np.bool_]:
     return np.array([data.startswith(b" ") for data in table.token_bytes])
 
@@ -67,6 +74,7 @@ class Grammar:
     plain: LLMatcher
     after_space: LLMatcher | None
     """A matcher that first takes a dummy space, where the vocabulary has one."""
+    holds_json: bool
 
 
 @lru_cache(maxsize=16)
@@ -78,7 +86,7 @@ def _compile(table: TokenTable, encode: Encode, source: str) -> Grammar:
     tokenizer, entry = _tokenizer(table, encode), json.loads(source)
     plain = _matcher(tokenizer, [entry])
     spaced = [{"lark_grammar": 'start: " " @output'}, {**entry, "name": "output"}]
-    return Grammar(table, plain, _matcher(tokenizer, spaced) if table.dummy_space else None)
+    return Grammar(table, plain, _matcher(tokenizer, spaced) if table.dummy_space else None, holds_json(source))
 
 
 def _matcher(tokenizer: LLTokenizer, grammars: list[dict[str, object]]) -> LLMatcher:
@@ -105,13 +113,19 @@ class GrammarCursor:
     dropped costs the grammar nothing.
     """
 
-    def __init__(self, grammar: Grammar, start: int, dummy_space: bool) -> None:
+    def __init__(self, grammar: Grammar, start: int, dummy_space: bool, lead: bytes = b"") -> None:
         self.start = start
         """The index of the first id that the grammar governs."""
+        self.lead = lead
+        """Text that it governs before that id: the end of a token that began in the prompt."""
         self._grammar, self._read = grammar, start
         self._after_space = grammar.after_space if dummy_space else None
         self._matcher: LLMatcher | None = grammar.plain
         self._is_shared = True
+        self._in_escape = False
+        if lead:
+            self._matcher, self._is_shared = grammar.plain.deep_copy(), False
+            self._take_bytes(self._matcher, lead)
 
     def copy(self) -> Self:
         self._is_shared = True
@@ -136,6 +150,28 @@ class GrammarCursor:
             allowed = np.where(_starts_with_space(table), spaced, allowed)
         return allowed, may_end
 
+    def accepts(self, data: bytes) -> bool:
+        """Whether the text may come next, after the ids that `allowed_after` was last given."""
+        return self._matcher is not None and self._accepted_ids(self._matcher, data) is not None
+
+    def _accepted_ids(self, matcher: LLMatcher, data: bytes) -> list[int] | None:
+        """Ids that stand for the text, if the matcher takes it as it is or with its escapes rewritten."""
+        ids = self._spelled_if_valid(matcher, data)
+        if ids is None and self._grammar.holds_json and (changed := rewritten(data, self._in_escape)) != data:
+            return self._spelled_if_valid(matcher, changed)
+        return ids
+
+    def _spelled_if_valid(self, matcher: LLMatcher, data: bytes) -> list[int] | None:
+        ids = spelled_out(data, _single_ids(self._grammar.table))
+        return ids if not ids or matcher.validate_tokens(ids) == len(ids) else None
+
+    def _take_bytes(self, matcher: LLMatcher, data: bytes) -> None:
+        if (ids := self._accepted_ids(matcher, data)) is None:
+            self._matcher = None
+        else:
+            matcher.consume_tokens(ids)
+            self._in_escape = ends_in_escape(data, self._in_escape)
+
     def _catch_up(self, ids: Sequence[int], count: int) -> None:
         unread, self._read = list(ids[self._read : count]), count
         if unread and self._after_space:
@@ -146,9 +182,17 @@ class GrammarCursor:
             return
         if self._is_shared:
             self._matcher, self._is_shared = self._matcher.deep_copy(), False
-        # Ids that the grammar rejects are the start of a reasoning block's opener.
-        if unread and self._matcher.try_consume_tokens(unread) < len(unread) and not self._matcher.is_error():
-            self._matcher = None
+        for token in unread:
+            data = self._grammar.table.bytes_of(token)
+            if self._matcher is None or self._matcher.is_error():
+                return
+            if self._matcher.try_consume_tokens([token]):
+                self._in_escape = ends_in_escape(data, self._in_escape)
+            elif token in rewritten_tokens(self._grammar.table, self._in_escape):
+                self._take_bytes(self._matcher, data)
+            elif not self._matcher.is_error():
+                # An id that the grammar rejects is the start of a reasoning block's opener.
+                self._matcher = None
 
     def _ask(self, matcher: LLMatcher) -> tuple[NDArray[np.bool_], bool]:
         size = len(self._grammar.table.token_bytes)
@@ -157,4 +201,7 @@ class GrammarCursor:
             # Copies share one lexer, so one that ran out of room would fail every later request too.
             compile_grammar.cache_clear()
             return np.zeros(size, bool), False
+        if self._grammar.holds_json:
+            for token, data in rewritten_tokens(self._grammar.table, self._in_escape).items():
+                bits[token] = bits[token] or self._spelled_if_valid(matcher, data) is not None
         return bits[:size], bool(bits[size])

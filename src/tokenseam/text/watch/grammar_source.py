@@ -17,6 +17,10 @@ MAX_GRAMMAR_PARTS = 20_000
 """The most lines and opening brackets. Each rule or subschema has one, so this bounds the compiler's recursion."""
 # Whitespace is bounded, since a model that is denied its first choice may write it for ever.
 _JSON_WHITESPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,40}"
+# Without this, llguidance takes `\u` only for control characters.
+_ALL_ESCAPES: Any = {"json_allow_general_unicode_escapes": True}
+# Lark's strings, patterns and comments are matched so that a `%json` inside one is passed over.
+_LARK_PART = re.compile(r'(?P<json>%json\s*)|"(?:\\.|[^"\\\n])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
@@ -33,6 +37,11 @@ def grammar_source(shape: StructuredOutputsParams) -> str:
     return json.dumps({"lark_grammar": lark})
 
 
+def holds_json(source: str) -> bool:
+    """Whether an entry that `grammar_source` wrote has a JSON Schema in it that allows every escape."""
+    return all(option in source for option in _ALL_ESCAPES)
+
+
 def _from_regex(pattern: str) -> str:
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         raise TokenseamError("structured_outputs.regex ends in a lone backslash: double it or remove it")
@@ -47,18 +56,36 @@ def _from_choices(choices: Sequence[str]) -> str:
 
 def _from_grammar(grammar: str) -> str:
     if not _GBNF_RULE.search(grammar):
-        return grammar
+        return _with_all_escapes(grammar)
     try:
         return gbnf_to_lark(grammar)
     except Exception as error:  # The converter raises plain Exceptions.
         raise TokenseamError(f"structured_outputs.grammar is faulty GBNF ({first_line(error)}): correct it") from error
 
 
+def _with_all_escapes(lark: str) -> str:
+    """The grammar with every escape allowed in each `%json` schema. llguidance reports a faulty schema."""
+    parts, done, position = [], 0, 0
+    while found := _LARK_PART.search(lark, position):
+        position = found.end()
+        if found["json"]:
+            try:
+                schema, position = json.JSONDecoder().raw_decode(lark, position)
+                changed = json.dumps({**schema, "x-guidance": {**_ALL_ESCAPES, **schema.get("x-guidance", {})}})
+            except (ValueError, TypeError, RecursionError):
+                break
+            parts += [lark[done : found.end()], changed]
+            done = position
+    return "".join(parts) + lark[done:]
+
+
 def _json_schema(schema: Mapping[str, Any] | str) -> dict[str, Any]:
     try:
         text = schema.removeprefix("\ufeff") if isinstance(schema, str) else json.dumps(dict(schema))
         grammars = LLMatcher.grammar_from_json_schema(
-            _checked_parts(text), defaults={"whitespace_pattern": _JSON_WHITESPACE}, overrides={"lenient": False}
+            _checked_parts(text),
+            defaults={"whitespace_pattern": _JSON_WHITESPACE, **_ALL_ESCAPES},
+            overrides={"lenient": False},
         )
     except (ValueError, TypeError, RecursionError) as error:
         raise TokenseamError(

@@ -16,6 +16,7 @@ import numpy as np
 from tokenseam.text.reply import CONTINUATION, Reply
 from tokenseam.text.watch.bans import BanScan, TextSpan
 from tokenseam.text.watch.detokenizer import decode_token, hidden_ids, prompt_ending
+from tokenseam.text.watch.healing import Healing
 from tokenseam.text.watch.reasoning import BlockState, Phase, first_state, follow, ids_that_open, ids_that_overrun
 from tokenseam.text.watch.rules import OutputRules
 from tokenseam.watcher import Verdict
@@ -58,8 +59,14 @@ class _Step(NamedTuple):
 
 class TextWatcher:
     def __init__(
-        self, rules: OutputRules, prompt_ids: Sequence[int], max_tokens: int, reply: Reply = CONTINUATION
+        self,
+        rules: OutputRules,
+        prompt_ids: Sequence[int],
+        max_tokens: int,
+        reply: Reply = CONTINUATION,
+        healing: Healing | None = None,
     ) -> None:
+        """`prompt_ids` is the whole prompt, with any tokens that `healing` takes off."""
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None if max_tokens else "length"
         self.stop_reason: int | str | None = None
@@ -71,6 +78,11 @@ class TextWatcher:
         self._rewinds = 0
         self._taken = 0
         self._cut: int | None = None
+        self._healing = healing
+        self._unspelled = healing.data if healing else b""
+        """The prompt's bytes that are left for the token after the respelled ones."""
+        self._respelled = 0
+        """How many tokens only spelled the prompt's end again. No limit counts them, and no rewind undoes them."""
 
         context = () if reply.fresh else prompt_ids
         ending, unfinished = prompt_ending(rules.table, context, rules.bans.longest if rules.bans else 0)
@@ -80,7 +92,9 @@ class TextWatcher:
 
     def mask(self) -> NDArray[np.bool_] | None:
         rules, forbidden = self._rules, self._steps[-1].forbidden
-        is_too_short = len(self.token_ids) < rules.params.min_tokens
+        if self._is_in_prompt:
+            return self._healing_mask()
+        is_too_short = self._new_tokens < rules.params.min_tokens
         if not (rules.grammar or forbidden or is_too_short):
             return None
         size = len(rules.table.token_bytes)
@@ -93,8 +107,13 @@ class TextWatcher:
 
     def push(self, token: int) -> Verdict:
         rules = self._rules
-        self.token_ids.append(token)
         data = b"" if token in self._hidden else rules.table.bytes_of(token)
+        if self._is_in_prompt:
+            if len(data) <= len(self._unspelled):
+                self._respell(token, data)
+                return Verdict.GO_ON
+            data = data[len(self._unspelled) :]
+        self.token_ids.append(token)
         if token in self._stop_ids:
             self.finish_reason = "stop"
             self.stop_reason = token if token in rules.params.stop_token_ids else None
@@ -102,7 +121,7 @@ class TextWatcher:
                 data = b""
         elif token in self._hidden and (stop := self._stop_string_that_names(token)):
             self.finish_reason, self.stop_reason = "stop", stop
-        elif len(self.token_ids) == self._max_tokens:
+        elif self._new_tokens == self._max_tokens:
             self.finish_reason = "length"
         match = self._read(data)
         if match is None:
@@ -153,6 +172,40 @@ class TextWatcher:
         in_reasoning = self._steps[-1].place.phase is Phase.REASONING
         return self._rules.stop_ids if in_reasoning else self._rules.answer_stop_ids
 
+    @property
+    def _new_tokens(self) -> int:
+        return len(self.token_ids) - self._respelled
+
+    @property
+    def _is_in_prompt(self) -> bool:
+        """Whether the next token must begin with bytes of the prompt."""
+        return bool(self._unspelled) and not self._new_tokens
+
+    def _respell(self, token: int, data: bytes) -> None:
+        self.token_ids.append(token)
+        self._unspelled, self._respelled = self._unspelled[len(data) :], len(self.token_ids)
+        step = self._steps[-1]._replace(whole_tokens=self._respelled, final_tokens=self._respelled, forbidden=())
+        self._steps.append(step)
+
+    def _healing_mask(self) -> NDArray[np.bool_]:
+        assert self._healing
+        table, step = self._rules.table, self._steps[-1]
+        spelled = len(self._healing.data) - len(self._unspelled)
+        past = self._healing.past[spelled]
+        if self._rules.grammar and step.place.phase is not Phase.REASONING:
+            self._ask_grammar()
+            assert self._cursor
+            past = [token for token in past if self._cursor.accepts(self._past_the_prompt(token))]
+        allowed = np.zeros(len(table.token_bytes), bool)
+        allowed[[*self._healing.inside[spelled], *past]] = True
+        allowed[list(step.forbidden)] = False
+        return allowed
+
+    def _past_the_prompt(self, token: int) -> bytes:
+        """What the token that finishes the prompt adds to the text."""
+        data = self._rules.table.bytes_of(token)[len(self._unspelled) :]
+        return data.removeprefix(b" ") if self._steps[0].dummy_space else data
+
     def _read(self, data: bytes) -> TextSpan | None:
         """Add the step for a token's bytes. Returns a banned phrase that is now sure to be in the output."""
         bans, before, count = self._rules.bans, self._steps[-1], len(self._steps)
@@ -194,7 +247,7 @@ class TextWatcher:
     def _stop_string_that_names(self, token: int) -> str | None:
         """The stop string that spells this hidden token, which could not be found in the text."""
         stops, in_reasoning = self._rules.stops, self._steps[-1].place.phase is Phase.REASONING
-        if stops is None or in_reasoning or len(self.token_ids) <= self._rules.params.min_tokens:
+        if stops is None or in_reasoning or self._new_tokens <= self._rules.params.min_tokens:
             return None
         name = self._rules.table.bytes_of(token).decode(errors="replace")
         return name if name in stops else None
@@ -206,7 +259,8 @@ class TextWatcher:
             return ""
         start = end - len(answer)
         # No stop string counts that ends within the first min_tokens tokens.
-        exempt = self._steps[params.min_tokens].end if params.min_tokens < len(self._steps) else end
+        last_exempt = self._respelled + params.min_tokens
+        exempt = self._steps[last_exempt].end if last_exempt < len(self._steps) else end
         partial_stop, found = stops.scan(partial_stop, answer, exempt - start)
         if found:
             stop, length = found
@@ -269,12 +323,15 @@ class TextWatcher:
 
     def _ask_grammar(self) -> tuple[NDArray[np.bool_], bool]:
         step = self._steps[-1]
-        start = step.place.answer_start
-        if self._anchor is None or self._anchor.start != start:
+        start, lead = max(step.place.answer_start, self._respelled), b""
+        if start == self._respelled and self._unspelled and self._new_tokens:
+            start, lead = start + 1, self._past_the_prompt(self.token_ids[start])
+        if self._anchor is None or (self._anchor.start, self._anchor.lead) != (start, lead):
             from tokenseam.text.watch.grammar import GrammarCursor
 
             assert self._rules.grammar
-            self._anchor, self._cursor = GrammarCursor(self._rules.grammar, start, self._steps[start].dummy_space), None
+            self._anchor = GrammarCursor(self._rules.grammar, start, self._steps[start].dummy_space, lead)
+            self._cursor = None
         if self._cursor is None:
             self._anchor = self._anchor.after(self.token_ids, step.final_tokens)
             self._cursor = self._anchor.copy()
