@@ -160,7 +160,9 @@ def test_every_spelling_of_a_json_string_is_allowed(shape):
     for _ in range(150):
         key, value = ("".join(rng.choices(spellings, k=rng.randint(0, 8))) for _ in range(2))
         text = f'{{"{key}": "{value}"}}'
-        ids = rng.choice([codec.encode_literal(text), codec.ids(*(bytes([byte]) for byte in text.encode()))])
+        # Inside a surrogate pair the grammar forces text, which it takes only in its usual tokens.
+        in_bytes = rng.random() < 0.5 and "ud83e" not in text
+        ids = codec.ids(*(bytes([byte]) for byte in text.encode())) if in_bytes else codec.encode_literal(text)
         assert feed(shaped(codec, {"max_tokens": 300}, **shape), [*ids, EOS]) is Verdict.STOP
     for bad in (r'{"a": "\x41"}', r'{"a": "\u00e"}', r'{"a": "\ud83e"}', r'{"a": \/}', '{"a": \x7f}', '{"a": "\n"}'):
         assert not accepts(bad, **shape)
