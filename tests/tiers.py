@@ -36,6 +36,7 @@ ONLY_WITH_ALL = {
     "runtimes/test_int8.py": ["test_native_stays_close_to_a_real_model"],
     "runtimes/test_kernel_memory.py": ["test_kernels_for_old_sizes"],
     "runtimes/test_torch.py": ["test_a_real_model_in_16_bits"],
+    "server/test_serve_command.py": ["test_stock_lm_eval"],
 }
 
 # Without `--all`, these parameters take only the values listed. A key is a file, or file::start_of_a_test_name.
@@ -46,5 +47,7 @@ FEWER_VARIANTS = {
     "runtimes/native/test_kernels.py": {"bench": ["host"]},
     "runtimes/native/test_layer_kernels.py": {"bench": ["host"]},
     "runtimes/native/test_same_bits.py": {"threads": [2], "seed": [0]},
-    "runtimes/test_adapters.py": {"backend": ["native"]},
+    "runtimes/native/test_same_bits.py::test_outputs_under_batching": {"dtype": ["float32"]},
+    "runtimes/native/test_same_bits.py::test_a_draft_model": {"dtype": ["float32"]},
+    "runtimes/test_adapters.py::test_logits_equal_pefts": {"backend": ["native"]},
 }
