@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tokenseam import LLM, SamplingParams, TokenseamError
+from tokenseam import LLM, SamplingParams, StructuredOutputsParams, TokenseamError
 
 PROMPTS = [
     "The capital of France is",
@@ -144,3 +144,22 @@ def test_a_chat_answers_and_stops_at_the_end_of_its_turn(llm):
     (output,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=100))[0].outputs
     assert "Paris" in output.text
     assert (output.finish_reason, output.token_ids[-1]) == ("stop", 2)
+
+
+def test_token_healing_finishes_a_word(llm):
+    def continued(**options):
+        params = SamplingParams(temperature=0, **options)
+        return llm.generate("The capital of France is Pari", params)[0].outputs[0]
+
+    assert continued(max_tokens=2).text == "-a"
+    output = continued(max_tokens=1, token_healing=True)
+    assert (output.text, output.token_ids) == ("s", llm.codec.encode(" Paris"))
+    assert continued(max_tokens=9, token_healing=True, stop=".").text == "s"
+    assert continued(max_tokens=1, token_healing=True, num_beams=3).text == "s"
+    assert not continued(max_tokens=3, token_healing=True, bad_words=["Paris"]).text.startswith(("s.", "s,", "s "))
+
+
+def test_json_keeps_the_escapes_that_the_model_writes(llm):
+    params = SamplingParams(temperature=0, max_tokens=30, structured_outputs=StructuredOutputsParams(json_object=True))
+    for line in (r'{"drink": "caf\u00e9"}', r'{"site": "http:\/\/a.org\/b"}'):
+        assert llm.generate(f"{line}\n" * 3, params)[0].outputs[0].text == line

@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Self
 
 import numpy as np
@@ -151,7 +151,8 @@ class GrammarCursor:
         return allowed, may_end
 
     def accepts(self, data: bytes) -> bool:
-        """Whether the text may come next, after the ids that `allowed_after` was last given."""
+        """Whether the text may follow the ids that have been read."""
+        self._catch_up((), self._read)
         return self._matcher is not None and self._accepted_ids(self._matcher, data) is not None
 
     def _accepted_ids(self, matcher: LLMatcher, data: bytes) -> list[int] | None:
@@ -205,3 +206,17 @@ class GrammarCursor:
             for token, data in rewritten_tokens(self._grammar.table, self._in_escape).items():
                 bits[token] = bits[token] or self._spelled_if_valid(matcher, data) is not None
         return bits[:size], bool(bits[size])
+
+
+@lru_cache(maxsize=16)
+def ids_that_begin(grammar: Grammar, ids: tuple[int, ...], skipped: int, dummy_space: bool) -> list[int]:
+    """Those of the ids whose bytes, after the first `skipped` and any dummy space, may begin the grammar's text."""
+    accepts = GrammarCursor(grammar, 0, False).accepts
+    accepts_byte = cache(accepts)
+    texts = (grammar.table.bytes_of(token)[skipped:].removeprefix(b" " * dummy_space) for token in ids)
+    # Most texts fail on their first byte. One that is not ASCII may have no token of its own to be tried with.
+    return [
+        token
+        for token, text in zip(ids, texts, strict=True)
+        if (not text[:1].isascii() or accepts_byte(text[:1])) and accepts(text)
+    ]

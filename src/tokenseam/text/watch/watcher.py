@@ -191,20 +191,15 @@ class TextWatcher:
         assert self._healing
         table, step = self._rules.table, self._steps[-1]
         spelled = len(self._healing.data) - len(self._unspelled)
-        past = self._healing.past[spelled]
+        past: Sequence[int] = self._healing.past[spelled]
         if self._rules.grammar and step.place.phase is not Phase.REASONING:
-            self._ask_grammar()
-            assert self._cursor
-            past = [token for token in past if self._cursor.accepts(self._past_the_prompt(token))]
+            from tokenseam.text.watch.grammar import ids_that_begin
+
+            past = ids_that_begin(self._rules.grammar, tuple(past), len(self._unspelled), step.dummy_space)
         allowed = np.zeros(len(table.token_bytes), bool)
         allowed[[*self._healing.inside[spelled], *past]] = True
         allowed[list(step.forbidden)] = False
         return allowed
-
-    def _past_the_prompt(self, token: int) -> bytes:
-        """What the token that finishes the prompt adds to the text."""
-        data = self._rules.table.bytes_of(token)[len(self._unspelled) :]
-        return data.removeprefix(b" ") if self._steps[0].dummy_space else data
 
     def _read(self, data: bytes) -> TextSpan | None:
         """Add the step for a token's bytes. Returns a banned phrase that is now sure to be in the output."""
@@ -325,7 +320,8 @@ class TextWatcher:
         step = self._steps[-1]
         start, lead = max(step.place.answer_start, self._respelled), b""
         if start == self._respelled and self._unspelled and self._new_tokens:
-            start, lead = start + 1, self._past_the_prompt(self.token_ids[start])
+            lead = self._rules.table.bytes_of(self.token_ids[start])[len(self._unspelled) :]
+            start, lead = start + 1, lead.removeprefix(b" " * self._steps[0].dummy_space)
         if self._anchor is None or (self._anchor.start, self._anchor.lead) != (start, lead):
             from tokenseam.text.watch.grammar import GrammarCursor
 
