@@ -37,6 +37,11 @@ BOS = "{{ bos_token }}"
 PROMPT = "{{% if add_generation_prompt %}}{}{{% endif %}}".format
 
 
+THINKING = TURNS.replace(
+    "{{ m.content", "{{ '(aside)' ~ m.reasoning_content ~ '(end)' if m.reasoning_content }}{{ m.content"
+)
+
+
 def skipping(role):
     return CHATML.replace("in messages", f"in messages if m.role != '{role}'")
 
@@ -88,6 +93,14 @@ PLANTED = {
         {"chat_template": TURNS + PROMPT("<|im_start|>assistant\n\n")},
         {"warning template-generation-prompt"},
     ),
+    "a prompt for another role, which opens reasoning": (
+        {"chat_template": THINKING + PROMPT("<|im_start|>model\n(aside)")},
+        {"error template-generation-prompt"},
+    ),
+    "a prompt that opens the turn again in its reasoning": (
+        {"chat_template": THINKING + PROMPT("<|im_start|>assistant\n(aside)<|im_start|>assistant\n")},
+        {"error template-generation-prompt"},
+    ),
     "no generation prompt": ({"chat_template": TURNS}, {"error template-generation-prompt"}),
     "another format than the declared one": (ROLE_IDS, {"error template-format"}),
     "a dummy space": (
@@ -128,10 +141,19 @@ def test_every_code_is_planted():
     [
         "{{ raise_exception('no') if messages[0].role == 'system' }}" + CHATML,
         TURNS + PROMPT("<|im_start|>assistant\n<think>\n"),
+        THINKING + PROMPT("<|im_start|>assistant\n(aside)\n(end)"),
+        THINKING + PROMPT("<|im_start|>assistant\n(aside)Let me see."),
         TURNS + "<|im_start|>assistant",
         "{{ strftime_now('%H:%M:%S.%f') }}[INST]" + CHATML,
     ],
-    ids=["refuses a role", "opens reasoning", "always prompts", "writes the time and plain brackets"],
+    ids=[
+        "refuses a role",
+        "opens reasoning",
+        "skips reasoning",
+        "begins a thought",
+        "always prompts",
+        "writes the time and plain brackets",
+    ],
 )
 def test_these_templates_are_sound(tmp_path, template):
     assert checked(write_model(tmp_path, chat_template=template)).findings == []

@@ -3,7 +3,7 @@
 import pytest
 from gguf_models import gguf_path
 from planted import checked, compared, finding, found, sides
-from vocabularies import GPT2, MISTRAL_V1, TEKKEN
+from vocabularies import GPT2, MISTRAL_V1, TEKKEN, with_markers_of
 
 FOUND = {
     "baichuan2-13b-chat": {"error template-missing"},
@@ -79,3 +79,17 @@ def test_a_real_conversion_against_its_source_and_another_model(shared):
     assert compared(converted, shared / "tokenizers/llama-2-7b").findings == []
     other = found(compared(converted, shared / "tokenizers/mistral-7b-instruct-v0.2"))
     assert other == {"error against-vocabulary", "error against-ids", "error against-chat"}
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("2026/google-gemma-4-31B-it", ["<eos>", "<turn|>", "<|tool_response>"]),
+        ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", ["<|END_OF_TURN_TOKEN|>"]),
+        ("2026/upstage-Solar-Open-100B", ["<|endoftext|>", "<|flush|>", "<|calls|>"]),
+    ],
+)
+def test_templates_whose_turns_hold_reasoning_in_their_own_markers(shared, tmp_path, name, ends):
+    report = checked(with_markers_of(tmp_path, (shared / f"templates/{name}.jinja").read_text(), ends))
+    assert {"template-generation-prompt", "eos-end-of-turn"} <= set(report.passed)
+    assert not report.fails(strict=False)

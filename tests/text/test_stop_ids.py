@@ -76,6 +76,7 @@ def test_a_configs_eos_that_is_no_token_is_reported(tmp_path, caplog, value):
         ("{{ m.content }}{{ '<' ~ '/think>' }}", "", ["</think>"]),
         ("<|im_start|>{{ m.role }} {{ m.content }}", "<|im_start|>assistant", []),
         ("{{ '<|im_start|>' if m.role == 'user' else '<think>' }}{{ m.content }}", "<think>", []),
+        ("{{ m.role }}: {{ m.content }}\n", "{{ '<think>' if add_generation_prompt }}", []),
         ("{{ m.content }}ü\n", "", []),
     ],
 )
@@ -102,3 +103,10 @@ def test_an_end_of_turn_that_closes_the_reasoning_too_ends_only_the_answer(share
         llm = fake_llm(codec, scripted_model(codec, codec.encode_chat(user("hi"), **options), [script]))
         (output,) = llm.chat(user("hi"), SamplingParams(temperature=0, max_tokens=50), **options)[0].outputs
         assert (codec.decode(output.token_ids), output.finish_reason) == (reply, "stop")
+
+
+@pytest.mark.parametrize(("tail", "end_of_answer"), [("", 2), ("<|endoftext|>", None)])
+def test_a_token_that_closes_every_part_of_a_turn_is_no_stop_id(tmp_path, tail, end_of_answer):
+    turn = "{{ m.reasoning ~ '<|im_end|>' if m.reasoning }}{{ m.content }}<|im_end|>" + tail
+    codec = templated(tmp_path, "{% for m in messages %}" + turn + "{% endfor %}", eos_token=0)
+    assert (codec.stop_token_ids, codec.end_of_answer) == ({0}, end_of_answer)

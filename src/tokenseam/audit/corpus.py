@@ -1,8 +1,9 @@
 """The texts and chats that probes encode. Each text aims at something that tokenizers are known to differ on."""
 
 import json
+from typing import Any
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 TEXTS = (
     "The ferry left at dawn, and nobody on board knew the harbour would freeze.",

@@ -16,7 +16,7 @@ from tokenseam.text.chat.mistral import encode_mistral_chat
 from tokenseam.text.chat.sources import HOW_TO_SUPPLY, given_templates, own_templates
 from tokenseam.text.chat.template import ChatTemplate
 from tokenseam.text.chat.turns import TurnSamples, closes_reasoning, end_of_turn, render_samples, turn_ids
-from tokenseam.text.control import control_markers, special_ids, written_ids
+from tokenseam.text.control import control_markers, markers_left_to_code, special_ids, written_ids
 from tokenseam.text.formats.vocabulary import PartsEncoder
 from tokenseam.text.model_files import ModelFiles, check_vocabulary_fits, read_model_files
 from tokenseam.text.pairs import cut_choices, fit_context
@@ -54,6 +54,7 @@ class Codec:
 
         self.stop_sources = declared_stop_sources(files, eos_token)
         samples = render_samples(template) if template else TurnSamples()
+        self._unknown_markers = markers_left_to_code(files, samples.texts()) if chat_template is None else []
         special = special_ids(files)
         written = written_ids(files, [*sources.values(), *samples.texts()]) if template else frozenset()
         control = special | written | {*self.stop_sources, *files.role_ids}
@@ -61,10 +62,10 @@ class Codec:
         self.end_of_answer: int | None = None
         """An end of turn that closes the reasoning too. It is no stop id, and ends a reply only in its answer."""
         if (last := end_of_turn(samples, self._control, self.bos_token_id)) is not None:
-            if last not in self.stop_sources and closes_reasoning(samples, self._control, last):
-                self.end_of_answer = last
-            else:
+            if last in self.stop_sources or not closes_reasoning(samples, self._control, last):
                 self.stop_sources.setdefault(last, []).append(END_OF_TURN)
+            elif self.stop_sources.keys().isdisjoint(self._control.find(samples.reasoned[-1])):
+                self.end_of_answer = last
         self.stop_token_ids = frozenset(self.stop_sources)
         self.table = TokenTable(vocabulary.token_bytes, special, control, vocabulary.dummy_space)
         self._guarded_ids = frozenset(self._control.ids.values())
@@ -135,6 +136,7 @@ class Codec:
             return self._encode_mistral(self._mistral, chat)
         template = self._require_template()
         chat, text = template.render_whole(chat)
+        self._refuse_unknown_markers(chat, text)
         if self.allow_control_text:
             parts = self._control.split(text)
         else:
@@ -191,6 +193,15 @@ class Codec:
         if self._template is None:
             raise TokenseamError(self._why_no_template)
         return self._template
+
+    def _refuse_unknown_markers(self, chat: Chat, text: str) -> None:
+        # Those that the chat itself spells are text anyway.
+        if written := [each for each in self._unknown_markers if text.count(each) > str(chat).count(each)]:
+            raise TokenseamError(
+                f"the chat template writes {', '.join(written[:5])}, whose ids only the tokenizer's own code may "
+                "define, and tokenseam does not run it: list them under added_tokens_decoder in tokenizer_config.json "
+                "or, if the model learned them as text, give the template with --chat-template"
+            )
 
     def _encode_mistral(self, open_tokenizer: Callable[[], Any], chat: Chat) -> list[int]:
         if self.allow_control_text:

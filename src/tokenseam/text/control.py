@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from tokenseam.text.markers import Markers
 from tokenseam.text.model_files import ModelFiles
 
+_ROLE_MARKER = re.compile(r"<[|｜][^\s<>|｜]+[|｜]>")
 _LETTER, _PUNCTUATION = re.compile(r"[^\W\d_]"), re.compile(r"[^\w\s]|_")
 
 
@@ -21,6 +22,14 @@ def written_ids(files: ModelFiles, texts: Iterable[str]) -> frozenset[int]:
     markers = files.vocabulary.markers
     tags = Markers({each: markers[each] for each in markers if _LETTER.search(each) and _PUNCTUATION.search(each)})
     return frozenset(token for text in texts for token in tags.find(text))
+
+
+def markers_left_to_code(files: ModelFiles, texts: Iterable[str]) -> list[str]:
+    """The markers in a template's output that the files lack, if the tokenizer has code that may define them."""
+    if not files.config.options.get("auto_map") or files.vocabulary_format == "GGUF":
+        return []
+    written = dict.fromkeys(marker for text in texts for marker in _ROLE_MARKER.findall(text))
+    return [marker for marker in written if marker not in files.vocabulary.markers]
 
 
 def control_markers(files: ModelFiles, control_ids: frozenset[int]) -> Markers:

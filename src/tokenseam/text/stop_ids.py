@@ -38,7 +38,7 @@ def _from_files(files: ModelFiles) -> Iterator[tuple[str, int]]:
         ("config.json", inner.get("eos_token_id") if isinstance(inner, dict) else None),
         (f"rt_info of {TOKENIZER_XML}", int(exported) if exported and _is_number(exported) else exported),
         *(("GGUF metadata", files.gguf.get(f"ggml.{name}_token_id")) for name in ("eos", "eot", "eom")),
-        (LLAMA_CPP, list(files.vocabulary.end_ids)),
+        (LLAMA_CPP if files.vocabulary_format == "GGUF" else "the tokenizer's class", list(files.vocabulary.end_ids)),
     ]
     spellings = files.config.eos_tokens
     if not spellings and not files.gguf and "eos_token" in files.vocabulary.named:

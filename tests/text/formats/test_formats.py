@@ -10,6 +10,8 @@ from vocabularies import (
     MISTRAL_V1,
     byte_level_tokenizer,
     cached_codec,
+    said,
+    user,
     write_byte_level,
     write_configs,
     write_sentencepiece,
@@ -175,3 +177,37 @@ def test_remote_code_does_not_run(tmp_path):
     config = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
     assert Codec.load(write_configs(tmp_path, tokenizer_config=config)).encode("the") == [272]
     assert not (tmp_path / "ran").exists()
+
+
+ROLES = "{% for m in messages %}<|{{ m.role }}|>\n {{ m.content }}{% endfor %}"
+ROLES += "{{ '<|assistant|>' if add_generation_prompt }}"
+OWN_CODE = {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}, "chat_template": "[gMASK]sop" + ROLES}
+
+
+@pytest.mark.parametrize("lists_some", [False, True])
+def test_chatglm_has_the_special_tokens_that_its_code_defines(tmp_path, lists_some):
+    config = OWN_CODE | {"tokenizer_class": "ChatGLMTokenizer"}
+    if lists_some:
+        config["added_tokens_decoder"] = {"383": {"content": "sop"}, "386": {"content": "<|user|>"}}
+    codec = Codec.load(write_sentencepiece(tmp_path, tokenizer_config=config))
+    own = SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model")).encode
+    prefix, (system, asker, assistant, observation) = [381, 383], range(385, 389)
+    for text in ("sop for people", "[gMASK]sop<|assistant|>"):
+        expected = [*prefix, system, *own("\n a"), asker, *own(f"\n {text}"), assistant]
+        assert codec.encode_chat([said("system", "a"), *user(text)]) == expected
+    assert codec.encode("sop for people") == codec.encode("[gMASK]sopsop for people") == prefix + own("sop for people")
+    assert codec.decode([*prefix, asker]) == "[gMASK]sop<|user|>"
+    assert codec.stop_token_ids == {2, asker, observation}
+    assert codec.encode_chat(user("<|tool|>"))
+    with pytest.raises(TokenseamError, match=r"writes <\|tool\|>"):
+        codec.encode_chat([*user("a"), said("tool", "b")])
+
+
+def test_a_chat_is_refused_whose_markers_only_unknown_code_may_define(tmp_path):
+    codec = Codec.load(write_sentencepiece(tmp_path, tokenizer_config=OWN_CODE))
+    with pytest.raises(TokenseamError, match=r"<\|user\|>, <\|assistant\|>.*own code.*added_tokens_decoder"):
+        codec.encode_chat(user("hi"))
+    assert codec.decode(codec.encode("hi")) == "hi"
+    (tmp_path / "given.jinja").write_text(ROLES)
+    given = Codec.load(tmp_path, tmp_path / "given.jinja")
+    assert given.decode(given.encode_chat(user("hi"))) == "<|user|>\n hi<|assistant|>"

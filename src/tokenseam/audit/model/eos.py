@@ -75,6 +75,8 @@ def conflict(model: CheckedModel) -> Findings:
 def end_of_turn(model: CheckedModel) -> Findings:
     model.render(ANSWERED, False)
     declared, last = model.declared_stop_ids, model.end_of_turn
+    if model.codec.end_of_answer is not None:
+        return  # An engine must not stop on it, so the model has to end its turn with a token that the configs name.
     if last is None:
         raise Skip("the chat template closes the assistant's turn with no token of its own")
     if last not in declared:

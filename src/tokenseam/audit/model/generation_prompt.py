@@ -2,14 +2,18 @@
 
 import json
 import re
+from contextlib import suppress
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import ANSWER, ANSWERED, ASKED, FOLLOW_UP, FOLLOWED_UP, QUESTION, shown
 from tokenseam.audit.model.template import use_declared_format
 from tokenseam.audit.probes import Evidence, Finding, Findings, RepairedFiles, Skip, probe
+from tokenseam.errors import TokenseamError
 
 # A generation prompt may open or close a reasoning block that finished turns leave out.
-_REASONING = re.compile(r"(\s*</?think>\s*)+$")
+_REASONING = re.compile(r"(\s*[<\[][^\s<>\[\]]*think[^\s<>\[\]]*[>\]])+\s*$", re.IGNORECASE)
+_THOUGHT = "ProbeThought"
+_CALL = {"id": "probeid01", "type": "function", "function": {"name": "probe", "arguments": {}}}
 
 
 @probe("template-generation-prompt", "the start of the assistant's turn")
@@ -18,6 +22,8 @@ def generation_prompt(model: CheckedModel) -> Findings:
     opening, found, _ = whole.rpartition(ANSWER)
     if not found:
         raise Skip("the chat template leaves out the assistant's message")
+    if "".join(opening.split()) != "".join(prompt.split()) and _begins_a_turn_that_reasons(model, prompt):
+        return
     if _REASONING.search(prompt):
         prompt, opening = (_REASONING.sub("", each).rstrip() for each in (prompt, opening))
     evidence = Evidence(shown(ASKED), model.tokens_of(opening), model.tokens_of(prompt))
@@ -47,6 +53,20 @@ def generation_prompt(model: CheckedModel) -> Findings:
         )
     elif whole.startswith(prompt + ANSWER):
         yield from _token_across_the_seam(model, prompt)
+
+
+def _begins_a_turn_that_reasons(model: CheckedModel, prompt: str) -> bool:
+    """Whether the prompt reaches the place of a thought, and then at most closes it or gives its first words."""
+    # Some templates write a thought only before a call.
+    for beside in ({}, {"tool_calls": [_CALL]}):
+        with suppress(TokenseamError):
+            turn = {"role": "assistant", "content": ANSWER, "reasoning_content": _THOUGHT, **beside}
+            before, found, after = model.render([*ASKED, turn], False).partition(_THOUGHT)
+            if found and prompt.startswith(before.rstrip()):
+                rest = prompt.removeprefix(before.rstrip())
+                is_closer = "".join(after.split()).startswith("".join(rest.split()))
+                return is_closer or model.codec.table.control_ids.isdisjoint(model.encode(rest))
+    return False
 
 
 def _only_closes_user_turn(model: CheckedModel, prompt: str) -> bool:

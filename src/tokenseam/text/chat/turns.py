@@ -66,6 +66,9 @@ def end_of_turn(samples: TurnSamples, control: Markers, bos_id: int | None) -> i
         if not after:
             continue
         token = after[0]
+        # An id that no earlier turn ends with belongs to the generation prompt that follows.
+        if sample is not samples.answered and samples.followed_up and token not in control.find(samples.followed_up[2]):
+            return None
         lead = [part for part in control.split(sample[0]) if part != bos_id and str(part).strip()]
         # An id that also stands before a content is an opener, unless it closes the turns of both speakers.
         closes_both = bool(samples.followed_up) and all(

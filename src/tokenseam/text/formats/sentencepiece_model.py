@@ -8,6 +8,7 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.text.formats import chatglm
 from tokenseam.text.formats.config import AddedEntry, TokenizerConfig
 from tokenseam.text.formats.families import edge_ids
 from tokenseam.text.formats.vocabulary import PartsEncoder, Vocabulary, by_id, spaced_bytes
@@ -25,6 +26,14 @@ _ADD_BOS = {
 def load_sentencepiece(source: Checkpoint, file: str, config: TokenizerConfig, adds_bos: bool = False) -> Vocabulary:
     data = source.path(file).read_bytes()
     model = ModelProto.FromString(data)
+    # The first ChatGLM has a class of the same name, with other ids and another file name.
+    if config.declared == chatglm.TOKENIZER_CLASS and file.endswith("tokenizer.model"):
+        ids = chatglm.special_ids(len(model.pieces))
+        return chatglm.with_prefix_and_ends(_vocabulary(data, model, chatglm.with_markers(config, ids), False), ids)
+    return _vocabulary(data, model, config, adds_bos)
+
+
+def _vocabulary(data: bytes, model: Any, config: TokenizerConfig, adds_bos: bool) -> Vocabulary:
     processor = SentencePieceProcessor(model_proto=data)
     spelled: dict[int, bytes] = {}
     user_defined: dict[str, int] = {}

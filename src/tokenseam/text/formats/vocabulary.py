@@ -26,7 +26,7 @@ class Vocabulary:
     named: Mapping[str, str] = field(default_factory=dict)
     """The `bos_token` and `eos_token` that the format itself defines, for where the configs name none."""
     end_ids: Sequence[int] = ()
-    """For a GGUF file, the special ids that llama.cpp ends a generation on."""
+    """The special ids that llama.cpp ends on in a GGUF file, or that the tokenizer's class ends on elsewhere."""
     mistral_tokenizer: Callable[[], Any] | None = None
     """For Mistral's own files, a function that opens them in mistral-common, which encodes their chats."""
 
