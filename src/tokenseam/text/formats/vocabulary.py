@@ -26,7 +26,7 @@ class Vocabulary:
     named: Mapping[str, str] = field(default_factory=dict)
     """The `bos_token` and `eos_token` that the format itself defines, for where the configs name none."""
     end_ids: Sequence[int] = ()
-    """For a GGUF file, the special ids that llama.cpp ends a generation on."""
+    """The special ids that llama.cpp ends on in a GGUF file, or that the tokenizer's class ends on elsewhere."""
     mistral_tokenizer: Callable[[], Any] | None = None
     """For Mistral's own files, a function that opens them in mistral-common, which encodes their chats."""
 
@@ -66,7 +66,7 @@ def single_ids(token_bytes: Sequence[bytes], forbidden: frozenset[int]) -> dict[
 
 def spelled_out(data: bytes, ids: Mapping[bytes, int]) -> list[int] | None:
     """An id for each character, or else for each of its bytes."""
-    characters = [character.encode() for character in data.decode(errors="replace")]
+    characters = [each.encode(errors="surrogateescape") for each in data.decode(errors="surrogateescape")]
     pieces = [piece for each in characters for piece in ([each] if each in ids else [bytes([b]) for b in each])]
     return [ids[piece] for piece in pieces] if all(piece in ids for piece in pieces) else None
 
