@@ -106,7 +106,7 @@ def memory_of(folder, task, settings, threads):
         documents.append(len(work))
         return ((index, scores[index, : each.size].tolist()) for index, each in enumerate(work))
 
-    TaskSuite([task], settings).grade(RequestRunner(replace(model, answer=answer), progress=False), keep_samples=False)
+    TaskSuite([task], settings).grade(RequestRunner(replace(model, answer=answer), progress=False))
     return sum(documents), max(held) / MIB, (max(sizes) - sizes[0]) / MIB, max(sizes) / MIB
 
 

@@ -126,9 +126,9 @@ class Pipeline:
             request = Generation(prompt, sampling, completions, limits)
             request.can_rewind = rules.bans is not None
             request.stop_ids = [token for token in rules.stop_ids if token < self.vocab_size]
-        if self.engine.keeps_states:
+        if self.engine.needs_snapshots:
             markers = self.codec.table.control_ids | self.codec.stop_token_ids
-            request.prompt_seq.keep.update(message_ends(prompt, markers, is_chat=reply.fresh))
+            request.prompt_seq.snapshot_at.update(message_ends(prompt, markers, is_chat=reply.fresh))
         return Job(request, self.codec.table, prompt_index)
 
     def _healing(self, prompt: list[int], rules: OutputRules, sampling: Sampling) -> Healing | None:

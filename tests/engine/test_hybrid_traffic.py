@@ -36,7 +36,7 @@ def drive(seed, kind):
     arriving = [rng.choice([generation, generation, beams, scoring])(rng, stems) for _ in range(10)]
     for request, _ in arriving:
         if isinstance(request, PromptRequest):
-            request.prompt_seq.keep.update(rng.choices(range(len(request.prompt)), k=2))
+            request.prompt_seq.snapshot_at.update(rng.choices(range(len(request.prompt)), k=2))
         if isinstance(request, Generation):
             request.can_rewind = rng.random() < 0.7
     checks = {}

@@ -74,7 +74,7 @@ def test_chats_that_take_turns_keep_their_latest_states_in_few_slots():
         for chat in chats:
             chat += [*rng.choices(PROMPT, k=30), 0]
             request = generation([*chat, 61, 62, 63], 10)
-            request.prompt_seq.keep.update(message_ends(request.prompt, {0}, is_chat=True))
+            request.prompt_seq.snapshot_at.update(message_ends(request.prompt, {0}, is_chat=True))
             assert computed(engine, request) <= 21 + 34 + 9 or not turn
             chat += [*rng.choices(PROMPT, k=20), 0]
 
@@ -161,7 +161,7 @@ def test_a_fork_where_no_state_was_kept_is_refused():
     runtime = FakeHybridRuntime(MODEL, 64, **RECURRENT)
     cache = runtime.new_cache()
     assert runtime.reserve(cache, 20)
-    runtime.forward([Chunk(cache, PROMPT[:20], keep=[5])])
+    runtime.forward([Chunk(cache, PROMPT[:20], snapshot_at=[5])])
     with pytest.raises(ValueError, match="cannot resume at 9, but at 5"):
         runtime.fork(cache, 9)
     runtime.check_integrity([cache])

@@ -15,9 +15,8 @@ def test_separate_encoding_scores_a_stray_space(benchmark_module, smollm, exampl
     joint, separate = (
         grade(
             [QuestionSuite(example, settings)],
-            RequestRunner(local_model(llm), pair_encoding=name, keep_records=True, progress=False),
+            RequestRunner(local_model(llm), pair_encoding=name, keep_samples=True, progress=False),
             settings,
-            keep_samples=True,
         )
         for name in ("joint", "separate")
     )

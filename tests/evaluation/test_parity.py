@@ -95,7 +95,7 @@ def quick(monkeypatch, stock_manager):
 
 
 def ours(llm, suite, settings):
-    return grade([suite], RequestRunner(local_model(llm), progress=False), settings, keep_samples=True)
+    return grade([suite], RequestRunner(local_model(llm), keep_samples=True, progress=False), settings)
 
 
 def close_to(value, **tolerance):

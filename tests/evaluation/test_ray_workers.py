@@ -55,8 +55,8 @@ def test_two_workers_give_the_local_results_though_one_is_killed(byte_folder, ex
     prompts = [(DocumentKey("task", n), f"{n} is", SamplingParams(seed=n, max_tokens=4)) for n in range(4)]
 
     def answers(model):
-        runner = RequestRunner(model, progress=False)
-        return grade([QuestionSuite(example, settings)], runner, settings, True), runner.generate(prompts)
+        runner = RequestRunner(model, keep_samples=True, progress=False)
+        return grade([QuestionSuite(example, settings)], runner, settings), runner.generate(prompts)
 
     earlier = psutil.Process().children(recursive=True)
     with ray_model(ModelOptions(byte_folder, dtype="float32", threads=1), 2, None) as model:

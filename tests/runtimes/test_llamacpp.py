@@ -93,7 +93,7 @@ def test_random_forks_and_cuts_over_few_sequences_and_cells(tiny, kind, monkeypa
             cut = rng.choice(list(held))
             held[cut] = held[cut][: rng.choice([-1, -3, 20])]
             runtime.truncate(cut, len(held[cut]))
-        model.step(runtime, *growths, keep=rng.sample(range(60), 2))
+        model.step(runtime, *growths, snapshot_at=rng.sample(range(60), 2))
         held = {each: held[each] for each in rng.sample(list(held), len(held))}
         for each, ids, new in growths:
             held[runtime.store(each, len(ids + new))] = ids + new
@@ -134,7 +134,7 @@ def test_a_state_kept_inside_a_chunk_shares_its_cells(tiny):
     model = tiny("lfm2")
     runtime = model.runtime(256)
     first = runtime.new_cache()
-    model.step(runtime, (first, [], IDS[:200]), keep=[150])
+    model.step(runtime, (first, [], IDS[:200]), snapshot_at=[150])
     early, late = runtime.fork(first, 150), runtime.fork(first, 200)
     runtime.release(first)
     model.step(runtime, (late, IDS[:200], [1]), (early, IDS[:150], [2]))

@@ -57,7 +57,7 @@ def expected_logits(model, ids):
 
 def grow(runtime, cache, ids, rows=1, keep=()):
     assert runtime.reserve(cache, cache.length + len(ids))
-    return runtime.forward([Chunk(cache, ids, rows, keep=keep)])[0].logits
+    return runtime.forward([Chunk(cache, ids, rows, snapshot_at=keep)])[0].logits
 
 
 def assert_same_logits(runtime, model, ends=(20, 21, 23, 50, 59, 60)):

@@ -29,7 +29,7 @@ class PromptRequest(ScheduledRequest, Generic[W]):
         self.completions: list[Completion[W]] = []
         self.prompt_seq = SequenceState(self, prompt, wants_logits=self.max_tokens > 0)
         # The same prompt again, or a ban on the first id, needs the logits of the last position once more.
-        self.prompt_seq.keep = {len(prompt) - 1}
+        self.prompt_seq.snapshot_at = {len(prompt) - 1}
         if prompt_top is not None:
             self.prompt_seq.targets = list(enumerate(prompt[1:]))
             self.prompt_seq.top = prompt_top
@@ -66,10 +66,10 @@ class Generation(PromptRequest[W]):
         self.completions = list(completions)
         self._unfinished = len(completions)
         # A draft model continues an unfinished output, so its prompt ends with this many of the watcher's ids.
-        self._begun = len(completions[0].watcher.token_ids)
+        self._ids_in_prompt = len(completions[0].watcher.token_ids)
 
     def tokens_left(self, completion: Completion[W]) -> int:
-        return self._begun + self.max_tokens - len(completion.watcher.token_ids)
+        return self._ids_in_prompt + self.max_tokens - len(completion.watcher.token_ids)
 
     def decode(self, seq: SequenceState, logits: Logits, scheduler: Scheduler) -> None:
         if seq is self.prompt_seq:
@@ -87,7 +87,7 @@ class Generation(PromptRequest[W]):
         """Sample an id, and another for each drafted id that matches. Return whether the output continues."""
         completion: Completion[W] = seq.data
         watcher, ids = completion.watcher, seq.ids
-        start = len(self.prompt) - self._begun
+        start = len(self.prompt) - self._ids_in_prompt
         draft, seq.draft = seq.draft, []
         accepted = 0
         while True:

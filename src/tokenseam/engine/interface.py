@@ -37,7 +37,7 @@ class Engine(Protocol):
 
     stats: Stats
     vocab_size: int
-    keeps_states: bool = False
+    needs_snapshots: bool = False
     """Whether it needs to be told at which positions of a prompt to save the model's state."""
 
     @property
@@ -68,6 +68,7 @@ class Engine(Protocol):
 
     def load(self) -> Load: ...
 
-    def check_integrity(self) -> None: ...
+    def check_integrity(self) -> None:
+        """For tests: raise AssertionError if room in the cache has leaked."""
 
     def _step(self) -> list[Request]: ...

@@ -36,7 +36,7 @@ class LocalEngine(Engine):
         self.runtime = runtime
         self.speculator = speculator
         self.stats = Stats()
-        self.vocab_size, self.keeps_states = runtime.vocab_size, not runtime.resumes_anywhere
+        self.vocab_size, self.needs_snapshots = runtime.vocab_size, runtime.needs_snapshots
         self._scheduler = Scheduler(runtime, self.stats, token_budget, min(max_sequences, runtime.max_sequences))
 
     def check_options(self, params: SamplingParams, sampling: Sampling) -> None:

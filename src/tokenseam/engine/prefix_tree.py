@@ -52,7 +52,7 @@ class PrefixTree:
 
     def resumable(self, ids: list[int]) -> int:
         """The length of the longest prefix of `ids`, all of which must match, from which the model can go on."""
-        return self._best_start(ids)[1] if ids and not self._runtime.resumes_anywhere else len(ids)
+        return self._best_start(ids)[1] if ids and self._runtime.needs_snapshots else len(ids)
 
     def fork(self, ids: list[int]) -> Cache:
         """A new cache of exactly `ids`, which must be resumable."""
@@ -92,7 +92,7 @@ class PrefixTree:
             path.append(leaf)
         elif path[-1] in self._leaves:
             self._leaves.move_to_end(path[-1])
-        if not self._runtime.resumes_anywhere:
+        if self._runtime.needs_snapshots:
             self._keep_states(path, cache, len(ids))
         if logprobs:
             aligned = [None, *logprobs[: len(ids) - 1]]

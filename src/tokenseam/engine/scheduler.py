@@ -23,7 +23,6 @@ class Scheduler:
         self.stats = stats
         self.token_budget = token_budget
         self.max_sequences = max_sequences
-        self._has_states = not runtime.resumes_anywhere
         self.tree = PrefixTree(runtime)
         self._waiting: deque[SequenceState] = deque()
         self._waiting_has_cancelled = False
@@ -57,11 +56,11 @@ class Scheduler:
             if seq.draft and not self._reserve_draft(seq):
                 seq.draft.clear()
             draft_tokens -= len(seq.draft)
-            if self._has_states:
+            if self.runtime.needs_snapshots:
                 self.stats.replayed_tokens += min(max(seq.replays_to - seq.computed, 0), count)
                 if count >= WORTH_WAITING_FOR:
                     first, last = seq.computed + WORTH_WAITING_FOR, seq.computed + count
-                    seq.keep |= branch_points(seq, first, last, islice(self.waiting, LOOKAHEAD))
+                    seq.snapshot_at |= branch_points(seq, first, last, islice(self.waiting, LOOKAHEAD))
         return [(seq, self._chunk(seq, count, seq.draft)) for seq, count in counts.items()]
 
     def branch(self, parent: SequenceState, child: SequenceState) -> None:
@@ -74,7 +73,7 @@ class Scheduler:
 
     def hand_over(self, parent: SequenceState, children: list[SequenceState]) -> None:
         """Retire a sequence and queue its continuations first, so that they start while its ids are still cached."""
-        if children and self._has_states:
+        if children and self.runtime.needs_snapshots:
             # The prefix cache may lose a state at any time, so the parent is parked until its children start.
             self.cache_prefix(parent)
             self.park(parent)
@@ -129,18 +128,18 @@ class Scheduler:
         is_first = True
         while self.waiting and budget and len(self.running) < self.max_sequences and len(deferred) < self.max_sequences:
             # When state slots are scarce, one sequence starts a step, so that a wide trie is scored depth first.
-            # There are two slots for each sequence that can run, so this is three quarters of them.
+            # There are 2 × max_sequences state slots, so 1.5 × means that they are 75% full.
             if not is_first and len(self.running) + len(self.parked) >= 1.5 * self.runtime.max_sequences:
                 break
             seq = self.waiting.popleft()
             matched = self._matched(seq)
-            reusable = self.tree.resumable(seq.ids[:matched]) if self._has_states else matched
+            reusable = self.tree.resumable(seq.ids[:matched]) if self.runtime.needs_snapshots else matched
             if any(_saves_work(leader, seq, reusable, matched) for leader in prefilling):
                 deferred.append(seq)
                 continue
             seq.cache, seq.computed, seq.replays_to = self.tree.fork(seq.ids[:reusable]), reusable, matched
             if matched - reusable >= MIN_GAP:
-                seq.keep.add(matched)
+                seq.snapshot_at.add(matched)
             # Room for the whole prompt is reserved now, since one that did not fit would only be preempted later.
             if not (self._reserve(seq, len(seq.ids)) and self._reserve_chunk(seq, budget, is_first)):
                 self.retire(seq, cache_prefix=False)
@@ -181,7 +180,9 @@ class Scheduler:
 
     def _reserve_chunk(self, seq: SequenceState, budget: int, may_unpark: bool = True) -> bool:
         """Reserve state slots. The runtime evicts the prefix tree's states itself, so this frees only parked ones."""
-        while self._has_states and not self.runtime.reserve_chunk(self._chunk(seq, min(seq.pending, budget), [])):
+        while self.runtime.needs_snapshots and not self.runtime.reserve_chunk(
+            self._chunk(seq, min(seq.pending, budget), [])
+        ):
             if not (self.parked and may_unpark):
                 return False
             self.retire(next(reversed(self.parked)))
@@ -189,12 +190,12 @@ class Scheduler:
 
     def _reserve_draft(self, seq: SequenceState) -> bool:
         return self._reserve(seq, len(seq.ids) + len(seq.draft)) and (
-            not self._has_states or self.runtime.reserve_chunk(self._chunk(seq, seq.pending, seq.draft))
+            not self.runtime.needs_snapshots or self.runtime.reserve_chunk(self._chunk(seq, seq.pending, seq.draft))
         )
 
     def _reserve_or_preempt(self, seq: SequenceState, budget: int) -> bool:
         """Preempt the youngest sequences until this one fits. They resume later from the prefix cache."""
-        if self._has_states:
+        if self.runtime.needs_snapshots:
             # After a rewind, other sequences may have overwritten the sliding window that this one returned to.
             self._resume(seq, seq.computed)
         while not (self._reserve(seq, len(seq.ids)) and self._reserve_chunk(seq, budget)):
@@ -209,8 +210,8 @@ class Scheduler:
     def _chunk(self, seq: SequenceState, count: int, draft: list[int]) -> Chunk:
         start, end = seq.computed, seq.computed + count
         chunk = Chunk(seq.cache, seq.ids[start:end] + draft, top=seq.top, draft_tokens=len(draft))
-        if self._has_states:
-            chunk.keep, chunk.keep_recent = seq.keep, rewind_points(seq)
+        if self.runtime.needs_snapshots:
+            chunk.snapshot_at, chunk.rewind_snapshots_at = seq.snapshot_at, rewind_points(seq)
         if seq.wants_logits and count == seq.pending:
             chunk.logit_rows = 1 + len(draft)
         if len(seq.target_logprobs) < len(seq.targets):

@@ -130,7 +130,7 @@ class DraftModel(Speculator):
                     list(seq.ids), replace(sampling, logit_bias=bias), [completion], OutputOptions(length)
                 )
                 # The next draft's prompt goes on from this one's end, so no earlier state is of use.
-                drafts[seq].prompt_seq.keep.clear()
+                drafts[seq].prompt_seq.snapshot_at.clear()
                 self._engine.add(drafts[seq])
         while self._engine.busy:
             self._engine.step()

@@ -62,11 +62,11 @@ def evaluate(suites: Sequence[Suite], specs: Sequence[RunSpec], settings: EvalSe
     return Evaluation(runs, [compare(runs[0], run) for run in runs[1:]])
 
 
-def grade(suites: Sequence[Suite], runner: RequestRunner, settings: EvalSettings, keep_samples: bool) -> ModelRun:
+def grade(suites: Sequence[Suite], runner: RequestRunner, settings: EvalSettings) -> ModelRun:
     """Score one loaded model on every suite, and merge their results in lm-eval's shape."""
     started = time.time()
     results: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    suite_results = [suite.grade(runner, keep_samples) for suite in suites]
+    suite_results = [suite.grade(runner) for suite in suites]
     for each in suite_results:
         for name, value in each.results.items():
             results[name] = results.get(name, {}) | value if isinstance(value, dict) else value
@@ -114,9 +114,9 @@ def _run(
             pair_encoding=spec.pair_encoding,
             today=settings.template_date,
             store=AnswerStore(database, identity) if database else None,
-            keep_records=settings.keep_samples,
+            keep_samples=settings.keep_samples,
         )
-        return grade(suites, runner, settings, settings.keep_samples)
+        return grade(suites, runner, settings)
 
 
 def _labelled(runs: Sequence[ModelRun]) -> list[ModelRun]:

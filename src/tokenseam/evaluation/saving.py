@@ -1,26 +1,19 @@
 """Writes files atomically, so that no reader sees half of one."""
 
 import logging
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from tokenseam.checkpoint.cache import replacing
 from tokenseam.errors import TokenseamError
 
 log = logging.getLogger(__name__)
 
 
 def save(path: Path, pieces: Iterable[str]) -> None:
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            try:
-                file.writelines(pieces)
-                file.close()
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        with replacing(path) as partial, partial.open("w", -1, "utf-8", "backslashreplace", newline="\n") as file:
+            file.writelines(pieces)
     except OSError as error:
         raise TokenseamError(f"cannot write {path} ({error.strerror}): make room, or check its folder") from error
 

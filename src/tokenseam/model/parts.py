@@ -18,8 +18,7 @@ from tokenseam.errors import UnsupportedError
 from tokenseam.model.architecture import Architecture
 from tokenseam.model.family import Names
 from tokenseam.model.layers import is_matrix
-
-Floats = NDArray[np.float32]
+from tokenseam.model.operations import Floats
 
 # These follow from the config.
 _BUFFERS = re.compile(r"rotary_emb\.|\.attn\.(masked_)?bias$")

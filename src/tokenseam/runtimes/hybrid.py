@@ -41,7 +41,7 @@ class HybridRuntime(PagedRuntime):
         self._splits_chunks = splits_chunks
         self.sliding_block_count = sliding_block_count
         self.sliding_window = sliding_window if sliding_block_count else 0
-        self.resumes_anywhere = not state_slots and not sliding_block_count
+        self.needs_snapshots = bool(state_slots or sliding_block_count)
         # A forked sequence reads one slot and writes another, so only half as many can run side by side.
         for count in filter(None, (state_slots, sliding_block_count)):
             self.max_sequences = min(self.max_sequences, max(count // 2, 1))
@@ -65,13 +65,13 @@ class HybridRuntime(PagedRuntime):
 
     def wanted_positions(self, chunk: Chunk) -> list[int]:
         """The other positions at which the state is worth saving, the most useful first."""
-        return [*sorted(chunk.keep, reverse=True), *chunk.keep_recent]
+        return [*sorted(chunk.snapshot_at, reverse=True), *chunk.rewind_snapshots_at]
 
     def new_cache(self) -> HybridCache:
         return HybridCache()
 
     def resumable(self, cache: HybridCache, length: int) -> int:
-        if self.resumes_anywhere or self._source(cache, length):
+        if not self.needs_snapshots or self._source(cache, length):
             return length
         earlier = (each for each in cache.snapshots.values() if each.length < length)
         return max((each.length for each in earlier if self._resumes_at(each, each.length)), default=0)
@@ -80,7 +80,7 @@ class HybridRuntime(PagedRuntime):
         return [position for position, snapshot in cache.snapshots.items() if not snapshot.is_brief]
 
     def fork(self, cache: HybridCache, length: int) -> HybridCache:
-        if self.resumes_anywhere or not length:
+        if not self.needs_snapshots or not length:
             return super().fork(cache, length)  # type: ignore[no-any-return]
         source = self._require_source(cache, length)
         fork = self._share(cache, length)
@@ -94,7 +94,7 @@ class HybridRuntime(PagedRuntime):
         return stored
 
     def truncate(self, cache: HybridCache, length: int) -> None:
-        if not self.resumes_anywhere:
+        if self.needs_snapshots:
             if cache.is_stored:
                 self._keep_if_resumable(cache, length)
             else:
@@ -106,7 +106,7 @@ class HybridRuntime(PagedRuntime):
     def reserve_chunk(self, chunk: Chunk) -> bool:
         cache: HybridCache = chunk.cache
         for position, snapshot in list(cache.snapshots.items()):
-            if snapshot.is_brief and position not in chunk.keep_recent:
+            if snapshot.is_brief and position not in chunk.rewind_snapshots_at:
                 self.snapshots.remove(cache, position)
         guessed = self.draft_positions(chunk)
         may_overwrite = cache.slot is not None and self._slots.pins[cache.slot] == 1 and cache.length not in guessed
@@ -124,7 +124,7 @@ class HybridRuntime(PagedRuntime):
 
     def plan_states(self, chunks: Sequence[Chunk]) -> list[StatePlan]:
         """Choose the slots that each chunk reads and writes, if any, and complete each cache's `sliding_blocks`."""
-        if not self.resumes_anywhere:
+        if self.needs_snapshots:
             while len(self.snapshots.all) > MAX_SNAPSHOTS:
                 self.snapshots.evict()
             if not all(self.reserve_chunk(chunk) for chunk in chunks):
@@ -134,7 +134,7 @@ class HybridRuntime(PagedRuntime):
     def advance(self, chunks: Sequence[Chunk], plans: Sequence[StatePlan]) -> None:
         for chunk, plan in zip(chunks, plans, strict=True):
             end = chunk.cache.length + len(chunk.ids)
-            if not self.resumes_anywhere:
+            if self.needs_snapshots:
                 self._advance(chunk, plan, end)
             chunk.cache.length = end
 
@@ -179,8 +179,8 @@ class HybridRuntime(PagedRuntime):
         for position in [*self.wanted_positions(chunk), *self.draft_positions(chunk)]:
             if max(start, 1) <= position <= end and (position in slots or not self.state_slots):
                 window = self._window(cache.sliding_blocks, position)
-                self.snapshots.add(cache, position, slots.get(position), window, position not in chunk.keep)
-        cache.supersede([position for position in chunk.keep if start < position <= end])
+                self.snapshots.add(cache, position, slots.get(position), window, position not in chunk.snapshot_at)
+        cache.supersede([position for position in chunk.snapshot_at if start < position <= end])
         self._pin(cache, slots.get(end), self._window(cache.sliding_blocks, end))
 
     def _first_sliding_block(self, length: int) -> int:
@@ -237,7 +237,7 @@ class HybridRuntime(PagedRuntime):
         return fork
 
     def _keep_if_resumable(self, cache: HybridCache, length: int) -> None:
-        if length and not self.resumes_anywhere and (source := self._source(cache, length)):
+        if length and self.needs_snapshots and (source := self._source(cache, length)):
             self.snapshots.add(cache, length, source.slot, self._window(source.sliding_blocks, length), is_brief=False)
 
     def _allocate_slot(self) -> int:

@@ -37,10 +37,10 @@ class Chunk:
     targets: Sequence[tuple[int, int]] = ()
     """The (row, id) pairs whose log-probability is wanted, in the order of their rows."""
     top: int = 0
-    keep: Collection[int] = ()
+    snapshot_at: Collection[int] = ()
     """Lengths of the sequence at which to keep its state if there is room, so that it can resume there."""
-    keep_recent: Collection[int] = ()
-    """Like `keep`, but dropped as soon as a chunk no longer names them. Forks do not inherit these states."""
+    rewind_snapshots_at: Collection[int] = ()
+    """Like `snapshot_at`, but dropped as soon as a chunk no longer names them. Forks do not inherit these states."""
     draft_tokens: int = 0
     """How many of the last ids are speculative, and so may be truncated before the next step."""
 
@@ -57,8 +57,8 @@ class Runtime(Protocol):
     vocab_size: int
     parameters: int
     """The weights read per token, which is what a step costs."""
-    resumes_anywhere: bool = True
-    """False where a layer has a recurrent state, or gives back what has left its sliding window."""
+    needs_snapshots: bool = False
+    """True where a layer has a recurrent state, or gives back what has left its sliding window."""
     max_sequences: int = sys.maxsize
     """How many caches can grow side by side."""
     max_draft_tokens: int = sys.maxsize
@@ -93,7 +93,7 @@ class Runtime(Protocol):
         return length
 
     def kept_positions(self, cache: Cache) -> list[int]:
-        """The positions in its chunks' `keep` whose states have not been evicted."""
+        """The positions in its chunks' `snapshot_at` whose states have not been evicted."""
         return []
 
     def fork(self, cache: Cache, length: int) -> Cache:
@@ -111,4 +111,4 @@ class Runtime(Protocol):
     def release_all(self) -> None: ...
 
     def check_integrity(self, caches: Sequence[Cache]) -> None:
-        """Raise AssertionError unless these caches account for all the room in use."""
+        """For tests: raise AssertionError unless these caches account for all the room in use."""

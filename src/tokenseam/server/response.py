@@ -101,7 +101,7 @@ class GenerationResponse(Response, ABC):
         ending = ""
         try:
             while results := await submission.next_results():
-                # Format off the event loop where a piece may be large. Only a prompt's first can be, by repeating it.
+                # A prompt's first result may echo the prompt and so be large, so it is formatted off the event loop.
                 is_large = any(result.prompt_index not in self._begun for result in results)
                 events = await asyncio.to_thread(self._events, results) if is_large else self._events(results)
                 await send({"type": "http.response.body", "body": events, "more_body": True})

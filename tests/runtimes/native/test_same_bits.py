@@ -82,7 +82,7 @@ def test_logits_and_scores_in_any_batch_and_at_any_chunking(family, dtype, threa
                 assert runtime.reserve(cache, start + len(new))
                 targets = [(row, draw.randrange(97)) for row in range(len(new)) if draw.random() < 0.7]
                 keep = [start + draw.randint(1, len(new))]
-                chunks[index] = Chunk(cache, new, draw.randint(0, len(new)), targets, keep=keep)
+                chunks[index] = Chunk(cache, new, draw.randint(0, len(new)), targets, snapshot_at=keep)
                 budget -= len(new)
         for (index, chunk), result in zip(chunks.items(), runtime.forward(list(chunks.values())), strict=True):
             rows = expected[index][chunk.cache.length - len(chunk.ids) : chunk.cache.length]

@@ -54,7 +54,7 @@ class RequestRunner:
         pair_encoding: str = "joint",
         today: date | None = None,
         store: AnswerStore | None = None,
-        keep_records: bool = False,
+        keep_samples: bool = False,
         progress: bool = True,
     ) -> None:
         check_pair_encoding(pair_encoding)
@@ -64,7 +64,7 @@ class RequestRunner:
         self.encoder = PromptEncoder(model.codec, self.today)
         self.records: dict[DocumentKey, list[RequestRecord]] = defaultdict(list)
         self._store = store
-        self._keep_records = keep_records
+        self.keep_samples = keep_samples
         self._progress = progress
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
         self._encoded: list[_EncodedText] = []
@@ -145,7 +145,7 @@ class RequestRunner:
                 f"window of {window}: raise --max-model-len, or lower max_gen_toks with --gen-kwargs"
             )
         ids, deviations = self.encoder.prompt(text)
-        # A scored continuation's last token takes no place in the window, and a generated one does.
+        # Fitting assumes that a choice's last token needs no room, so the output counts as one token longer.
         fitted, fitting = self._fit(ids, [range(max_tokens + 1)])
         self._count(source, deviations | fitting, (text, ""), (fitted,))
         return EncodedRequest(fitted, params=params)
@@ -173,7 +173,7 @@ class RequestRunner:
         return auto_encoder(self.model.codec)
 
     def _record(self, source: DocumentKey, record: RequestRecord) -> None:
-        if self._keep_records:
+        if self.keep_samples:
             self.records[source].append(record)
 
     def _run_work(self, doing: str, sources: Sequence[DocumentKey], work: Sequence[EncodedRequest]) -> list[Answer]:

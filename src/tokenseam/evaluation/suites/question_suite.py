@@ -30,7 +30,7 @@ class QuestionSuite:
         self._questions = read_questions(path, answers_as)
         self.names = [path.stem]
 
-    def grade(self, runner: RequestRunner, keep_samples: bool) -> SuiteResult:
+    def grade(self, runner: RequestRunner) -> SuiteResult:
         (name,) = self.names
         questions = self._questions[: self._settings.limited(len(self._questions))]
         asked = [(DocumentKey(name, number), *self._texts(runner, each)) for number, each in enumerate(questions)]
@@ -57,7 +57,7 @@ class QuestionSuite:
             "requests": runner.request_counts(with_deviations=False),
         }
         measures = [TaskMetric(name, metric, "none", {name: None}) for metric in _METRICS]
-        return SuiteResult(results, {name: samples} if keep_samples else {}, measures)
+        return SuiteResult(results, {name: samples} if runner.keep_samples else {}, measures)
 
     def _texts(self, runner: RequestRunner, question: Question) -> tuple[str, list[str]]:
         text, system = _PROMPT.format(question=question.question), self._settings.system_instruction

@@ -26,7 +26,7 @@ class TaskSuite:
         self._random_states = random.getstate(), np.random.get_state()
         self.names = [*self._loaded["groups"], *self._loaded["tasks"]]
 
-    def grade(self, runner: RequestRunner, keep_samples: bool) -> SuiteResult:
+    def grade(self, runner: RequestRunner) -> SuiteResult:
         settings = self._settings
         # Reset the random state, so that each compared model gets the examples and shuffles that it would get alone.
         random.setstate(self._random_states[0])
@@ -39,7 +39,7 @@ class TaskSuite:
                 lm=TokenseamLM(runner, seed=settings.seeds.sampling),
                 task_dict=self._loaded,
                 limit=settings.limit,
-                log_samples=keep_samples or any(map(only_records_outputs, self._loaded["tasks"].values())),
+                log_samples=runner.keep_samples or any(map(only_records_outputs, self._loaded["tasks"].values())),
                 system_instruction=settings.system_instruction,
                 apply_chat_template=settings.apply_chat_template,
                 fewshot_as_multiturn=settings.apply_chat_template and settings.fewshot_as_multiturn,

@@ -10,7 +10,8 @@ from tokenseam.errors import UnsupportedError
 from tokenseam.model.architecture import Architecture
 from tokenseam.model.gguf.architecture import read_gguf_architecture
 from tokenseam.model.gguf.rope import ROPE_TENSORS
-from tokenseam.model.parts import Expected, Floats, Parts
+from tokenseam.model.operations import Floats
+from tokenseam.model.parts import Expected, Parts
 
 
 class _GgufParts(Parts):

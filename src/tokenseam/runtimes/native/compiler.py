@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 import threading
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import llvmlite
 from llvmlite import binding
 
-from tokenseam.checkpoint.cache import cache_folder
+from tokenseam.checkpoint.cache import cache_folder, replacing
 from tokenseam.errors import first_line
 from tokenseam.runtimes.native import kernels
 from tokenseam.runtimes.native.kernels.ir import Function, Module
@@ -63,15 +62,10 @@ class Compiler:
             self._has_compiled = True
             log.info("Compiling kernels for this processor, once. They are kept in %s.", self._folder.parent)
         code = bytes(target_machine(self.target).emit_object(optimized_module(self.target, kernel)))
-        # Processes that start together each write a file of their own, and the last to rename it wins.
-        partial = path.with_suffix(f".{uuid.uuid4().hex}")
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(_checksum(path, code) + code)
-            partial.replace(path)
+            with replacing(path) as partial:
+                partial.write_bytes(_checksum(path, code) + code)
         except OSError as error:
-            with suppress(OSError):
-                partial.unlink()
             if not self._has_failed_to_keep:
                 self._has_failed_to_keep = True
                 log.warning(

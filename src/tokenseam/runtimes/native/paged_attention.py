@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenseam.errors import TokenseamError
+from tokenseam.model.operations import Floats
 from tokenseam.runtimes.native.compiler import Kernel
 from tokenseam.runtimes.native.kernels import attention
 from tokenseam.runtimes.native.kernels.attention import PAGE, SEGMENT, Span, Token
@@ -14,7 +15,7 @@ from tokenseam.runtimes.native.kernels.ir import float_word
 from tokenseam.runtimes.native.kernels.vectors import LOG2_E
 from tokenseam.runtimes.native.memory import zeros
 from tokenseam.runtimes.native.program import Count
-from tokenseam.runtimes.native.tensors import Batch, Floats, Tensor, TensorProgram, require
+from tokenseam.runtimes.native.tensors import Batch, Tensor, TensorProgram, require
 
 # The queries that read a segment of keys while it is in a thread's L2 cache.
 _QUERIES_AT_ONCE = 192

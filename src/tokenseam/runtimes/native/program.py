@@ -69,10 +69,10 @@ class Program:
         self._add(kernel, arguments, stage.factor, stage.factor + factor)
         stage.factor += factor
 
-    def run(self, first: int = 0, end: int | None = None) -> None:
+    def run(self, first: int = 0) -> None:
         if self._table is None:
             self._table = np.array(list(map(self._stage_record, self._stages)), np.int64)
-        self._threads.run(self._table[first:end])
+        self._threads.run(self._table[first:])
 
     def _add(self, kernel: Kernel, arguments: tuple[Any, ...], first: int, end: int) -> None:
         if end * self._stages[-1].count.limit > MAX_UNITS or len(self) > MAX_STAGES:

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from tokenseam.checkpoint.adapter import LowRankUpdate
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.model.layers import Recurrence
-from tokenseam.model.operations import Norm, Routing
+from tokenseam.model.operations import Floats, Norm, Routing
 from tokenseam.model.parts import Parts
 from tokenseam.model.rope import Rope
 from tokenseam.runtimes.native.experts import Dispatcher
 from tokenseam.runtimes.native.matrices import Matrix, Packer
 from tokenseam.runtimes.native.paged_attention import PagedAttention
 from tokenseam.runtimes.native.states import States
-from tokenseam.runtimes.native.tensors import Batch, Floats, Product, Tensor, TensorProgram
+from tokenseam.runtimes.native.tensors import Batch, Product, Tensor, TensorProgram
 
 # These are small, and rounding them would change which experts are chosen, or add up along a sequence.
 _NEVER_ROUNDED = ("router", "time_step", "write_rate")
@@ -108,7 +108,7 @@ class Recorder:
         return matrix, gains[0] if gains else None, updates
 
     def heads(self, x: Tensor, size: int) -> Tensor:
-        return x.in_runs(size)
+        return x.split_heads(size)
 
     def norm(self, x: Tensor, name: str, norm: Norm) -> Tensor:
         return self._program.norm(name, x, *norm)

@@ -73,27 +73,27 @@ class NativeRuntime(HybridRuntime):
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         self._check(chunks)
-        step, model = pack_step(chunks), self._recorder
+        step, recorder = pack_step(chunks), self._recorder
         plans = self._plan_step(chunks)
-        for part, tensor in model.embeddings.items():
+        for part, tensor in recorder.embeddings.items():
             tensor.values[: len(step.ids)] = self._embeddings[part].rows(step.ids, step.positions)
-        for rope, tensors in model.rope_tables.items():
+        for rope, tensors in recorder.rope_tables.items():
             for tensor, wave in zip(tensors, rope.cos_sin(step.positions), strict=True):
                 tensor.values[: len(wave)] = wave
 
-        scored, whole = list(chain(*step.target_rows)), list(chain(*step.logit_rows))
+        scored, logit_rows = list(chain(*step.target_rows)), list(chain(*step.logit_rows))
         passes = [scored[start : start + _SCORED_AT_ONCE] for start in range(0, len(scored), _SCORED_AT_ONCE)]
-        if not passes or len(passes[-1]) + len(whole) > MAX_STEP_TOKENS:
+        if not passes or len(passes[-1]) + len(logit_rows) > MAX_STEP_TOKENS:
             passes.append([])
         logprobs: list[list[Logprob]] = [[] for _ in chunks]
         targets = _targets_by_row(chunks)
         for number, rows in enumerate(passes):
             # Whole rows come in the last pass, so that they are still there afterwards.
-            wanted = rows + whole if number == len(passes) - 1 else rows
-            model.wanted.resize(len(wanted))
-            model.wanted_indices[: len(wanted)] = wanted
+            wanted = rows + logit_rows if number == len(passes) - 1 else rows
+            recorder.wanted.resize(len(wanted))
+            recorder.wanted_indices[: len(wanted)] = wanted
             self._scored.resize(len(rows))
-            self._program.run(model.first_wanted_stage if number else 0)
+            self._program.run(recorder.first_wanted_stage if number else 0)
             for row, (index, tokens) in zip(range(len(rows)), targets, strict=False):
                 summary = self._stats.log_normalizer(row), int(self._stats.best[row])
                 logprobs[index] += logprobs_of(self._logits.values[row], tokens, chunks[index].top, *summary)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenseam.errors import TokenseamError
+from tokenseam.model.operations import Floats
 from tokenseam.runtimes.hybrid import StatePlan
 from tokenseam.runtimes.native.compiler import Kernel
 from tokenseam.runtimes.native.kernels import recurrence
 from tokenseam.runtimes.native.kernels.recurrence import CHANNELS, COLUMNS
 from tokenseam.runtimes.native.memory import zeros
 from tokenseam.runtimes.native.program import Count
-from tokenseam.runtimes.native.tensors import Batch, Floats, Tensor, TensorProgram, padded, require
+from tokenseam.runtimes.native.tensors import Batch, Tensor, TensorProgram, padded, require
 
 
 class States:
@@ -39,7 +40,7 @@ class States:
         heads, key_heads = value.width // value.run, key.width // key.run
         require(all(each.batch is self._batch for each in inputs) and neighbours > 0, "rows differ")
         require((query.width, query.run) == (key.width, key.run) and decay.width == rate.width == heads, "heads differ")
-        out = program.tensor("recalled", self._batch, value.width).in_runs(value.run)
+        out = program.tensor("recalled", self._batch, value.width).split_heads(value.run)
         require((query.stride, out.stride, decay.stride) == (key.stride, value.stride, rate.stride), "strides differ")
         arguments = recurrence.Recur(
             *self._memory(heads * key.run * (value.run + -value.run % COLUMNS)),

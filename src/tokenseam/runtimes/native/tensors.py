@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenseam.model.operations import Floats
 from tokenseam.runtimes.native.compiler import Kernel
 from tokenseam.runtimes.native.kernels import linear, rows
 from tokenseam.runtimes.native.kernels.formats import InputFormat, block_bytes
@@ -17,8 +18,6 @@ from tokenseam.runtimes.native.kernels.vectors import LANES
 from tokenseam.runtimes.native.matrices import Matrix
 from tokenseam.runtimes.native.memory import Arena
 from tokenseam.runtimes.native.program import Count, Program
-
-Floats = NDArray[np.float32]
 
 
 class Batch:
@@ -55,7 +54,7 @@ class Tensor:
     def values(self) -> Floats:
         return self.data[:, : self.width]
 
-    def in_runs(self, size: int) -> "Tensor":
+    def split_heads(self, size: int) -> "Tensor":
         require(self.width % size == 0, "heads do not fill a row")
         return replace(self, run=size)
 
@@ -137,7 +136,7 @@ class TensorProgram(Program):
 
     def norm(self, role: Hashable, x: Tensor, scale: Floats, shift: Floats | None, epsilon: float) -> Tensor:
         require(len(scale) == x.run and (shift is None or len(shift) == x.run), "a norm has another width")
-        out = self.tensor(role, x.batch, x.width).in_runs(x.run)
+        out = self.tensor(role, x.batch, x.width).split_heads(x.run)
         factors = padded(scale), 0 if shift is None else padded(shift), float_word(epsilon)
         arguments = rows.Normalize(x.data, out.data, x.stride, x.width // x.run, x.run, *factors)
         self.add_rowwise(x.batch.rows, Kernel(rows.norm), arguments)

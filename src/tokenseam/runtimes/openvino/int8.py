@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from tokenseam.checkpoint.cache import cache_folder
+from tokenseam.checkpoint.cache import cache_folder, replacing
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG
 from tokenseam.checkpoint.weights import Weights, as_float32
@@ -65,16 +65,12 @@ class Int8Matrices:
     def _make(self, model: str, path: Path) -> Weights | None:
         log.info("Quantizing %s to int8, once. The result is kept in %s.", model, path.parent)
         self._in_memory = self._quantize_all()
-        for outdated in path.parent.glob("*.safetensors"):
+        for outdated in path.parent.glob("*.safetensors*"):
             outdated.unlink()
-        partial = path.with_name("partial")
-        try:
+        with replacing(path) as partial:
             save_file(self._in_memory, partial)
             with partial.open("rb+") as written:
                 os.fsync(written.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
         self._in_memory = {}
         return Weights(model, [path], _TYPES)
 

@@ -1,24 +1,19 @@
 """Reduces logits on their device, so that only what a chunk asked for reaches the host."""
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
 
 from tokenseam.runtimes.interface import Chunk, ChunkResult, Logprob
+from tokenseam.runtimes.packing import pack_step
 
 
 def wanted_rows(chunks: Sequence[Chunk]) -> list[int]:
     """Rows of the chunks laid end to end: all that targets name, then all that are wanted whole."""
-    targeted: list[int] = []
-    whole: list[int] = []
-    start = 0
-    for chunk in chunks:
-        targeted += dict.fromkeys(start + row for row, _ in chunk.targets)
-        start += len(chunk.ids)
-        whole += range(start - chunk.logit_rows, start)
-    return targeted + whole
+    step = pack_step(chunks)
+    return [*chain(*step.target_rows), *chain(*step.logit_rows)]
 
 
 def answer(chunks: Sequence[Chunk], logits: Tensor) -> list[ChunkResult]:

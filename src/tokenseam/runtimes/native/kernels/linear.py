@@ -120,15 +120,24 @@ def linear(f: Function, weights: WeightFormat) -> None:
             x = a.x + (group // block_groups * all_rows + row) * block_bytes(inputs)
             for panel in f.range(0, span):
                 block = base + panel * panel_bytes + group * group_bytes
-                upcoming = f.select(group + block_groups < a.groups, base + group * group_bytes + block_size, following)
-                upcoming = f.select(panel + 1 < span, block + panel_bytes, upcoming)
-                upcoming = f.select(span > 1, upcoming, block + f.select(rows > 1, block_size, near))
+                prefetch_at = f.select(
+                    group + block_groups < a.groups, base + group * group_bytes + block_size, following
+                )
+                prefetch_at = f.select(panel + 1 < span, block + panel_bytes, prefetch_at)
+                prefetch_at = f.select(span > 1, prefetch_at, block + f.select(rows > 1, block_size, near))
                 # What follows this thread's last panel is another's, so it is not prefetched.
-                upcoming = f.min(upcoming, own_end - groups * group_bytes)
+                prefetch_at = f.min(prefetch_at, own_end - groups * group_bytes)
                 column = (first_panel + panel) * (PANEL * 4)
                 out = Rows(a.out + row * a.out_stride + column, a.out_stride)
                 before = f.select(is_first, initial + column, out.address)
-                rest = a.strip_stride, groups, upcoming, before, f.select(is_first, a.before_stride, out.stride), *out
+                rest = (
+                    a.strip_stride,
+                    groups,
+                    prefetch_at,
+                    before,
+                    f.select(is_first, a.before_stride, out.stride),
+                    *out,
+                )
                 is_direct = rows < (_WIDEN_FROM if widened else 2**62)
                 with f.when(is_direct):
                     f.call(multiply, rows, x, block, *rest)
@@ -142,7 +151,7 @@ def linear(f: Function, weights: WeightFormat) -> None:
 def _emit_block(caller: Function, weights: WeightFormat, was_widened: bool = False) -> Function:
     """Any number of rows times one block of one panel. The tiles share the prefetching of the next block."""
     f = Function(caller.module, f"block{len(caller.module.functions)}", 10)
-    rows, x, block, strip_stride, groups, upcoming, before, before_stride, out, out_stride = f.arguments
+    rows, x, block, strip_stride, groups, prefetch_at, before, before_stride, out, out_stride = f.arguments
     stride = block_bytes(weights.inputs)
     # A widened block has at least four tiles, and the next one is half its size.
     streams, least_halvings = strips(f.target), 3 * was_widened
@@ -151,7 +160,7 @@ def _emit_block(caller: Function, weights: WeightFormat, was_widened: bool = Fal
     for index, tiles, row, count in split_rows(f, rows, weights.most_rows(f.target)):
         # A power of two, so that a tile need not divide.
         halvings = f.min(63 - f.intrinsic("llvm.ctlz.i64", I64, tiles, f.constant(BOOL, 0)), 4)
-        share = upcoming + (f.min(index, (1 << halvings) - 1) * stream_bytes >> halvings)
+        share = prefetch_at + (f.min(index, (1 << halvings) - 1) * stream_bytes >> halvings)
         ahead = Lookahead(
             [share + each * strip_stride for each in range(streams)], halvings + was_widened, least_halvings
         )

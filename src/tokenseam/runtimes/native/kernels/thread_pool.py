@@ -55,7 +55,7 @@ class Stage(NamedTuple):
     count: Word
     """The address of the step's row count, or of another count that varies from step to step."""
     factor: Word
-    """The stage has this many units for each that the number counts."""
+    """The stage has count × factor units."""
     most: Word
     """The most units that a thread claims at once."""
     calls: Word
