@@ -82,4 +82,6 @@ def _join_outputs(parts: list[Output]) -> Output:
         token_ids=[token for part in parts for token in part.token_ids],
         text_offsets=[offset for part in parts for offset in part.text_offsets],
         logprobs=None if parts[0].logprobs is None else [each for part in parts for each in part.logprobs or ()],
+        content=None if parts[0].content is None else "".join(part.content or "" for part in parts),
+        reasoning=None if parts[0].reasoning is None else "".join(part.reasoning or "" for part in parts),
     )

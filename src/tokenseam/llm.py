@@ -17,6 +17,7 @@ from tokenseam.job import Job, join_results
 from tokenseam.model_options import ModelOptions, with_arguments_of
 from tokenseam.params import SamplingParams
 from tokenseam.pipeline import Pipeline, load_pipeline
+from tokenseam.reply_fields import ReplyFields
 from tokenseam.results import Result, Score
 from tokenseam.text.codec import Codec
 
@@ -114,7 +115,7 @@ class LLM:
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
-        """A result for each conversation."""
+        """A result for each conversation. Its outputs also have `content`, `reasoning` and `tool_calls`."""
         options: dict[str, Any] = {"tools": tools, "documents": documents, "template_kwargs": template_kwargs}
         return _collect(self.chat_stream(messages, params, continue_final_message=continue_final_message, **options))
 
@@ -133,8 +134,8 @@ class LLM:
         options: dict[str, Any] = {"tools": tools, "documents": documents, "template_kwargs": template_kwargs}
         options["continue_final_message"] = continue_final_message
         chats = [{"messages": each} | options for each in (messages if several else [messages])]
-        prepared = map(self._pipeline.prepare_chat, chats, _params_for_each(params, len(chats)), count())
-        return self._stream([job for job, _ in prepared])
+        prepared = list(map(self._pipeline.prepare_plain_chat, chats, _params_for_each(params, len(chats)), count()))
+        return _with_reply_fields(self._stream([job for job, _ in prepared]), [fields for _, fields in prepared])
 
     def score(self, pairs: Iterable[tuple[Text, Text]], on_progress: Progress = None) -> list[Score]:
         """The log-probability of each (context, continuation). `on_progress` gets the number newly finished."""
@@ -231,6 +232,12 @@ class LLM:
 def _collect(stream: Stream) -> list[Result]:
     with closing(stream):
         return join_results(stream)
+
+
+def _with_reply_fields(stream: Stream, fields: Sequence[ReplyFields]) -> Stream:
+    with closing(stream):
+        for piece in stream:
+            yield fields[piece.prompt_index].added_to(piece)
 
 
 def _params_for_each(params: Params, prompts: int) -> Sequence[SamplingParams]:

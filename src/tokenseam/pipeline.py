@@ -27,12 +27,14 @@ from tokenseam.errors import TokenseamError
 from tokenseam.job import Job
 from tokenseam.model_options import LOCAL_ONLY, REMOTE_ONLY, ModelOptions, is_url
 from tokenseam.params import SamplingParams, check_number
+from tokenseam.reply_fields import ReplyFields
 from tokenseam.runtimes.backends import BACKENDS
 from tokenseam.runtimes.loading import load_runtime
 from tokenseam.text.codec import Codec
 from tokenseam.text.replies.plan import ReplyPlan, plan_reply
 from tokenseam.text.reply import CONTINUATION, Reply
 from tokenseam.text.table import TokenTable
+from tokenseam.text.watch.detokenizer import hidden_ids
 from tokenseam.text.watch.healing import Healing, plan_healing
 from tokenseam.text.watch.rules import OutputRules, compile_rules
 from tokenseam.text.watch.watcher import TextWatcher
@@ -57,6 +59,7 @@ class Pipeline:
     backend: str
     dtype: str
     defaults: dict[str, Any] = field(default_factory=dict)
+    _warnings: set[str] = field(default_factory=set, init=False)
 
     @property
     def vocab_size(self) -> int:
@@ -94,6 +97,29 @@ class Pipeline:
         if plan.structured_outputs and not params.structured_outputs:
             params = replace(params, structured_outputs=plan.structured_outputs)
         return self.prepare(ids, params, prompt_index, plan.reply), plan
+
+    def prepare_plain_chat(
+        self, chat: Mapping[str, Any], params: SamplingParams, prompt_index: int
+    ) -> tuple[Job, ReplyFields]:
+        """A chat's job, on whose ids and text the tools have no effect but through the prompt, and its reader."""
+        ids, continues = self.encode_chat(chat), chat["continue_final_message"]
+        plain = plan = plan_reply(self.codec, ids, continues=continues)
+        if chat["tools"]:
+            try:
+                plan = plan_reply(self.codec, ids, chat["tools"], "auto", continues=continues)
+            except TokenseamError as error:
+                # What follows the cause is advice for the server's clients.
+                self._warn_once(f"any tool calls stay in the content, since {str(error).partition(': ')[0]}")
+        table = self.codec.table
+        hidden, unneeded = (hidden_ids(table, each.reply, params.skip_special_tokens) for each in (plain, plan))
+        left_out = {token: table.text_of(token) for token in hidden - unneeded - self.codec.stop_token_ids}
+        fields = ReplyFields(plan, left_out, reads_calls=not chat["tools"] or plan is not plain)
+        return self.prepare(ids, params, prompt_index, plain.reply), fields
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning("%s", message)
 
     def prepare(
         self, prompt_ids: Sequence[int], params: SamplingParams, prompt_index: int = 0, reply: Reply = CONTINUATION

@@ -1,6 +1,7 @@
 """What generation and scoring return."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Output:
     """Where each token starts in the whole output's text."""
     logprobs: list[TokenLogprob] | None = None
     beam_score: float | None = None
+    content: str | None = None
+    """In a chat, the text without its reasoning, its calls and their markers."""
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    """In a chat whose calls can be read, each as a message holds it. In a stream, the last piece has them all."""
 
 
 @dataclass(frozen=True)

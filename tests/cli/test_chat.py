@@ -1,6 +1,9 @@
 import json
 
-from byte_model import ASSISTANT, BOS, END, SYSTEM, USER, write_byte_model
+from byte_model import ASSISTANT, BOS, END, SYSTEM, TEMPLATE, USER, write_byte_model
+from serving import Script, fake_pipeline
+
+from tokenseam import Codec
 
 FOUR_AS = ["--allowed-token-ids", ord("a"), "--max-tokens", 4, "--json"]
 
@@ -35,3 +38,14 @@ def test_a_message_longer_than_the_window_is_refused(command, byte_model):
 
 def test_a_model_with_no_template_is_refused_before_any_input(command, tmp_path):
     assert command("chat", write_byte_model(tmp_path / "base", template=None)).refused("chat template")
+
+
+def test_reasoning_is_a_field_of_its_own_in_json_and_in_the_history(command, tmp_path, monkeypatch):
+    thought = "{{ '<think>' ~ message.reasoning ~ '</think>' if message.reasoning }}{{ message.content }}"
+    codec = Codec.load(write_byte_model(tmp_path, TEMPLATE.replace("{{ message.content }}", thought)))
+    pipeline = fake_pipeline(codec, Script(codec, "<think>\nHm.\n</think>\nYes"))
+    monkeypatch.setattr("tokenseam.llm.load_pipeline", lambda **options: pipeline)
+    first, second = turns(command("chat", tmp_path, "--temperature", 0, "--json", stdin=b"hi\nmore"))
+    fields = [first["outputs"][0][name] for name in ("text", "reasoning", "content", "tool_calls")]
+    assert fields == ["<think>\nHm.\n</think>\nYes", "Hm.", "Yes", []]
+    assert "<|assistant|><think>Hm.</think>Yes<|end|>" in codec.decode(second["prompt_token_ids"])

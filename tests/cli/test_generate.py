@@ -3,7 +3,7 @@ from dataclasses import fields
 
 import numpy as np
 import pytest
-from byte_model import ASSISTANT, BOS, END, SIZE, SYSTEM, USER
+from byte_model import ASSISTANT, BOS, END, LO, SIZE, SYSTEM, USER
 from fakes import fake_llm
 
 from tokenseam import LLM, Codec, SamplingParams, StructuredOutputsParams, TokenseamError
@@ -194,3 +194,9 @@ def test_the_default_of_prompt_lookup_gives_way_to_beams_and_to_a_draft_model(by
     assert default.generate("aaaa", beams)[0].outputs == plain.generate("aaaa", beams)[0].outputs
     with pytest.raises(TokenseamError, match="num_beams cannot work with draft_model"):
         LLM(byte_model, "native", draft_model=byte_model).generate("aaaa", beams)
+
+
+def test_token_healing(command, byte_model):
+    options = ["--logit-bias", f"{LO}=100", "--max-tokens", 1]
+    assert command("generate", byte_model, "hel", *options).out == "lo\n"
+    assert command("generate", byte_model, "hel", *options, "--token-healing").out == "o\n"

@@ -4,14 +4,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 
-from tokenseam.cli.chat_history import ChatHistory
+from tokenseam.cli.chat_history import ChatHistory, Message
 from tokenseam.cli.options import Json, System, expand_groups
 from tokenseam.cli.sampling import SamplingOptions
 from tokenseam.cli.show import show
 from tokenseam.cli.terminal import input_lines, notify
 from tokenseam.errors import TokenseamError
 from tokenseam.model_options import ModelOptions
-from tokenseam.results import Result
+from tokenseam.results import Output, Result
 
 
 @expand_groups
@@ -38,7 +38,7 @@ def chat(loading: ModelOptions, sampling: SamplingOptions, system: System = None
                 raise
             notify(f"error: {error}")
             continue
-        reply: list[str] = []
+        reply: list[Output] = []
         try:
             with closing(llm.chat_stream(messages, params)) as stream:
                 show(_noting_first_output(stream, reply), params, as_json)
@@ -46,15 +46,21 @@ def chat(loading: ModelOptions, sampling: SamplingOptions, system: System = None
             if not interactive:
                 raise
             notify("stopped")
-            if not any(reply):
+            if not any(piece.text for piece in reply):
                 continue
-        history.turns.append((question, "".join(reply)))
+        history.turns.append((question, _as_message(reply)))
 
 
-def _noting_first_output(stream: Iterable[Result], reply: list[str]) -> Iterator[Result]:
-    """Pass the stream on and copy its text to `reply`, so that the history keeps an interrupted reply too."""
+def _as_message(reply: list[Output]) -> Message:
+    message = {"role": "assistant", "content": "".join(piece.content or "" for piece in reply)}
+    reasoning = "".join(piece.reasoning or "" for piece in reply)
+    return message | {"reasoning": reasoning} if reasoning else message
+
+
+def _noting_first_output(stream: Iterable[Result], reply: list[Output]) -> Iterator[Result]:
+    """Pass the stream on and copy its first output to `reply`, so that the history keeps an interrupted reply too."""
     for piece in stream:
-        reply += [output.text for output in piece.outputs if output.index == 0]
+        reply += [output for output in piece.outputs if output.index == 0]
         yield piece
 
 

@@ -24,7 +24,7 @@ class ChatHistory:
     window: int
     params: SamplingParams
     system: str | None = None
-    turns: list[tuple[str, str]] = field(default_factory=list)
+    turns: list[tuple[str, Message]] = field(default_factory=list)
 
     def messages_for(self, question: str) -> list[Message]:
         """The history and the question. Old turns are dropped if the reply would not fit; the system message stays."""
@@ -53,8 +53,8 @@ class ChatHistory:
         return as_messages(self.system, question, self.turns[first_turn:])
 
 
-def as_messages(system: str | None, question: str, turns: Iterable[tuple[str, str]] = ()) -> list[Message]:
+def as_messages(system: str | None, question: str, turns: Iterable[tuple[str, Message]] = ()) -> list[Message]:
     messages = [] if system is None else [{"role": "system", "content": system}]
     for asked, answered in turns:
-        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        messages += [{"role": "user", "content": asked}, answered]
     return [*messages, {"role": "user", "content": question}]

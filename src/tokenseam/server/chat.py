@@ -1,7 +1,5 @@
 """/v1/chat/completions. A whole reply is built by the same code as a stream's deltas, so the two cannot differ."""
 
-import secrets
-import string
 from collections.abc import Iterable, Iterator, Sequence
 
 from tokenseam.job import Job
@@ -14,7 +12,7 @@ from tokenseam.server.schema import ChatRequest, Object
 from tokenseam.server.service import Service
 from tokenseam.server.translation import chat_arguments, sampling_params
 from tokenseam.text.replies.parser import ReplyParser
-from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought
+from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought, new_call_id
 
 
 class ChatResponse(GenerationResponse):
@@ -108,7 +106,12 @@ def _delta(pieces: Iterable[Piece], include_reasoning: bool) -> Object:
                 thought += text
             case CallStart(index, name, call_id):
                 function = {"name": name, "arguments": ""}
-                calls[index] = {"index": index, "id": call_id or _new_id(), "type": "function", "function": function}
+                calls[index] = {
+                    "index": index,
+                    "id": call_id or new_call_id(),
+                    "type": "function",
+                    "function": function,
+                }
             case CallArguments(index, text):
                 calls.setdefault(index, {"index": index, "function": {"arguments": ""}})["function"]["arguments"] += (
                     text
@@ -116,8 +119,3 @@ def _delta(pieces: Iterable[Piece], include_reasoning: bool) -> Object:
     # Some clients read `reasoning` and others `reasoning_content`.
     delta = {"content": content, "reasoning": thought, "reasoning_content": thought, "tool_calls": [*calls.values()]}
     return {key: value for key, value in delta.items() if value}
-
-
-def _new_id() -> str:
-    """A tool call's id. It has nine letters and digits, since Mistral's templates refuse any other in a later turn."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

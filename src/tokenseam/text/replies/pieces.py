@@ -1,5 +1,7 @@
 """The parts into which a parser sorts a reply's text."""
 
+import secrets
+import string
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -42,3 +44,8 @@ def joined(pieces: Iterable[Piece]) -> list[Piece]:
         else:
             result.append(replace(run[0], text="".join(each.text for each in run if not isinstance(each, CallStart))))
     return result
+
+
+def new_call_id() -> str:
+    """A tool call's id. It has nine letters and digits, since Mistral's templates refuse any other in a later turn."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
