@@ -177,3 +177,9 @@ def test_only_json_schemas_in_a_grammar_are_changed():
     grammar = '# %json {}\nstart: "%json {}" /%json "/ a\na: %json {"type": "string"}'
     assert accepts(r'%json {}%json ""caf\u00e9"', grammar=grammar)
     assert not accepts(r"\/", regex=r"\\u....")
+
+
+@pytest.mark.parametrize("quote", ['"', "/"])
+def test_a_long_unclosed_literal_is_refused_without_delay(quote):
+    with pytest.raises(TokenseamError, match="cannot be enforced"):
+        shaped(grammar="start: " + f"{quote}\\" * 100_000)

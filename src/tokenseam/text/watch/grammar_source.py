@@ -19,8 +19,9 @@ MAX_GRAMMAR_PARTS = 20_000
 _JSON_WHITESPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,40}"
 # Without this, llguidance takes `\u` only for control characters.
 _ALL_ESCAPES: Any = {"json_allow_general_unicode_escapes": True}
-# Lark's strings, patterns and comments are matched so that a `%json` inside one is passed over.
-_LARK_PART = re.compile(r'(?P<json>%json\s*)|"(?:\\.|[^"\\\n])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
+# Lark's strings, patterns and comments are matched so that a `%json` inside one is passed over. Those that are
+# never closed match too, so that no text is searched twice.
+_LARK_PART = re.compile(r'(?P<json>%json\s*)|"(?:\\.|[^"\\\n])*+"?|(?:#|//).*|/(?:\\.|[^/\\])++/?')
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
@@ -84,7 +85,7 @@ def _json_schema(schema: Mapping[str, Any] | str) -> dict[str, Any]:
         text = schema.removeprefix("\ufeff") if isinstance(schema, str) else json.dumps(dict(schema))
         grammars = LLMatcher.grammar_from_json_schema(
             _checked_parts(text),
-            defaults={"whitespace_pattern": _JSON_WHITESPACE, **_ALL_ESCAPES},
+            defaults=_ALL_ESCAPES | {"whitespace_pattern": _JSON_WHITESPACE},
             overrides={"lenient": False},
         )
     except (ValueError, TypeError, RecursionError) as error:
