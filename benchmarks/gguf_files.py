@@ -1,7 +1,7 @@
 """Runs GGUF files on the native runtime and in llama.cpp: their speed, accuracy, memory and first token.
 
 The loads are generation.py's. `kl` is each engine's mean divergence from the file's weights, dequantized by the `gguf`
-package and run in float32. The memory allowed is the file's size, the cache in use and 200 MB.
+package and run in float32. The memory allowed is the file's size, the most cache in use and 200 MB.
 """
 
 import statistics
@@ -84,9 +84,11 @@ def kl(args, file, texts):
 
 def memory(args, file):
     llm, job = load(file, args.threads), Load(16, 60, 4)
+    runtime, free = llm._pipeline.engine.runtime, []
+    forward = runtime.forward
+    runtime.forward = lambda chunks: free.append(runtime.free_tokens) or forward(chunks)
     work(engines.ours(llm), job, 0)
-    runtime = llm._pipeline.engine.runtime
-    cache_bytes = (1 - runtime.free_tokens / runtime.capacity) * 2**30
+    cache_bytes = (1 - min(free) / runtime.capacity) * 2**30
     peak, allowed = peers.peak_mib(), (file.stat().st_size + cache_bytes + ALLOWED_BYTES) / 2**20
     print(f"peak memory, {job}: {peak:.0f} MiB, {peak / allowed:.2f}× the allowance of {allowed:.0f} MiB", flush=True)
 
