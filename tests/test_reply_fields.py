@@ -68,7 +68,7 @@ def test_a_stop_string_that_names_a_marker_leaves_no_trace(tmp_path):
 @pytest.mark.parametrize(
     ("template", "tools", "cause"),
     [
-        (TEMPLATE.replace("{{ call.function.arguments | tojson }}", ""), TOOLS, "form"),
+        (TEMPLATE.replace("{{ call.function.arguments | tojson }}", ""), TOOLS, "cannot parse"),
         (TEMPLATE.removeprefix("{{ tools | tojson if tools }}"), TOOLS, "ignores tools"),
         (TEMPLATE, [{"name": "weather"}], "tools[0]"),
     ],
