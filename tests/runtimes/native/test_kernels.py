@@ -142,7 +142,7 @@ def test_elementwise(bench, name):
 def test_norm(bench, runs, width, centres):
     x, scale, shift = normal(4, runs * width) + 2, normal(width), normal(width, seed=1)
     program, tensor = bench.program(x)
-    out = program.norm("out", tensor.in_runs(width), scale, shift if centres else None, 0.01)
+    out = program.norm("out", tensor.split_heads(width), scale, shift if centres else None, 0.01)
     program.run()
     x = x.reshape(4, runs, width).astype(float)
     x -= x.mean(2, keepdims=True) * centres
@@ -154,7 +154,7 @@ def test_norm(bench, runs, width, centres):
 def test_rotation(bench, size, half):
     x, angles = normal(5, 3 * size), normal(5, half)
     program, tensor, cos, sin = bench.program(x, np.cos(angles), np.sin(angles))
-    program.rotate(tensor.in_runs(size), cos, sin)
+    program.rotate(tensor.split_heads(size), cos, sin)
     program.run()
     heads = x.reshape(5, 3, size)
     turned = (heads[..., :half] + 1j * heads[..., half : 2 * half]) * np.exp(1j * angles)[:, None]
@@ -268,7 +268,7 @@ def test_shapes_and_pages_are_checked_before_a_kernel_sees_them():
         lambda: program.elementwise("add", x, y),
         lambda: program.norm("out", x, normal(9), None, 0),
         lambda: program.rotate(x, y, y),
-        lambda: x.in_runs(3),
+        lambda: x.split_heads(3),
         lambda: x.batch.resize(3),
         lambda: plan([Extension([40], 0, 1)]),
         lambda: plan([Extension([-1], 0, 1)]),

@@ -60,7 +60,7 @@ def test_recurrence(bench, is_delta, heads, key_heads, neighbours, key_size, val
     arrays = [each.reshape(LENGTH, -1) for each in (query, key, value, decay, rate)]
     program, *tensors = bench.program(*arrays)
     states, sizes = States(3, tensors[0].batch), (key_size, key_size, value_size, 1, 1)
-    out = states.recur(program, list(map(type(tensors[0]).in_runs, tensors, sizes)), neighbours, is_delta)
+    out = states.recur(program, list(map(type(tensors[0]).split_heads, tensors, sizes)), neighbours, is_delta)
 
     expected = np.zeros(value.shape)
     for head in range(heads):
