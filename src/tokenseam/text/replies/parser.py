@@ -1,31 +1,46 @@
 """Sorts one reply into reasoning, content and tool calls while it streams.
 
-Only markup that was matched whole, and whitespace next to it, is dropped. All else comes out in some piece. A failed
-call is never read twice, so the time is linear.
+Only markup, and whitespace next to it, is dropped. All else comes out in some piece. No text is read more than a few
+times, so the time is linear.
 """
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from tokenseam.text.replies.call_form import ID_PATTERN, NAME_PATTERN, TYPE_KEY, CallForm, Slot
-from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought, joined
+from tokenseam.text.chat.probe import trailing_space, units
+from tokenseam.text.replies.call_reader import CallReader, ExpectedCalls, whole_calls
+from tokenseam.text.replies.forms import AnswerForm, is_marker
+from tokenseam.text.replies.pieces import Content, Piece, Thought, joined
 from tokenseam.text.replies.reader import Reading, StreamReader
 from tokenseam.text.reply import Reasoning
 
-
-@dataclass(frozen=True)
-class ExpectedCalls:
-    form: CallForm
-    names: Collection[str]
-    parallel: bool
+_PLAIN_ANSWER = AnswerForm()
+_LONGEST_HEADER = 400
+_TRIES_IN_A_THOUGHT = 16
 
 
 class ReplyParser:
-    def __init__(self, reasoning: Reasoning | None, calls: ExpectedCalls | None, continues: bool = False) -> None:
-        self._reader = StreamReader()
+    def __init__(
+        self,
+        reasoning: Reasoning | None,
+        calls: ExpectedCalls | None,
+        continues: bool = False,
+        answer: AnswerForm = _PLAIN_ANSWER,
+        endings: Sequence[str] = (),
+    ) -> None:
+        """`endings` are the spellings of the stop ids."""
+        self._reader = StreamReader(endings=endings)
         self._pieces: list[Piece] = []
-        self._reading = _read_reply(self._reader, self._pieces, reasoning, calls, continues)
+        self._reasoning, self._answer, self._expected = reasoning, answer, calls
+        self._calls = CallReader(self._reader, self._pieces, calls) if calls else None
+        # The openings that start a call inside text. In a reply with channels, a call starts a message.
+        self._openings: list[str] = []
+        if calls and calls.may_follow_text and calls.form.after_text and not answer.separator:
+            form = calls.form
+            self._openings = [each.strip() for each in (form.after_text or "", form.opening) if each.strip()]
+            del self._openings[1 + is_marker(form.opening) :]
+        self._is_cut = False
+        self._reading = self._read_reply(continues)
 
     def feed(self, text: str) -> list[Piece]:
         self._reader.characters += text
@@ -34,160 +49,134 @@ class ReplyParser:
         self._pieces.clear()
         return pieces
 
-    def finish(self) -> list[Piece]:
-        self._reader.has_ended = True
+    def finish(self, is_cut: bool = False) -> list[Piece]:
+        """`is_cut` says that the model did not end its turn."""
+        self._reader.has_ended, self._is_cut = True, is_cut
         return self.feed("")
 
+    def _read_reply(self, continues: bool) -> Reading[None]:
+        if self._reasoning and self._reasoning.opened_by_prompt:
+            if not continues:
+                yield from self._drop_space()
+            yield from self._read_thought(self._reasoning.closer)
+        else:
+            yield from self._read_block()
+        while (yield from self._read_message()):
+            yield from self._read_block()
 
-def _read_reply(
-    reader: StreamReader, pieces: list[Piece], reasoning: Reasoning | None, calls: ExpectedCalls | None, continues: bool
-) -> Reading[None]:
-    if reasoning:
-        yield from _read_reasoning(reader, pieces, reasoning, continues)
-    if calls:
-        yield from _CallReader(reader, pieces, calls).read()
-    while (yield from reader.peek()):
-        reader.position = len(reader.characters)
-        pieces.append(Content(reader.take()))
+    def _drop_space(self) -> Reading[None]:
+        yield from self._reader.skip_space()
+        self._reader.take()
 
-
-def _read_reasoning(reader: StreamReader, pieces: list[Piece], reasoning: Reasoning, continues: bool) -> Reading[None]:
-    if not reasoning.opened_by_prompt:
-        yield from reader.skip_space()
-        if not (yield from reader.accept(reasoning.opener)):
-            reader.position = 0
-            return
-    if not (continues and reasoning.opened_by_prompt):
-        yield from reader.skip_space()
-        reader.take()
-    while character := (yield from reader.skip_space()):
-        if character == reasoning.closer[0] and (yield from reader.accept(reasoning.closer)):
+    def _read_block(self) -> Reading[None]:
+        """Read a reasoning block, if one comes next."""
+        reader, start = self._reader, self._reader.position
+        if block := self._reasoning:
             yield from reader.skip_space()
-            reader.take()
-            return
-        reader.position += 1
-        pieces.append(Thought(reader.take()))
-    if rest := reader.take():
-        pieces.append(Thought(rest))
+            if (yield from reader.accept(block.opener)):
+                yield from self._drop_space()
+                yield from self._read_thought(block.closer)
+            else:
+                reader.position = start
 
-
-class _CallReader:
-    """Reads tool calls. Text read but not yet taken is dropped if it starts a call, and otherwise becomes content."""
-
-    def __init__(self, reader: StreamReader, pieces: list[Piece], expected: ExpectedCalls) -> None:
-        self._reader, self._pieces, self._form, self._expected = reader, pieces, expected.form, expected
-        self._count = 0
-        self._ids: set[str] = set()
-
-    def read(self) -> Reading[None]:
-        """Reads for as long as a call can follow."""
-        reader, is_marked = self._reader, bool(self._form.opening.strip())
-        follows_call = False
-        while (yield from reader.skip_space()):
-            start = reader.position
-            may_call = self._expected.parallel or not self._count
-            is_opened = may_call and (yield from reader.accept_loosely(self._form.opening))
-            follows_call = is_opened and (yield from self._read_calls())
-            if follows_call:
-                continue
-            if reader.position == start:
-                reader.position += 1
-            self._pieces.append(Content(reader.take()))
-            if not is_marked:
+    def _read_thought(self, closer: str) -> Reading[None]:
+        """From where a call starts, the thought is held back until it is known whether the block closes."""
+        reader, is_held = self._reader, False
+        opening = next(filter(is_marker, reversed(self._openings)), "")
+        end = reader.position
+        while character := (yield from reader.skip_space()):
+            if character == closer[0] and (yield from reader.look_ahead(reader.accept(closer))):
+                reader.position = end
+                self._add(Thought(reader.take()))
+                yield from reader.accept_loosely(closer)
+                yield from self._drop_space()
                 return
-        if (space := reader.take()) and not follows_call:
-            self._pieces.append(Content(space))
+            if self._calls and not is_held and character == opening[:1]:
+                is_held = yield from reader.look_ahead(self._calls.begins(opening))
+            end = reader.position = reader.position + 1
+            if not is_held:
+                self._add(Thought(reader.take()))
+        rest = reader.take()
+        if self._expected and is_held and not self._is_cut:
+            starts = re.finditer(re.escape(units(opening)[0]), rest)
+            for start, _ in zip(starts, range(_TRIES_IN_A_THOUGHT), strict=False):
+                if calls := whole_calls(rest[start.start() :], self._expected, reader.endings):
+                    self._add(Thought(rest[: start.start()].rstrip()))
+                    self._pieces += calls
+                    return
+        self._add(Thought(rest))
 
-    def _read_calls(self) -> Reading[bool]:
-        """Whether the text after an opening was all calls."""
-        reader, form = self._reader, self._form
-        # Where each call has an opening of its own, `read` finds the next.
-        is_list = "".join((form.between or "").split()) not in ("", "".join((form.closing + form.opening).split()))
-        while (yield from self._read_object_call() if form.keys else self._read_marked_call()):
+    def _read_message(self) -> Reading[bool]:
+        """Read calls, an answer or both. Returns whether another message follows."""
+        reader, answer, start = self._reader, self._answer, self._reader.position
+        if answer.header_end and (header := (yield from self._read_header())):
+            if self._calls and (yield from self._calls.read_addressed(header)):
+                return (yield from self._read_text(follows_call=True))
+            # A header with no recipient, such as that of a remark before a call, opens content.
+            if re.fullmatch(rf"{re.escape(units(answer.opening.strip())[0])}\w+\s*", header):
+                reader.take()
+                return (yield from self._read_text(follows_call=False))
+        reader.position = start
+        if (yield from self._read_first_calls()):
+            return (yield from self._read_text(follows_call=True))
+        reader.position = start
+        if answer.opening and (yield from reader.accept_loosely(answer.opening)):
+            yield from reader.accept(trailing_space(answer.opening))
             reader.take()
-            if not (is_list and self._expected.parallel and (yield from reader.accept_loosely(form.between or ""))):
-                yield from reader.accept_loosely(form.closing)
+        return (yield from self._read_text(follows_call=False))
+
+    def _read_header(self) -> Reading[str]:
+        """The text up to the marker that ends a header; nothing if no header comes next."""
+        reader, answer = self._reader, self._answer
+        openings = [answer.opening, *([self._expected.form.opening] if self._expected else [])]
+        if (yield from reader.skip_space()) not in [each.strip()[0] for each in openings if each.strip()]:
+            return ""
+        start = reader.position
+        while reader.position - start < _LONGEST_HEADER and (yield from reader.peek()) not in ("", "\n"):
+            if (yield from reader.accept(answer.header_end)):
+                return reader.since(start).removesuffix(answer.header_end)
+            reader.position += 1
+        return ""
+
+    def _read_first_calls(self) -> Reading[bool]:
+        if not (self._calls and self._expected):
+            return False
+        reader, opening = self._reader, self._expected.form.opening
+        if not is_marker(opening):
+            # A model may put a special token of its own first, such as <|python_tag|>, which an option can show.
+            start = reader.position
+            is_token = (yield from reader.accept_loosely("<|")) and (yield from reader.word(r"\w"))
+            if not (is_token and (yield from reader.accept("|>"))):
+                reader.position = start
+        return (yield from self._calls.read(opening))
+
+    def _read_text(self, follows_call: bool) -> Reading[bool]:
+        """Read content and the calls within it. Returns whether a separator ended it."""
+        reader, separator, closing = self._reader, self._answer.separator, self._answer.closing
+        if not (self._openings or separator or closing or follows_call):
+            while (yield from reader.peek()):
+                reader.position = len(reader.characters)
+                self._add(Content(reader.take()))
+            return False
+        while character := (yield from reader.skip_space()):
+            start = reader.position
+            if character == separator[:1] and (yield from reader.accept(separator)):
                 reader.take()
                 return True
+            is_closed = character == closing[:1] and (yield from reader.accept(closing))
+            if (is_closed or follows_call) and (yield from reader.accept_end()):
+                return False
+            reader.position, follows_call = start, False
+            for opening in self._openings:
+                if self._calls and reader.position == start and character == opening[0]:
+                    follows_call = yield from self._calls.read(opening)
+            if not follows_call:
+                reader.position = max(reader.position, start + 1)
+                self._add(Content(reader.take()))
+        if not follows_call:
+            self._add(Content(reader.take()))
         return False
 
-    def _read_marked_call(self) -> Reading[bool]:
-        reader = self._reader
-        values: dict[str | Slot, str] = {}
-        *head, last_text, _ = ("", *self._form.call)
-        for text, slot in zip(head[::2], head[1::2], strict=True):
-            if (yield from reader.accept_loosely(str(text))):
-                values[slot] = yield from reader.word(NAME_PATTERN)
-        name = values.get(Slot.NAME, "")
-        if not (self._is_name(name) and (yield from reader.accept_loosely(str(last_text)))):
-            return False
-        if (yield from reader.skip_space()) != "{":
-            return False
-        self._start(name, values.get(Slot.ID))
-        yield from self._read_arguments(streams=True)
-        return True
-
-    def _read_object_call(self) -> Reading[bool]:
-        reader, keys = self._reader, self._form.keys
-        values: dict[Slot | None, str] = {}
-        has_started = False
-        separator = "{"
-        while (yield from reader.accept_loosely(separator)):
-            separator = ","
-            key = (yield from reader.json_string()) or ""
-            slot = keys.get(key)
-            if not (slot or key == TYPE_KEY) or slot in values or not (yield from reader.accept_loosely(":")):
-                return False
-            if slot is Slot.ARGUMENTS and (yield from reader.skip_space()) == "{":
-                if has_started := Slot.NAME in values:
-                    self._start(values[Slot.NAME], values.get(Slot.ID))
-                value = yield from self._read_arguments(streams=has_started)
-            elif (string := (yield from reader.json_string())) is None:
-                return False
-            else:
-                value = string
-            if (slot is Slot.NAME and not self._is_name(value)) or (slot is None and value != "function"):
-                return False
-            values[slot] = value
-        is_closed = bool(values) and (yield from reader.accept_loosely("}"))
-        if has_started or not (is_closed and Slot.NAME in values):
-            return has_started
-        self._start(values[Slot.NAME], values.get(Slot.ID))
-        self._pieces.append(CallArguments(self._count - 1, values.get(Slot.ARGUMENTS) or "{}"))
-        return True
-
-    def _read_arguments(self, streams: bool) -> Reading[str]:
-        """Reads a JSON object, or as much as there is before the end or a marker."""
-        reader, start = self._reader, self._reader.position
-        markers = [text.strip() for text in (self._form.closing, self._form.opening) if re.search(r"\w", text)]
-        depth, in_string, is_escaped = 0, False, False
-        while character := (yield from reader.peek()):
-            here = reader.position
-            for marker in () if in_string else markers:
-                if character == marker[0] and (yield from reader.accept_loosely(marker)):
-                    reader.position = here
-                    return reader.since(start)
-            reader.position += 1
-            if streams:
-                self._pieces.append(CallArguments(self._count - 1, reader.take()))
-            if character == '"' and not is_escaped:
-                in_string = not in_string
-            elif not in_string:
-                depth += (character == "{") - (character == "}")
-            is_escaped = in_string and character == "\\" and not is_escaped
-            if not depth:
-                break
-        return reader.since(start)
-
-    def _is_name(self, name: str) -> bool:
-        """Whether this can be a tool's name. Bare JSON must name a known tool, or it counts as plain content."""
-        return bool(re.fullmatch(NAME_PATTERN, name)) if self._form.opening.strip() else name in self._expected.names
-
-    def _start(self, name: str, call_id: str | None) -> None:
-        if call_id and call_id not in self._ids and re.fullmatch(ID_PATTERN, call_id):
-            self._ids.add(call_id)
-        else:
-            call_id = None
-        self._reader.take()
-        self._pieces.append(CallStart(self._count, name, call_id))
-        self._count += 1
+    def _add(self, piece: Content | Thought) -> None:
+        if piece.text:
+            self._pieces.append(piece)

@@ -6,19 +6,36 @@ where the text was split.
 
 import json
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
 
+_LONGEST_WORD = 256
+_REREADS = 8
+
+
+def finished(reading: Reading[_Result]) -> _Result:
+    """The result of reading a text that has ended."""
+    try:
+        next(reading)
+    except StopIteration as stop:
+        result: _Result = stop.value
+        return result
+    raise AssertionError("the reader waits for more text")
+
 
 class StreamReader:
-    def __init__(self) -> None:
-        self.characters: list[str] = []
-        self.has_ended = False
+    def __init__(self, whole_text: str | None = None, endings: Sequence[str] = ()) -> None:
+        self.characters = list(whole_text or "")
+        self.has_ended = whole_text is not None
+        self.has_met_end = False
+        """Whether the end was reached since this was last cleared. It tells a cut text from a wrong one."""
         self.position = 0
-        self._taken = 0
+        self.endings = endings
+        """The spellings of the stop ids, one of which an output option may leave at the end of the text."""
+        self._taken = self._reread = 0
 
     def take(self) -> str:
         """What has been read since the last call."""
@@ -32,6 +49,7 @@ class StreamReader:
         """The next character; empty at the end."""
         while self.position == len(self.characters):
             if self.has_ended:
+                self.has_met_end = True
                 return ""
             yield
         return self.characters[self.position]
@@ -62,11 +80,54 @@ class StreamReader:
             self.position += 1
         return True
 
+    def accept_end(self) -> Reading[bool]:
+        """Read to the end, if only whitespace and a stop id's spelling are left."""
+        start = self.position
+        if not (yield from self.skip_space()):
+            return True
+        here = self.position
+        for ending in self.endings:
+            if (yield from self.accept(ending)) and not (yield from self.peek()):
+                return True
+            self.position = here
+        self.position = start
+        return False
+
+    def look_ahead(self, reading: Reading[_Result]) -> Reading[_Result]:
+        """The reading's result, with nothing read."""
+        start = self.position
+        result = yield from reading
+        self.position = start
+        return result
+
+    def go_back(self, start: int) -> None:
+        """Return to `start`, unless so much was read twice already that the time would no longer be linear."""
+        if self._reread < _REREADS * self.position:
+            self._reread += self.position - start
+            self.position = start
+
+    def read_until(
+        self, starts: str, accept_end: Callable[[], Reading[bool]], write: Callable[[str], None]
+    ) -> Reading[bool]:
+        """Pass on characters until `accept_end`, which is tried at each of `starts`, succeeds. False if none does."""
+        while character := (yield from self.peek()):
+            if character in starts:
+                start, self.has_met_end = self.position, False
+                if (yield from accept_end()):
+                    return True
+                if self.has_met_end:
+                    self.position = len(self.characters)
+                    return False
+                self.position = start
+            self.position += 1
+            write(character)
+        return False
+
     def word(self, pattern: str) -> Reading[str]:
         """The next run of characters that each match `pattern`."""
         yield from self.skip_space()
         start = self.position
-        while re.fullmatch(pattern, (yield from self.peek())):
+        while self.position - start < _LONGEST_WORD and re.fullmatch(pattern, (yield from self.peek())):
             self.position += 1
         return self.since(start)
 
