@@ -48,7 +48,7 @@ def as_bytes(piece):
 
 
 def watch(codec, prompt="Say: ", reply=None, max_tokens=100, **options):
-    rules = compile_rules(codec, SamplingParams(**options), codec.stop_token_ids)
+    rules = compile_rules(codec, SamplingParams(**options), codec.stop_token_ids, calls=reply and reply.calls)
     prompt_ids = codec.encode_literal(prompt) if isinstance(prompt, str) else prompt
     return TextWatcher(rules, prompt_ids, max_tokens, reply or Reply())
 

@@ -90,9 +90,11 @@ class Pipeline:
         """A chat's job, and the plan for parsing its reply. With no `tool_choice`, tool calls stay plain text."""
         ids = self.encode_chat(chat)
         tools = None if tool_choice is None else chat["tools"]
-        plan = plan_reply(self.codec, ids, tools, tool_choice, parallel_tool_calls, chat["continue_final_message"])
-        if plan.structured_outputs and not params.structured_outputs:
-            params = replace(params, structured_outputs=plan.structured_outputs)
+        continues, switches = chat["continue_final_message"], chat.get("template_kwargs")
+        plan = plan_reply(
+            self.codec, ids, tools, tool_choice, parallel_tool_calls, continues, params.structured_outputs, switches
+        )
+        params = replace(params, structured_outputs=plan.structured_outputs)
         return self.prepare(ids, params, prompt_index, plan.reply), plan
 
     def prepare(
@@ -104,7 +106,8 @@ class Pipeline:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.checked_ids(name, getattr(params, name) or ())
         eos_ids = self.codec.require_stop_ids() if max_tokens and not params.ignore_eos else self.codec.stop_token_ids
-        rules = compile_rules(self.codec, params, eos_ids, None if reply is CONTINUATION else self.codec.end_of_answer)
+        end_of_answer = None if reply is CONTINUATION else self.codec.end_of_answer
+        rules = compile_rules(self.codec, params, eos_ids, end_of_answer, reply.calls)
         sampling = resolve_sampling(params, self.defaults, self.vocab_size)
         self.engine.check_options(params, sampling)
         healing = self._healing(prompt, rules, sampling) if params.token_healing and max_tokens else None

@@ -43,9 +43,6 @@ class ChatResponse(GenerationResponse):
             prompt_logprobs=request.prompt_logprobs,
         )
         job, plan = pipeline.prepare_chat(chat, params, 0, request.tool_choice, request.parallel_tool_calls)
-        if params.structured_outputs and plan.calls:
-            cause = "an output with a required format could call no tool"
-            raise ApiError(f'{cause}: drop the format, or set tool_choice to "none"', "tool_choice")
         check_echo_size(len(job.request.prompt), 1, request.prompt_logprobs)
         self._parsers = [plan.parser() for _ in range(request.n)]
         return [job]
@@ -78,7 +75,8 @@ class ChatResponse(GenerationResponse):
     def _read(self, output: Output) -> tuple[Object, Object]:
         """What an output adds to its message, and the other fields of its choice."""
         request, parser = self._request, self._parsers[output.index]
-        pieces = parser.feed(output.text) + (parser.finish() if output.finish_reason else [])
+        is_cut = output.finish_reason != "stop" or output.stop_reason is not None
+        pieces = parser.feed(output.text) + (parser.finish(is_cut) if output.finish_reason else [])
         delta = _delta(pieces, request.include_reasoning)
         logprobs = chat_logprobs(output.logprobs or (), request.return_tokens_as_token_ids)
         rest = {"logprobs": logprobs if request.logprobs else None} | self.ending(output)

@@ -10,8 +10,9 @@ from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.lora import open_model
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.params import EosTokens, Location
+from tokenseam.text.chat.declared import declared_reasoning
 from tokenseam.text.chat.escaping import MarkerEscaper, control_ids
-from tokenseam.text.chat.messages import Chat, checked_text, read_chat
+from tokenseam.text.chat.messages import Chat, Message, checked_text, read_chat
 from tokenseam.text.chat.mistral import encode_mistral_chat
 from tokenseam.text.chat.sources import HOW_TO_SUPPLY, given_templates, own_templates
 from tokenseam.text.chat.template import ChatTemplate
@@ -159,6 +160,15 @@ class Codec:
             return self.decode(self.encode_chat(messages, tools, add_generation_prompt, **options))
         return self._require_template().render_whole(read_chat(messages, tools, add_generation_prompt, **options))[1]
 
+    def render_sample(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, is_prompt: bool, variables: dict[str, Any]
+    ) -> str:
+        """A made-up chat as a reply's text would show it, which is with any space that encoding adds after a marker."""
+        if self._mistral or self.files.role_ids:
+            return self.decode(self.encode_chat(messages, tools, is_prompt, template_kwargs=variables))
+        text = self._require_template().render_sample(messages, tools, is_prompt, variables)
+        return self.decode(self.encode(text, False)) if self.table.dummy_space else text
+
     def bad_words_token_ids(self, words: Iterable[str]) -> list[list[int]]:
         """Each word's usual ids, bare and after a space, for engines that ban runs of ids."""
         stripped = [word.strip() for word in _texts(words, "bad words")]
@@ -175,9 +185,9 @@ class Codec:
 
     def _find_template(self, given: Location | None) -> ChatTemplate | None:
         """A fault in the user's template is raised at once, and one in the model's only at the first chat."""
-        named = _named_tokens(self.files, self.bos_token_id)
+        named, declared = _named_tokens(self.files, self.bos_token_id), declared_reasoning(self.files.config.options)
         if given is not None:
-            template = ChatTemplate(given_templates(self.files, given), named)
+            template = ChatTemplate(given_templates(self.files, given), named, declared)
             template.compiled("default")
             return template
         try:
@@ -185,7 +195,7 @@ class Codec:
         except TokenseamError as error:
             self._why_no_template = str(error)
             return None
-        return ChatTemplate(templates, named) if templates else None
+        return ChatTemplate(templates, named, declared) if templates else None
 
     def _require_template(self) -> ChatTemplate:
         if self._template is None:

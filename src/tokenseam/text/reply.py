@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tokenseam.params import StructuredOutputsParams
+
 
 @dataclass(frozen=True)
 class Reasoning:
@@ -10,6 +12,10 @@ class Reasoning:
     opener: str
     closer: str
     opened_by_prompt: bool
+    gap: str = ""
+    """The whitespace that the template writes after the closer. Under a grammar, the model must write it too."""
+    lead: str = ""
+    """The whitespace that it writes before the opener."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,10 @@ class Reply:
     shown_ids: frozenset[int] = frozenset()
     """Special ids that stay in the text despite `skip_special_tokens`, because a parser looks for them."""
     reasoning: Reasoning | None = None
+    answer_opening: str = ""
+    """Markup with which the answer may start. Stop strings apply after it."""
+    calls: StructuredOutputsParams | None = None
+    """A grammar for tool calls, which the output may follow in place of the request's structure."""
 
 
 CONTINUATION = Reply()

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from tokenseam.text.chat.messages import Chat, Message
-from tokenseam.text.chat.template import new_tag
+from tokenseam.text.chat.tags import new_tag
 from tokenseam.text.markers import Markers, Part, any_of
 
 _WORD = re.compile(r"\w")

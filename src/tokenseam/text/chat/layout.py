@@ -42,6 +42,8 @@ class TurnLayout:
     padding: tuple[str, str] = ("", "")
     """The whitespace on each side of a thought."""
     answer_opening: str = ""
+    prompt_may_open: bool = False
+    """Whether the generation prompt opens the block, at least under some switch."""
     shows_replies: bool = False
     """Whether a finished turn goes on from the generation prompt, and so shows what the model writes."""
 
@@ -69,8 +71,10 @@ def learn_layout(probe: TemplateProbe, source: str, declared: Reasoning | None) 
     header = _header(prompt, before_answer)
     if block := layout.reasoning:
         header, after_result = (_without_last_block(text, block) for text in (header, after_result))
+        prompts = (prompt, probe.text(**_THINKING_ON))
+        layout = replace(layout, prompt_may_open=any(each.rstrip().endswith(block.opener) for each in prompts))
     layout = replace(layout, header=header, header_after_result=after_result)
-    if layout.without_block(prompt.rpartition(header)[2] if header else prompt).strip():
+    if layout.without_block(prompt.rpartition(header)[2] if header.strip() else prompt).strip():
         return layout
     lead = before_answer.removeprefix(header)
     if block and not block.gap and block.closer in lead:
@@ -85,7 +89,7 @@ def _before(text: str, word: str) -> str:
 
 def _header(prompt: str, before_answer: str) -> str:
     """The start of a finished turn that the prompt writes too. A prompt may put instructions of its own before it."""
-    starts = [start for start in accumulate(units(before_answer)) if prompt.endswith(start)]
+    starts = [start for start in accumulate(units(before_answer)) if start.strip() and prompt.endswith(start)]
     return max([shared_start(prompt, before_answer), *starts], key=len)
 
 
@@ -120,7 +124,8 @@ def _blocks_around_thoughts(probe: TemplateProbe) -> Iterator[TurnLayout]:
             if opener and closer:
                 gap = leading_space(after.partition(closer)[2]) if end == ANSWER else ""
                 padding = (trailing_space(before), leading_space(after))
-                yield TurnLayout(reasoning=Reasoning(opener, closer, False, gap), padding=padding)
+                space = leading_space(before.removeprefix(header)) if before.removeprefix(header).strip() else ""
+                yield TurnLayout(reasoning=Reasoning(opener, closer, False, gap, space), padding=padding)
 
 
 def _last_marker(text: str) -> str:

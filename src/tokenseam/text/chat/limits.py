@@ -27,6 +27,7 @@ class Budget:
     def __init__(self, inputs: object, seconds: float) -> None:
         self._seconds, self._started = seconds, time.thread_time()
         self._look_again = time.monotonic() + seconds
+        self._kept = 0
         self._characters = float("inf")
         self._characters = MAX_CHARACTERS + _GROWTH * self.size(inputs)
 
@@ -57,6 +58,11 @@ class Budget:
                 raise LimitError(f"it computed a number of more than {_MAX_BITS} bits")
             self.allow(total)
         return total
+
+    def keep(self, value: object) -> None:
+        """Count a value that is added to a list in place. All such values share one limit."""
+        self._kept += self.size(value)
+        self.allow(self._kept)
 
     def join(self, pieces: Iterable[str]) -> str:
         kept, total = [], 0

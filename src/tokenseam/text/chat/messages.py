@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, datetime, time
 from typing import Any
 
 from tokenseam.errors import TokenseamError
+from tokenseam.text.chat import broken_arguments
 
 MAX_DEPTH = 64
 MAX_SIZE = 16_000_000
@@ -16,7 +18,7 @@ _VALUE_SIZE = 64
 Message = dict[str, Any]
 
 _RESERVED = ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 
 
 @dataclass(frozen=True)
@@ -141,8 +143,8 @@ def _message(what: str, given: Message, copy: Callable[[Any], Any]) -> Message:
             raise TokenseamError(f"{what} has no content: give it a string")
         message["content"] = _content(what, message.get("refusal", ""))
     # Templates read a turn's reasoning under any of these names.
-    if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
-        message |= {key: reasoning[0] for key in _REASONING_KEYS if key not in message}
+    if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
+        message |= {key: reasoning[0] for key in REASONING_KEYS if key not in message}
     return with_functions(message, lambda function: _function(what, function, copy))
 
 
@@ -163,15 +165,22 @@ def _function(what: str, function: Any, copy: Callable[[Any], Any]) -> dict[str,
         raise TokenseamError(f"a tool call in {what} needs a function with a name")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments = copy(json.loads(arguments))
-        except (ValueError, RecursionError):
-            arguments = None
+        arguments = _parsed_arguments(arguments, copy)
     if not isinstance(arguments, dict):
         raise TokenseamError(
             f"the arguments of a tool call in {what} must be a JSON object, or a string that holds one"
         )
     return function | {"arguments": arguments}
+
+
+def _parsed_arguments(text: str, copy: Callable[[Any], Any]) -> dict[str, Any] | None:
+    """A client may send back whatever a reply held as arguments, which is any text that starts as an object does."""
+    if not text.lstrip().startswith("{"):
+        return None if text.strip() else {}
+    for parse in (json.loads, broken_arguments.completed):
+        with suppress(ValueError, RecursionError, TokenseamError):
+            return dict(copy(parse(text)))
+    return dict(copy({broken_arguments.KEY: text}))
 
 
 def _datetime(now: Any) -> datetime:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenseam.errors import TokenseamError
-from tokenseam.text.chat.messages import Chat, Message, with_functions
+from tokenseam.text.chat.messages import REASONING_KEYS, Chat, Message, with_functions
 from tokenseam.text.chat.parts import ROLES, messages_with_parts
 
 
@@ -30,6 +30,10 @@ def encode_mistral_chat(tokenizer: Any, chat: Chat, encode_literal: Callable[[st
             ending = [vocabulary.eos_id]
         if not last.get("content") and "tool_calls" not in last:
             messages, is_open = messages[:-1], False
+    for message in messages:
+        # The library refuses an empty turn, as a reply that was cut off in its reasoning is.
+        if message["role"] == "assistant" and not message.get("content") and "tool_calls" not in message:
+            message["content"] = " "
     try:
         request = ChatCompletionRequest.from_openai(messages, chat.tools, is_open, **chat.variables)
         return [*tokenizer.encode_chat_completion(request).tokens, *ending]
@@ -58,4 +62,4 @@ def _refuse_what_would_be_lost(chat: Chat, version: str) -> None:
 def _openai_message(message: Message) -> Message:
     message = with_functions(message, lambda call: call | {"arguments": json.dumps(call["arguments"])})
     role = "system" if message["role"] == "developer" else message["role"]
-    return {key: value for key, value in message.items() if key not in ("thinking", "reasoning")} | {"role": role}
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS[1:]} | {"role": role}

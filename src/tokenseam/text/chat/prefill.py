@@ -7,8 +7,8 @@ from tokenseam.text.chat.layout import TurnLayout
 from tokenseam.text.chat.tags import TAG_PATTERN, without_tags
 
 
-def with_prefill(start: str, thought: str, content: str, layout: TurnLayout, prompt: str) -> str:
-    """`start` is the chat up to the content of a last message with no reasoning, and `prompt` a generation prompt."""
+def with_prefill(start: str, thought: str, content: str, layout: TurnLayout) -> str:
+    """`start` is the chat up to the content of a last message with no reasoning."""
     if (block := layout.reasoning) is None:
         if thought:
             raise TokenseamError(
@@ -22,7 +22,7 @@ def with_prefill(start: str, thought: str, content: str, layout: TurnLayout, pro
         return _without_lead(start, layout) + opener + thought + (closer + content if content else "")
     if not plain.lstrip().startswith(block.opener):
         # A reply to a prompt that opened the block holds only its closer.
-        if not (block.closer in plain and prompt.rstrip().endswith(block.opener)):
+        if not (block.closer in plain and layout.prompt_may_open):
             return start + content
         content = opener + content
     for marker in (block.opener, block.closer, layout.answer_opening.strip()):

@@ -21,10 +21,10 @@ VALUES: dict[str, Any] = {
     "object": {"probe_inner": "probe_item"},
     "string": "probe_value",
 }
-"""A value of each JSON type. The tools take it as the parameter probe_TYPE."""
+"""A value of each JSON type. The tools take it as probe_TYPE, but for null, on which some templates fail."""
 PARAMETERS = {
     "type": "object",
-    "properties": {f"probe_{kind}": {"type": kind, "description": "A parameter."} for kind in VALUES},
+    "properties": {f"probe_{kind}": {"type": kind, "description": "A parameter."} for kind in VALUES if kind != "null"},
     "required": [],
 }
 TOOLS = [

@@ -105,7 +105,9 @@ class _Metering(NodeTransformer):
             node.iter = _through("_each", node.iter)
         elif isinstance(node, nodes.Concat):
             return _through("_concat", nodes.List(node.nodes, lineno=node.lineno))
-        elif isinstance(node, nodes.List | nodes.Dict) or (isinstance(node, nodes.Tuple) and node.ctx == "load"):
+        elif isinstance(node, nodes.List):
+            return _through("_own_list", node)
+        elif isinstance(node, nodes.Dict) or (isinstance(node, nodes.Tuple) and node.ctx == "load"):
             return _through("_sized", node)
         return node
 
@@ -128,7 +130,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
-        args = _listed(args) if name == "join" else args
+        args = _listed(args) if name in ("join", "tojson") else args
         _budget.get().check_result_size(name, args[skipped:], kwargs)
         result = function(*args, **kwargs)
         return _budget.get().gather(result) if isinstance(result, GeneratorType) else _sized(result)
@@ -140,6 +142,14 @@ class _Namespace(Namespace):
     def __repr__(self) -> str:
         # Print no contents. A namespace changes in place, so the budget cannot know how large they are.
         return "<Namespace>"
+
+
+class _OwnList(list[Any]):
+    """A list that the template made itself, and so may change. The chat's own lists stay as they are."""
+
+    def append(self, item: Any, /) -> None:
+        _budget.get().keep(item)
+        super().append(item)
 
 
 class _Dict:
@@ -170,6 +180,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             _budget.get().check_result_size(method.__name__, [subject, *args], options)
         return _sized(super().call(context, function, *args, **kwargs))
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
+
     def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
         if attribute.startswith("_") or is_internal_attribute(obj, attribute):
             raise SecurityError(f"it reaches for Python's internals through {attribute!r}")
@@ -196,6 +209,7 @@ def _environment() -> _Sandbox:
         "_each": lambda items: _budget.get().each(items),
         "_concat": lambda values: _budget.get().join(map(str, values)),
         "_sized": _sized,
+        "_own_list": lambda items: _OwnList(_sized(items)),
     }
     sandbox.globals |= {"raise_exception": _raise_exception, "namespace": _Namespace, "dict": _Dict()}
     del sandbox.globals["lipsum"]

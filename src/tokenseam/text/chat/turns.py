@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from tokenseam.errors import TokenseamError
 from tokenseam.text.chat.limits import LimitError
 from tokenseam.text.chat.messages import read_chat
-from tokenseam.text.chat.template import ChatTemplate, new_tag
+from tokenseam.text.chat.tags import new_tag
+from tokenseam.text.chat.template import ChatTemplate
 from tokenseam.text.markers import Markers
 
 # A short limit, so that a model whose template hangs still loads quickly.

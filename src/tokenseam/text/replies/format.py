@@ -57,14 +57,17 @@ def reply_format(codec: Codec, with_tools: bool, template_kwargs: Mapping[str, A
 
 def _learn_format(codec: Codec, with_tools: bool, switches: Mapping[str, Any]) -> ReplyFormat:
     probe, config = TemplateProbe(codec.render_sample, with_tools, switches), codec.files.config.options
-    shows_tools = with_tools and "probe_string" in probe.whole_text()
+    prompt = probe.whole_text() if with_tools else ""
+    shows_tools = "probe_string" in prompt
     probe = replace(probe, has_tools=shows_tools)
     layout = learn_layout(probe, codec.chat_template or "", declared_reasoning(config))
     last_ids = sorted({*codec.stop_token_ids, *([] if codec.end_of_answer is None else [codec.end_of_answer])})
     endings = [spelling for token in last_ids if (spelling := codec.decode([token]))]
     after_answer = probe.text(assistant(ANSWER)).partition(ANSWER)[2]
     format = ReplyFormat(layout, _answer_form(layout, after_answer, endings), {}, endings, shows_tools)
-    if shows_tools:
+    if with_tools and not prompt:
+        format = replace(format, why_no_calls="fails on a chat with ordinary tools")
+    elif shows_tools:
         try:
             format = _with_calls(format, partial(_written_reply, probe, format, after_answer))
         except UnlearnedError as error:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from tokenseam.errors import TokenseamError
-from tokenseam.params import SamplingParams
+from tokenseam.params import SamplingParams, StructuredOutputsParams
 from tokenseam.text.table import TokenTable
 from tokenseam.text.watch.bans import Bans
 from tokenseam.text.watch.stops import StopStrings
@@ -30,11 +30,12 @@ class OutputRules:
     """The stop ids outside a reply's reasoning, which may be one more."""
     stops: StopStrings | None
     bans: Bans | None
-    grammar: Grammar | None
+    grammars: tuple[Grammar, ...]
+    """An output must follow one of these, if there are any."""
 
 
 def compile_rules(
-    codec: Codec, params: SamplingParams, eos_ids: Iterable[int], end_of_answer: int | None = None
+    codec: Codec, params: SamplingParams, eos_ids: Iterable[int], end_of_answer: int | None = None, calls: StructuredOutputsParams | None = None
 ) -> OutputRules:
     size = len(codec.table.token_bytes)
     if (highest := max(params.stop_token_ids, default=0)) >= size:
@@ -52,13 +53,11 @@ def compile_rules(
         stop_ids if end_of_answer is None or params.ignore_eos else stop_ids | {end_of_answer},
         StopStrings(params.stop) if params.stop else None,
         bans,
-        _compile_structure(codec, params),
+        tuple(_compile_structure(codec, params, shape) for shape in (params.structured_outputs, calls) if shape),
     )
 
 
-def _compile_structure(codec: Codec, params: SamplingParams) -> Grammar | None:
-    if params.structured_outputs is None:
-        return None
+def _compile_structure(codec: Codec, params: SamplingParams, shape: StructuredOutputsParams) -> Grammar:
     for option in ("min_tokens", "ignore_eos"):
         if getattr(params, option):
             raise TokenseamError(
@@ -67,4 +66,4 @@ def _compile_structure(codec: Codec, params: SamplingParams) -> Grammar | None:
     from tokenseam.text.watch.grammar import compile_grammar
     from tokenseam.text.watch.grammar_source import grammar_source
 
-    return compile_grammar(codec.table, codec.encode_literal, grammar_source(params.structured_outputs))
+    return compile_grammar(codec.table, codec.encode_literal, grammar_source(shape))

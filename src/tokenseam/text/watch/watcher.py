@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import reduce
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -17,7 +18,7 @@ from tokenseam.text.reply import CONTINUATION, Reply
 from tokenseam.text.watch.bans import BanScan, TextSpan
 from tokenseam.text.watch.detokenizer import decode_token, hidden_ids, prompt_ending
 from tokenseam.text.watch.healing import Healing
-from tokenseam.text.watch.reasoning import BlockState, Phase, first_state, follow, ids_that_open, ids_that_overrun
+from tokenseam.text.watch.reasoning import BlockState, Phase, first_state, follow, ids_in_gap, ids_that_open, ids_that_overrun
 from tokenseam.text.watch.rules import OutputRules
 from tokenseam.watcher import Verdict
 
@@ -71,10 +72,11 @@ class TextWatcher:
         self.finish_reason: str | None = None if max_tokens else "length"
         self.stop_reason: int | str | None = None
         self._rules, self._max_tokens, self._reasoning = rules, max_tokens, reply.reasoning
+        self._reply = reply
         self._hidden = hidden_ids(rules.table, reply, rules.params.skip_special_tokens)
-        self._cursor: GrammarCursor | None = None
-        # A cursor at the last final token, so that after a rewind the grammar need not read the whole output again.
-        self._anchor: GrammarCursor | None = None
+        self._cursors: list[GrammarCursor] = []
+        # Cursors at the last final token, so that after a rewind a grammar need not read the whole output again.
+        self._anchors: list[GrammarCursor] = []
         self._rewinds = 0
         self._taken = 0
         self._cut: int | None = None
@@ -88,18 +90,18 @@ class TextWatcher:
         ending, unfinished = prompt_ending(rules.table, context, rules.bans.longest if rules.bans else 0)
         dummy_space = rules.table.dummy_space and all(token in self._hidden for token in context)
         scan = rules.bans.after_prompt(ending) if rules.bans else BanScan()
-        self._steps = [_Step("", 0, 0, unfinished, 0, dummy_space, first_state(reply.reasoning), "", scan, 0)]
+        self._steps = [_Step("", 0, 0, unfinished, 0, dummy_space, first_state(reply), "", scan, 0)]
 
     def mask(self) -> NDArray[np.bool_] | None:
         rules, forbidden = self._rules, self._steps[-1].forbidden
         if self._is_in_prompt:
             return self._healing_mask()
         is_too_short = self._new_tokens < rules.params.min_tokens
-        if not (rules.grammar or forbidden or is_too_short):
+        if not (rules.grammars or forbidden or is_too_short):
             return None
         size = len(rules.table.token_bytes)
         stop_ids = [token for token in self._stop_ids if token < size]
-        allowed = self._structure_mask(stop_ids) if rules.grammar else np.ones(size, bool)
+        allowed = self._structure_mask(stop_ids) if rules.grammars else np.ones(size, bool)
         if is_too_short:
             allowed[stop_ids] = False
         allowed[list(forbidden)] = False
@@ -144,7 +146,7 @@ class TextWatcher:
             self._end_before(None)
             return
         self.finish_reason = "stop"
-        if self._rules.grammar and (step.place.phase is Phase.REASONING or not self._ask_grammar()[1]):
+        if self._rules.grammars and (step.place.phase is Phase.REASONING or not self._ask_grammar()[1]):
             # The reason "stop" would tell the caller that the structure is complete.
             self.finish_reason, self.stop_reason = "length", "structured_outputs"
         if match := self._read(b""):
@@ -153,7 +155,7 @@ class TextWatcher:
     def copy(self) -> Self:
         twin = copy.copy(self)
         twin.token_ids, twin._steps = self.token_ids.copy(), self._steps.copy()
-        twin._cursor = self._cursor.copy() if self._cursor else None
+        twin._cursors = [cursor.copy() for cursor in self._cursors]
         return twin
 
     def take(self) -> tuple[str, list[int], list[int]]:
@@ -192,10 +194,11 @@ class TextWatcher:
         table, step = self._rules.table, self._steps[-1]
         spelled = len(self._healing.data) - len(self._unspelled)
         past: Sequence[int] = self._healing.past[spelled]
-        if self._rules.grammar and step.place.phase is not Phase.REASONING:
+        if self._rules.grammars and step.place.phase is not Phase.REASONING:
             from tokenseam.text.watch.grammar import ids_that_begin
 
-            past = ids_that_begin(self._rules.grammar, tuple(past), len(self._unspelled), step.dummy_space)
+            given = tuple(past), len(self._unspelled), step.dummy_space
+            past = [token for grammar in self._rules.grammars for token in ids_that_begin(grammar, *given)]
         allowed = np.zeros(len(table.token_bytes), bool)
         allowed[[*self._healing.inside[spelled], *past]] = True
         allowed[list(step.forbidden)] = False
@@ -214,13 +217,15 @@ class TextWatcher:
             whole_tokens = before.whole_tokens if len(unfinished) > len(data) else count - 1
 
         place, answer = before.place, text
-        if self._reasoning and place.phase is not Phase.ANSWER:
-            place, answer = follow(self._reasoning, place, text, count, self.finish_reason is not None)
+        if place.phase is not Phase.ANSWER:
+            place, answer = follow(self._reply, place, text, count, self.finish_reason is not None)
         partial_stop = self._find_stop(before.partial_stop, answer, end)
         # A stop string may yet cut the text anywhere from here on.
         safe = end if self._rules.params.include_stop_str_in_output else end - len(partial_stop)
         if self._rules.stops and place.phase is Phase.UNDECIDED:
             safe = 0
+        elif self._rules.stops and place.phase is Phase.CLOSED:
+            safe = end - len(place.tail.lstrip())
 
         scan, undecided = before.scan, safe
         if bans:
@@ -285,7 +290,8 @@ class TextWatcher:
 
     def _truncate(self, count: int) -> None:
         del self.token_ids[count:], self._steps[count + 1 :]
-        self.finish_reason = self.stop_reason = self._cut = self._cursor = None
+        self.finish_reason = self.stop_reason = self._cut = None
+        self._cursors = []
 
     def _end_before(self, match: TextSpan | None) -> None:
         """Cut the match off, then any part of a character or other banned word that the cut leaves at the end."""
@@ -306,6 +312,10 @@ class TextWatcher:
             allowed = np.ones(len(table.token_bytes), bool)
             allowed[stop_ids + ids_that_overrun(table, self._reasoning, written)] = False
             return allowed
+        if self._reasoning and (gap := ids_in_gap(table, self._reasoning, step.place)):
+            allowed = np.zeros(len(table.token_bytes), bool)
+            allowed[gap] = True
+            return allowed
         allowed, may_end = self._ask_grammar()
         for token in stop_ids:
             # Before the grammar ends, a stop id is allowed only if it allows it too and it is a control or requested
@@ -322,13 +332,14 @@ class TextWatcher:
         if start == self._respelled and self._unspelled and self._new_tokens:
             lead = self._rules.table.bytes_of(self.token_ids[start])[len(self._unspelled) :]
             start, lead = start + 1, lead.removeprefix(b" " * self._steps[0].dummy_space)
-        if self._anchor is None or (self._anchor.start, self._anchor.lead) != (start, lead):
+        if not self._anchors or (self._anchors[0].start, self._anchors[0].lead) != (start, lead):
             from tokenseam.text.watch.grammar import GrammarCursor
 
-            assert self._rules.grammar
-            self._anchor = GrammarCursor(self._rules.grammar, start, self._steps[start].dummy_space, lead)
-            self._cursor = None
-        if self._cursor is None:
-            self._anchor = self._anchor.after(self.token_ids, step.final_tokens)
-            self._cursor = self._anchor.copy()
-        return self._cursor.allowed_after(self.token_ids)
+            dummy_space = self._steps[start].dummy_space
+            self._anchors = [GrammarCursor(grammar, start, dummy_space, lead) for grammar in self._rules.grammars]
+            self._cursors = []
+        if not self._cursors:
+            self._anchors = [anchor.after(self.token_ids, step.final_tokens) for anchor in self._anchors]
+            self._cursors = [anchor.copy() for anchor in self._anchors]
+        masks, may_end = zip(*(cursor.allowed_after(self.token_ids) for cursor in self._cursors), strict=True)
+        return reduce(np.logical_or, masks), any(may_end)

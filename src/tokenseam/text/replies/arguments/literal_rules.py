@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tokenseam.text.replies.arguments.literals import AFTER_STRING, CONSTANTS, KEY_CHARACTER, Notation
@@ -66,7 +66,7 @@ def checked_options(schema: Schema) -> list[dict[str, Any]]:
 
 
 def option_rule(
-    grammar: GrammarWriter, notation: Notation, schema: Schema, option: Mapping[str, Any], followers: str = AFTER_STRING
+    grammar: GrammarWriter, notation: Notation, schema: Schema, option: Mapping[str, Any], followers: Sequence[str] = AFTER_STRING
 ) -> str:
     kind = option["type"]
     if kind == "string":
@@ -89,7 +89,7 @@ def _exactly(value: list[Any] | dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
 
 
-def _quoted(grammar: GrammarWriter, notation: Notation, quote: str, option: Mapping[str, Any], followers: str) -> str:
+def _quoted(grammar: GrammarWriter, notation: Notation, quote: str, option: Mapping[str, Any], followers: Sequence[str]) -> str:
     if not notation.has_escapes:
         return f"{grammar.fixed(quote)} {closed_text(grammar, allowed_text(option), quote, followers)}"
     if quote == '"' and allowed_text(option) != ANY_TEXT:

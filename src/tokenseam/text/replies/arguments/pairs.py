@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from tokenseam.text.chat.probe import VALUES, leading_space, shared_end, shared_start
+from tokenseam.text.chat.probe import VALUES, leading_space, shared_end, shared_start, units
 from tokenseam.text.replies.arguments.interface import OpenCall, Sample
 from tokenseam.text.replies.arguments.literal_rules import checked_options, entries_rule, other_keys
 from tokenseam.text.replies.arguments.literals import KEY_CHARACTER, in_string
@@ -32,8 +32,8 @@ class Frame:
     first: str
     next: str
     end: str
-    followers: str
-    """The characters with which the text after a pair may start, past any whitespace."""
+    followers: tuple[str, ...]
+    """How the text after a pair may start, past any whitespace."""
 
 
 class PairSamples(NamedTuple):
@@ -69,7 +69,7 @@ def sample_pairs(sample: Sample) -> PairSamples | None:
     closer, nothing = shared_start(between, last).rstrip(), nothing.removeprefix(before)
     between, last = between.removeprefix(closer), last.removeprefix(closer)
     after = shared_end(last, nothing).lstrip()
-    followers = between.lstrip()[:1] + last.lstrip()[:1]
+    followers = tuple(filter(None, (between.strip(), *units(last.strip())[:1])))
     frame = Frame(nothing.removesuffix(after), first, between, last.removesuffix(after), followers)
     return PairSamples(before, frame, Wrapper(middle, closer), after, sample) if middle.strip() else None
 

@@ -35,8 +35,8 @@ class KeywordArguments(QuotedArguments):
 
     def _values(self, grammar: GrammarWriter, schema: Schema) -> list[str]:
         # A bare string may not start as a literal does that could run on into the next argument.
-        rest = f"[^{escaped(self.frame.followers)}]"
-        bare = rf"""/{rest}*/ & ~/\s*["'\[\x7b](?s:.*)/"""
+        rest = f"[^{escaped(self._ending_characters)}]"
+        bare = rf"""/{rest}*/ & ~/\s*([\[\x7b](?s:.*))?["'](?s:.*)/"""
         strings = [allowed_text(option) for option in schema.options if option["type"] == "string"]
         return [*super()._values(grammar, schema), *(grammar.terminal(f"{each} & {bare}") for each in strings)]
 

@@ -47,6 +47,11 @@ class QuotedArguments(PairSyntax):
     def _wrappers(self) -> Iterable[Wrapper]:
         return [self.wrapper]
 
+    @property
+    def _ending_characters(self) -> str:
+        """Those with which the text after a value may start."""
+        return self.wrapper.closer.strip()[:1] or "".join(each[0] for each in self.frame.followers)
+
     def _read_value(self, call: OpenCall, key: str) -> Reading[bool]:
         reader = call.reader
         yield from reader.accept_loosely(self.wrapper.middle)
@@ -72,9 +77,8 @@ class QuotedArguments(PairSyntax):
             return False
         reader.go_back(start)
         call.write(f'"{in_string(reader.since(start))}')
-        starts = self.wrapper.closer.lstrip()[:1] or self.frame.followers
         close = partial(self._close, call, key, known_keys_only=True)
-        is_whole = yield from reader.read_until(starts, close, lambda text: call.write(in_string(text)))
+        is_whole = yield from reader.read_until(self._ending_characters, close, lambda text: call.write(in_string(text)))
         call.write('"' * is_whole)
         return is_whole
 
@@ -87,7 +91,7 @@ class QuotedArguments(PairSyntax):
         return f"{middle} {one_of(self._values(grammar, schema))} {closer} {one_of(map(literal, self._spaces))}"
 
     def _values(self, grammar: GrammarWriter, schema: Schema) -> list[str]:
-        followers = self.wrapper.closer.lstrip()[:1] or self.frame.followers
+        followers = self.wrapper.closer.strip()[:1] or self.frame.followers
         return [
             option_rule(grammar, self.strings if option["type"] == "string" else self.nested, schema, option, followers)
             for option in checked_options(schema)

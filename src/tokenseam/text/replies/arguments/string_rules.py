@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenseam.text.replies.arguments.schemas import unenforceable
-from tokenseam.text.replies.lark import ANY_TEXT, GrammarWriter, escaped, lacking, literal, one_of
+from tokenseam.text.replies.lark import ANY_TEXT, GrammarWriter, escaped, lacking, literal, loosely, one_of
 
 _DAY = "((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|[12][0-9]))"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
@@ -48,19 +48,22 @@ def repeated(least: object, most: object) -> str:
     return f"{{{least},{'' if most is None else most}}}"
 
 
-def closed_text(grammar: GrammarWriter, text: str, closer: str, followers: str, spaces: Sequence[str] = ("",)) -> str:
-    """A rule for `text`, its closer, and one of `spaces`. What follows starts with one of the characters `followers`.
+def closed_text(
+    grammar: GrammarWriter, text: str, closer: str, followers: Sequence[str], spaces: Sequence[str] = ("",)
+) -> str:
+    """A rule for `text`, its closer, and one of `spaces`. One of `followers` comes next.
 
-    The text may hold the closer, but not before such a character. From there on the model is held to the form.
+    The text may hold the closer's spelling, except where the parser would take that for its end.
     """
-    ends = lacking(rf"{escaped(closer.strip())}[\s\x1c-\x1f]*[{escaped(followers)}]" if followers else "[^\\s\\S]")
     space, first = one_of(map(literal, spaces)), grammar.split(closer)[0]
     start = first if isinstance(first, str) else ""
-    # A model that leaves out the whitespace before the closer must not be kept in the string.
-    starts = one_of(map(literal, [start, start.lstrip()] if text == ANY_TEXT else [start]))
-    if start == closer:
-        return grammar.terminal(f"({text} {starts} {space}) & {ends}")
-    return f"{grammar.terminal(f'({text} {starts}) & {ends}')} {grammar.fixed(closer.removeprefix(start))} {space}"
+    endings = [escaped(closer.strip()) + r"[\s\x1c-\x1f]*" + loosely(each) for each in followers]
+    if start != closer:
+        body = grammar.terminal(" & ".join([f"({text} {literal(start)})", *map(lacking, endings)]))
+        return f"{body} {grammar.fixed(closer.removeprefix(start))} {space}"
+    # The terminal must end at a follower's first character, so that the rules hold the model from there on.
+    endings += [escaped(closer + each + follower[0]) for each in spaces for follower in followers]
+    return grammar.terminal(" & ".join([f"({text} {literal(closer)} {space})", *map(lacking, dict.fromkeys(endings))]))
 
 
 def _matching(pattern: str) -> str:
