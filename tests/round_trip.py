@@ -42,7 +42,7 @@ OUTPUT_OPTIONS = [
 _SPECIAL = r"<[|｜][^\s<>]+[|｜]?>|<[\w:]+\|>|\[/?[A-Z_]{4,}\]|｜DSML｜|<(?:start|end)_of_turn>|</?s>"
 _TAG = r"</?(?:think|tool_call|arg_key|arg_value)>"
 # What these models' generation configs stop on, besides the end of turn that a template shows.
-_STOPS = "<|eom_id|> <|call|> <|calls|> <|tool_response> <|END_OF_TURN_TOKEN|> <|START_OF_TURN_TOKEN|>".split()
+_STOPS = "<|im_end|> <|eom_id|> <|call|> <|calls|> <|tool_response> <|END_OF_TURN_TOKEN|> <|START_OF_TURN_TOKEN|>".split()
 
 
 def write_vocabulary(folder, markers, stops=(), **config):
@@ -146,14 +146,16 @@ def written_text(codec, prompt, plan, reply, **options):
 def check_round_trips(codec, rounds, seed=0, fragments=FRAGMENTS):
     """Returns the parts of a turn that the template wrote in some round."""
     rng, tools, seen = random.Random(seed), tools_of(SCHEMAS), set()
+    # The prompt describes the tools without their parameters, since some templates fail on lists or unions.
+    shown = tools_of({name: SCHEMAS["files.read-all"] for name in SCHEMAS})
     is_parallel = reply_format(codec, True).calls.between is not None
     for _ in range(rounds):
         calls = [random_call(rng, lambda: random_text(rng, fragments)) for _ in range(rng.randint(1, 1 + 2 * is_parallel))]
         thought, content = rng.choice(["", "So x < 1.\n\nCall it."]), rng.choice(["", "", "One <moment>."])
         try:
-            prompt, reply = prompt_and_reply(codec, turn_of(calls, content, thought), tools)
+            prompt, reply = prompt_and_reply(codec, turn_of(calls, content, thought), shown)
         except TokenseamError:
-            prompt, reply = prompt_and_reply(codec, turn_of(calls, "", thought), tools)
+            prompt, reply = prompt_and_reply(codec, turn_of(calls, "", thought), shown)
         own = codec.decode(reply)
         thought, content = (each if each in own else "" for each in (thought, content))
         plan = plan_reply(codec, prompt, tools, "auto")

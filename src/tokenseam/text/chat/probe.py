@@ -21,14 +21,13 @@ VALUES: dict[str, Any] = {
     "object": {"probe_inner": "probe_item"},
     "string": "probe_value",
 }
-"""A value of each JSON type. The tools take it as probe_TYPE, but for null, on which some templates fail."""
-PARAMETERS = {
-    "type": "object",
-    "properties": {f"probe_{kind}": {"type": kind, "description": "A parameter."} for kind in VALUES if kind != "null"},
-    "required": [],
-}
+"""A value of each JSON type. A call has it as the argument probe_TYPE."""
+_PROPERTIES = {f"probe_{kind}": {"type": kind, "description": "A parameter."} for kind in VALUES}
+PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
+# Some templates cannot describe a list, an object or null.
+_SHOWN = {key: each for key, each in _PROPERTIES.items() if each["type"] not in ("array", "object", "null")}
 TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": PARAMETERS}}
+    {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": PARAMETERS | {"properties": _SHOWN}}}
     for name in NAMES
 ]
 # Characters for private use stand for the parts of a call that vary, so no tag holds one.

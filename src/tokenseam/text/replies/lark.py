@@ -8,6 +8,8 @@ from tokenseam.text.markers import Markers, Part
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
+SPACES = r"[\s\x1c-\x1f]*"
+"""Any run of what Python takes for whitespace."""
 # Arguments stay on one line, as templates write them. These also replace any such options in a tool's schema.
 _JSON_OPTIONS = {"item_separator": ", ?", "key_separator": ": ?", "json_allow_general_unicode_escapes": True}
 _ONE_LINE, _INDENTED = {"whitespace_flexible": False}, {"whitespace_pattern": r"\n[ \t]{0,80}"}
@@ -72,7 +74,7 @@ def escaped(text: str, between: str = "") -> str:
 
 def loosely(text: str) -> str:
     """A regular expression for `text` with any whitespace inside, as the parser matches markup."""
-    return escaped("".join(text.split()), r"[\s\x1c-\x1f]*")
+    return escaped("".join(text.split()), SPACES)
 
 
 def lacking(pattern: str) -> str:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from os.path import commonprefix
 from typing import Any
 
 from tokenseam.text.replies.arguments.schemas import unenforceable
-from tokenseam.text.replies.lark import ANY_TEXT, GrammarWriter, escaped, lacking, literal, loosely, one_of
+from tokenseam.text.replies.lark import ANY_TEXT, SPACES, GrammarWriter, escaped, lacking, literal, loosely, one_of
 
 _DAY = "((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|[12][0-9]))"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
@@ -57,13 +58,16 @@ def closed_text(
     """
     space, first = one_of(map(literal, spaces)), grammar.split(closer)[0]
     start = first if isinstance(first, str) else ""
-    endings = [escaped(closer.strip()) + r"[\s\x1c-\x1f]*" + loosely(each) for each in followers]
+    # A follower counts up to where it differs from the closer. Longer patterns exhaust the lexer.
+    core = closer.strip()
+    heads = [each[: len(commonprefix([core, each])) + 1] for each in followers]  # noqa: RUF071 (these are not paths)
+    endings = [escaped(core) + SPACES + loosely(head) for head in heads]
     if start != closer:
-        body = grammar.terminal(" & ".join([f"({text} {literal(start)})", *map(lacking, endings)]))
+        body = grammar.terminal(f"({text} {literal(start)}) & {lacking('|'.join(endings))}")
         return f"{body} {grammar.fixed(closer.removeprefix(start))} {space}"
     # The terminal must end at a follower's first character, so that the rules hold the model from there on.
-    endings += [escaped(closer + each + follower[0]) for each in spaces for follower in followers]
-    return grammar.terminal(" & ".join([f"({text} {literal(closer)} {space})", *map(lacking, dict.fromkeys(endings))]))
+    endings += dict.fromkeys(escaped(closer + each + head[0]) for each in spaces for head in heads)
+    return grammar.terminal(f"({text} {literal(closer)} {space}) & {lacking('|'.join(endings))}")
 
 
 def _matching(pattern: str) -> str:
