@@ -8,7 +8,7 @@ from itertools import pairwise
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from watching import feed, watch
 
-from tokenseam import Codec, TokenseamError
+from tokenseam import Codec
 from tokenseam.text.replies.format import reply_format
 from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Thought, joined
 from tokenseam.text.replies.plan import plan_reply
@@ -60,11 +60,12 @@ def write_vocabulary(folder, markers, stops=(), **config):
     return folder
 
 
-def codec_of(folder, source, tags_are_tokens=True):
+def codec_of(folder, source, tags_are_tokens=True, stops=()):
     """A codec whose special tokens are the markers in a real template."""
     markers = ["<s>", "</s>", *re.findall(f"{_SPECIAL}|{_TAG}" if tags_are_tokens else _SPECIAL, source)]
     markers = [each for each in dict.fromkeys(markers) if not re.search(r"DSML.\w|['{}~+]", each)]
-    stops = ["</s>", *(each for each in _STOPS if each in markers)]
+    stops = ["</s>", *(each for each in (*_STOPS, *stops) if each in source)]
+    markers = dict.fromkeys(markers + stops)
     return Codec.load(write_vocabulary(folder, markers, stops, bos_token="<s>", eos_token="</s>", chat_template=source))
 
 
@@ -132,7 +133,7 @@ def parsed(plan, *chunks):
     pieces = joined([piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish())
     names, arguments = ([piece for piece in pieces if isinstance(piece, kind)] for kind in (CallStart, CallArguments))
     thought, content = ("".join(piece.text for piece in pieces if isinstance(piece, kind)) for kind in (Thought, Content))
-    return thought, content, [(start.name, json.loads(rest.text)) for start, rest in zip(names, arguments, strict=True)]
+    return thought, content.lstrip(), [(start.name, json.loads(rest.text)) for start, rest in zip(names, arguments, strict=True)]
 
 
 def written_text(codec, prompt, plan, reply, **options):
@@ -152,9 +153,8 @@ def check_round_trips(codec, rounds, seed=0, fragments=FRAGMENTS):
     for _ in range(rounds):
         calls = [random_call(rng, lambda: random_text(rng, fragments)) for _ in range(rng.randint(1, 1 + 2 * is_parallel))]
         thought, content = rng.choice(["", "So x < 1.\n\nCall it."]), rng.choice(["", "", "One <moment>."])
-        try:
-            prompt, reply = prompt_and_reply(codec, turn_of(calls, content, thought), shown)
-        except TokenseamError:
+        prompt, reply = prompt_and_reply(codec, turn_of(calls, content, thought), shown)
+        if calls[0][0] not in codec.decode(reply):  # The template wrote the words as a turn of their own.
             prompt, reply = prompt_and_reply(codec, turn_of(calls, "", thought), shown)
         own = codec.decode(reply)
         thought, content = (each if each in own else "" for each in (thought, content))
@@ -167,10 +167,10 @@ def check_round_trips(codec, rounds, seed=0, fragments=FRAGMENTS):
             cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([0, 5, len(text)])))
             found = parsed(plan, *(text[start:end] for start, end in pairwise([0, *cuts, len(text)])))
             if options.get("include_stop_str_in_output") and content:
-                found = (found[0], found[1].removesuffix(codec.decode(reply[-1:])), found[2])
+                found = (found[0], found[1].removesuffix(codec.decode(reply[-1:])).rstrip(), found[2])
             assert json.dumps(found, sort_keys=True) == json.dumps((thought, content, calls), sort_keys=True), (text, found)
-        # A grammar allows no words after a call, where Gemma 4's template puts them.
-        if not content or own.index(content) < own.index(calls[0][0]):
+        # A grammar allows words only before the calls, and only in the answer's own channel.
+        if not content or (own.index(content) < own.index(calls[0][0]) and plan.answer.opening + content in own):
             for choice, strict in [("auto", True)] + [("required", False)] * (not content):
                 held = plan_reply(codec, prompt, tools_of(SCHEMAS, strict=strict), choice)
                 assert parsed(held, written_text(codec, prompt, held, reply)) == (thought, content, calls)

@@ -132,7 +132,7 @@ class Pipeline:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.checked_ids(name, getattr(params, name) or ())
         eos_ids = self.codec.require_stop_ids() if max_tokens and not params.ignore_eos else self.codec.stop_token_ids
-        end_of_answer = None if reply is CONTINUATION else self.codec.end_of_answer
+        end_of_answer = self.codec.end_of_answer if reply is not CONTINUATION and reply.ends_at_answer else None
         rules = compile_rules(self.codec, params, eos_ids, end_of_answer, reply.calls)
         sampling = resolve_sampling(params, self.defaults, self.vocab_size)
         self.engine.check_options(params, sampling)

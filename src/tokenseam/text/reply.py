@@ -27,6 +27,8 @@ class Reply:
     reasoning: Reasoning | None = None
     answer_opening: str = ""
     """Markup with which the answer may start. Stop strings apply after it."""
+    ends_at_answer: bool = True
+    """Whether an id that closes reasoning and answer alike ends the reply after the latter."""
     calls: StructuredOutputsParams | None = None
     """A grammar for tool calls, which the output may follow in place of the request's structure."""
 

@@ -27,6 +27,10 @@ _THINKING_OFF = {"enable_thinking": False, "thinking": False}
 _CALL = [(NAMES[0], {"probe_string": "probe_value"})]
 # An opening tag at the end of a prompt, perhaps closed at once.
 _LAST_TAG = re.compile(r"(?:(<([\w:]+)>)(\s*)(?:</\2>(\s*))?|(\[(\w+)\])(\s*)(?:\[/\6\](\s*))?)\Z")
+# Markers that carry the block's name between two tags, as in <|open|>think<|sep|> and <|close|>think<|sep|>.
+_NAMED_PAIR = re.compile(
+    rf"(?P<opener>(?:{TAG.pattern})(?P<rest>\w+(?:{TAG.pattern}))){THOUGHT}(?P<closer>(?:{TAG.pattern})(?P=rest))"
+)
 _CLOSING_TAG = re.compile(r"([<\[◁])/([\w:]*(?:think|thought|reason)[\w:]*[>\]▷])", re.IGNORECASE)
 
 
@@ -42,6 +46,8 @@ class TurnLayout:
     padding: tuple[str, str] = ("", "")
     """The whitespace on each side of a thought."""
     answer_opening: str = ""
+    gap_when_empty: str = ""
+    """The whitespace between an empty block and the answer."""
     prompt_may_open: bool = False
     """Whether the generation prompt opens the block, at least under some switch."""
     shows_replies: bool = False
@@ -70,16 +76,19 @@ def learn_layout(probe: TemplateProbe, source: str, declared: Reasoning | None) 
     after_result = probe.text(assistant("", _CALL), tool_result(0, RESULT)).partition(RESULT)[2]
     header = _header(prompt, before_answer)
     if block := layout.reasoning:
+        if layout.header and header.startswith(layout.header) and header.removeprefix(layout.header).strip():
+            header = layout.header
         header, after_result = (_without_last_block(text, block) for text in (header, after_result))
         prompts = (prompt, probe.text(**_THINKING_ON))
         layout = replace(layout, prompt_may_open=any(each.rstrip().endswith(block.opener) for each in prompts))
     layout = replace(layout, header=header, header_after_result=after_result)
-    if layout.without_block(prompt.rpartition(header)[2] if header.strip() else prompt).strip():
-        return layout
     lead = before_answer.removeprefix(header)
-    if block and not block.gap and block.closer in lead:
-        layout = replace(layout, reasoning=replace(block, gap=leading_space(lead.partition(block.closer)[2])))
+    if block and block.closer in lead:
+        gap = leading_space(lead.partition(block.closer)[2])
+        layout = replace(layout, reasoning=replace(block, gap=block.gap or gap), gap_when_empty=gap)
     opening = layout.without_block(lead)
+    if layout.without_block(prompt.rpartition(header)[2] if header.strip() else prompt).strip() not in ("", opening.strip()):
+        return layout
     return replace(layout, answer_opening=opening if opening.strip() else "", shows_replies=True)
 
 
@@ -117,15 +126,19 @@ def _blocks_around_thoughts(probe: TemplateProbe) -> Iterator[TurnLayout]:
             if end not in after or before.endswith(("'", '"')):
                 continue
             after, lead = _before(after, end), _before(probe.text(plain, **switches), end)
-            header = shared_start(_header(probe.text(**switches), lead), before)
-            opener = before.removeprefix(header).strip() or _last_marker(header)
-            lead = lead.removeprefix(before.rpartition(opener)[0].rstrip() if opener else header)
-            closer = _closer(after.strip(), lead.strip(), opener, is_call=end != ANSWER)
+            prompt = probe.text(**switches)
+            header = shared_start(_header(prompt, lead), before)
+            # A finished turn may lack the words with which the generation prompt opens the block.
+            extra = prompt.removeprefix(header).strip() if prompt.startswith(header) else ""
+            opener = before.removeprefix(header).strip() or extra or _last_marker(header)
+            start = before.rpartition(opener)[0] if opener and opener in before else header
+            closer = _closer(after.strip(), lead.removeprefix(start.rstrip()).strip(), opener, is_call=end != ANSWER)
+            if named := _NAMED_PAIR.search(before + THOUGHT + after):
+                opener, closer, start = named["opener"], named["closer"], before.removesuffix(named["opener"])
             if opener and closer:
                 gap = leading_space(after.partition(closer)[2]) if end == ANSWER else ""
-                padding = (trailing_space(before), leading_space(after))
-                space = leading_space(before.removeprefix(header)) if before.removeprefix(header).strip() else ""
-                yield TurnLayout(reasoning=Reasoning(opener, closer, False, gap, space), padding=padding)
+                block = Reasoning(opener, closer, False, gap, start.removeprefix(header) if start.startswith(header) else "")
+                yield TurnLayout(start, reasoning=block, padding=(trailing_space(before), leading_space(after)))
 
 
 def _last_marker(text: str) -> str:

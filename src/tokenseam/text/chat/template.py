@@ -181,8 +181,19 @@ class ChatTemplate:
 def _variants(chat: Chat) -> Iterator[Chat]:
     """The chat in each form that templates expect, so that whatever a reply held can be sent back.
 
-    Call arguments are objects or JSON, and no content is "" or None. The last resorts are a space for an empty reply,
-    and calls without the words beside them.
+    Some templates insist that each of the assistant's turns has reasoning, if only an empty one.
+    """
+    yield from _content_variants(chat)
+    no_thought = dict.fromkeys(REASONING_KEYS, "")
+    messages = [{"content": ""} | no_thought | each if each["role"] == "assistant" else each for each in chat.messages]
+    if messages != chat.messages:
+        yield replace(chat, messages=messages)
+
+
+def _content_variants(chat: Chat) -> Iterator[Chat]:
+    """Call arguments are objects or JSON, and no content is "" or None.
+
+    The last resorts are a space for an empty reply, and calls without the words beside them.
     """
     yield chat
     calling = [index for index, each in enumerate(chat.messages) if "tool_calls" in each]

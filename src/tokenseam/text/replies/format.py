@@ -33,6 +33,8 @@ class ReplyFormat:
     calls: CallForm | None = None
     why_no_calls: str = ""
     """What the template does that leaves its calls unreadable."""
+    ends_at_answer: bool = True
+    """False if calls hold the id that otherwise ends a reply in its answer."""
     samples: Sequence[tuple[Sequence[Call], str]] = field(default=(), compare=False)
     """Some calls that were read back, each with the text of their reply."""
 
@@ -61,10 +63,10 @@ def _learn_format(codec: Codec, with_tools: bool, switches: Mapping[str, Any]) -
     shows_tools = "probe_string" in prompt
     probe = replace(probe, has_tools=shows_tools)
     layout = learn_layout(probe, codec.chat_template or "", declared_reasoning(config))
-    last_ids = sorted({*codec.stop_token_ids, *([] if codec.end_of_answer is None else [codec.end_of_answer])})
-    endings = [spelling for token in last_ids if (spelling := codec.decode([token]))]
+    stops = [spelling for token in sorted(codec.stop_token_ids) if (spelling := codec.decode([token]))]
+    end_of_answer = [] if codec.end_of_answer is None else [codec.decode([codec.end_of_answer])]
     after_answer = probe.text(assistant(ANSWER)).partition(ANSWER)[2]
-    format = ReplyFormat(layout, _answer_form(layout, after_answer, endings), {}, endings, shows_tools)
+    format = ReplyFormat(layout, _answer_form(layout, after_answer, stops), {}, stops, shows_tools)
     if with_tools and not prompt:
         format = replace(format, why_no_calls="fails on a chat with ordinary tools")
     elif shows_tools:
@@ -74,7 +76,10 @@ def _learn_format(codec: Codec, with_tools: bool, switches: Mapping[str, Any]) -
             format = replace(format, why_no_calls=str(error))
             with suppress(UnlearnedError):
                 format = _with_calls(format, lambda calls, _: declared_calls(config, calls))
-    texts = [*vars(format.answer).values(), *(text for _, text in format.samples)]
+    texts = [text for _, text in format.samples]
+    ends_at_answer = not any(each in text for each in end_of_answer for text in texts)
+    format = replace(format, endings=stops + end_of_answer * ends_at_answer, ends_at_answer=ends_at_answer)
+    texts += vars(format.answer).values()
     texts += [format.calls.after_text or ""] if format.calls else []
     controls = {codec.files.spelling_of(token): token for token in sorted(codec.table.control_ids)}
     written = set(Markers(controls).find("\n".join(texts)))
@@ -83,8 +88,11 @@ def _learn_format(codec: Codec, with_tools: bool, switches: Mapping[str, Any]) -
 
 def _answer_form(layout: TurnLayout, after_answer: str, endings: Sequence[str]) -> AnswerForm:
     opening, block = layout.answer_opening, layout.reasoning
-    tag = TAG.match(after_answer.lstrip())
-    closing = tag[0] if opening and tag and tag[0] not in endings else ""
+    closing = min((after_answer.partition(ending)[0] for ending in endings), key=len, default=after_answer).strip()
+    if closing == after_answer.strip():
+        # With no stop id to end it, the text may run on into the next turn.
+        closing = "".join(TAG.findall(closing)[:1])
+    closing = closing if opening else ""
     if not (block and layout.has_channels):
         return AnswerForm(opening, closing)
     *start, last = "", *units(opening.strip())
@@ -101,22 +109,21 @@ def _written_reply(probe: TemplateProbe, format: ReplyFormat, ending: str, calls
     if not layout.shows_replies or header.strip() != layout.header.strip():
         raise UnlearnedError("starts a turn with calls otherwise than its generation prompt does")
     text = layout.without_block(text.removeprefix(header))
-    # Of the end of the turn, only whole tags are taken off, since a call may end in the same word or bracket.
-    shared = shared_end(text, ending)
-    if tag := TAG.search(shared):
-        text = text.removesuffix(shared[tag.start() :])
-    elif shared == ending:
-        text = text.removesuffix(ending)
-    # An id that ends an answer may stand between that and a call, where a reply has channels.
+    if not any(spelling in text for spelling in format.endings):
+        # Of the end of the turn, only whole tags are taken off, since a call may end in the same word or bracket.
+        shared = shared_end(text, ending)
+        tag = TAG.search(shared)
+        return text.removesuffix(shared[tag.start() :] if tag else ending)
     for spelling in format.endings:
-        if not (content and spelling in format.answer.separator):
-            text = text.partition(spelling)[0]
+        text, _, rest = text.partition(spelling)
+        if not content and calls[0][0] not in text and calls[0][0] in rest:
+            raise UnlearnedError(f"ends the turn with {spelling.strip()} before it writes a call")
     return text
 
 
 def _with_calls(format: ReplyFormat, write: Write) -> ReplyFormat:
     form, answer = learn_calls(write), format.answer
-    if answer.separator:
+    if answer.separator and not (form.after_text or "").startswith(answer.separator):
         form = replace(form, after_text=answer.separator + form.opening)
     samples = [(calls, write(calls, "")) for calls in hard_turns(form)]
     return replace(format, calls=form, why_no_calls="", samples=samples)

@@ -15,6 +15,7 @@ from tokenseam.text.replies.reader import Reading, StreamReader
 from tokenseam.text.reply import Reasoning
 
 _PLAIN_ANSWER = AnswerForm()
+_LAST_WORD = re.compile(r"\w+\s*\Z")
 _LONGEST_HEADER = 400
 _TRIES_IN_A_THOUGHT = 16
 
@@ -39,6 +40,9 @@ class ReplyParser:
             form = calls.form
             self._openings = [each.strip() for each in (form.after_text or "", form.opening) if each.strip()]
             del self._openings[1 + is_marker(form.opening) :]
+        self._first_openings = [calls.form.opening] if calls else []
+        if calls and calls.form.after_text and answer.separator:
+            self._first_openings = [*dict.fromkeys([calls.form.opening, calls.form.after_text.removeprefix(answer.separator)])]
         self._is_cut = False
         self._reading = self._read_reply(continues)
 
@@ -109,16 +113,20 @@ class ReplyParser:
     def _read_message(self) -> Reading[bool]:
         """Read calls, an answer or both. Returns whether another message follows."""
         reader, answer, start = self._reader, self._answer, self._reader.position
-        if answer.header_end and (header := (yield from self._read_header())):
-            if self._calls and (yield from self._calls.read_addressed(header)):
-                return (yield from self._read_text(follows_call=True))
-            # A header with no recipient, such as that of a remark before a call, opens content.
-            if re.fullmatch(rf"{re.escape(units(answer.opening.strip())[0])}\w+\s*", header):
-                reader.take()
-                return (yield from self._read_text(follows_call=False))
-        reader.position = start
-        if (yield from self._read_first_calls()):
+        header = (yield from self._read_header()) if answer.header_end else ""
+        after_header = reader.position
+        if header and self._calls and (yield from self._calls.read_addressed(header)):
             return (yield from self._read_text(follows_call=True))
+        for opening in self._first_openings:
+            reader.position = start
+            if (yield from self._read_first_calls(opening)):
+                return (yield from self._read_text(follows_call=True))
+        # A header like the answer's but for one word, such as that of a remark before a call, opens content too.
+        own_header = answer.opening.strip().removesuffix(answer.header_end)
+        if header and _LAST_WORD.sub("", header) == _LAST_WORD.sub("", own_header):
+            reader.position = after_header
+            reader.take()
+            return (yield from self._read_text(follows_call=False))
         reader.position = start
         if answer.opening and (yield from reader.accept_loosely(answer.opening)):
             yield from reader.accept(trailing_space(answer.opening))
@@ -138,10 +146,9 @@ class ReplyParser:
             reader.position += 1
         return ""
 
-    def _read_first_calls(self) -> Reading[bool]:
-        if not (self._calls and self._expected):
-            return False
-        reader, opening = self._reader, self._expected.form.opening
+    def _read_first_calls(self, opening: str) -> Reading[bool]:
+        assert self._calls
+        reader = self._reader
         if not is_marker(opening):
             # A model may put a special token of its own first, such as <|python_tag|>, which an option can show.
             start = reader.position
@@ -160,12 +167,13 @@ class ReplyParser:
             return False
         while character := (yield from reader.skip_space()):
             start = reader.position
-            if character == separator[:1] and (yield from reader.accept(separator)):
-                reader.take()
-                return True
             is_closed = character == closing[:1] and (yield from reader.accept(closing))
             if (is_closed or follows_call) and (yield from reader.accept_end()):
                 return False
+            reader.position = start
+            if character == separator[:1] and (yield from reader.accept(separator)):
+                reader.take()
+                return True
             reader.position, follows_call = start, False
             for opening in self._openings:
                 if self._calls and reader.position == start and character == opening[0]:

@@ -75,9 +75,11 @@ def plan_reply(
             "leave tools out, or give a template that writes them with --chat-template"
         )
     start = _start(format.layout, codec, prompt_ids, continues)
-    answer = replace(format.answer, opening="" if start.is_in_answer else start.gap + format.answer.opening)
+    gap = start.gap if continues or format.layout.gap_when_empty else ""
+    answer = replace(format.answer, opening="" if start.is_in_answer else gap + format.answer.opening)
     shown = _shown_ids(codec, format, bool(choice.names))
     reply = Reply(not continues, shown, start.reasoning, answer.opening.lstrip())
+    reply = replace(reply, ends_at_answer=format.ends_at_answer)
     plan = ReplyPlan(reply, shape and in_answer_form(shape, answer, format.markers), answer, format.endings)
     if not choice.names:
         return plan
@@ -109,7 +111,7 @@ def _shown_ids(codec: Codec, format: ReplyFormat, has_calls: bool) -> frozenset[
     if has_calls and format.answer.header_end:
         return codec.table.special_ids
     opening = "" if format.answer.opening.strip() in format.markers else format.answer.opening
-    wanted = opening + format.answer.separator
+    wanted = opening + format.answer.separator + (format.answer.closing if opening else "")
     return frozenset(token for spelling, token in format.markers.items() if has_calls or spelling in wanted)
 
 
@@ -175,9 +177,11 @@ def _start(layout: TurnLayout, codec: Codec, prompt_ids: Sequence[int], continue
     if continues:
         headers = [each.rstrip() for each in (layout.header, layout.header_after_result) if each.strip()]
         written = min((prompt.rpartition(header)[2] for header in headers), key=len, default=prompt).strip()
+    ending, opening = prompt.rstrip(), layout.answer_opening.strip()
+    if opening and ending.endswith(opening):
+        return _Start(None, is_in_answer=True)
     if block is None:
         return _Start(None, is_in_answer=bool(written))
-    ending = prompt.rstrip()
     if (written.startswith(block.opener) and block.closer not in written) if continues else ending.endswith(block.opener):
         return _Start(replace(block, opened_by_prompt=True))
     # Where a reply has channels, every generation prompt ends as the closer does.

@@ -16,6 +16,8 @@ from tokenseam.text.replies.lark import GrammarWriter, literal, one_of
 from tokenseam.text.replies.reader import Reading
 from tokenseam.text.replies.slots import KEY
 
+_MARKUP = "probe<&\nvalue"
+
 
 def learn(sample: Sample) -> LearnedSyntax | None:
     pairs = sample_pairs(sample)
@@ -26,7 +28,10 @@ def learn(sample: Sample) -> LearnedSyntax | None:
         spellings = [value] if kind == "string" else [json.dumps(value), str(value), json.dumps(value).replace(" ", "")]
         wrappers[kind] = pairs.wrapper(kind, spellings) or pairs.number
     writes_json = '"probe_inner"' in pairs.written("object", VALUES["object"])
-    return LearnedSyntax(pairs.before, TaggedArguments(pairs.frame, wrappers, writes_json), pairs.after)
+    middle, found, closer = pairs.written("string", _MARKUP).partition(_MARKUP)
+    around_markup = Wrapper(middle, closer) if found and (middle, closer) != wrappers["string"] else None
+    syntax = TaggedArguments(pairs.frame, wrappers, writes_json, around_markup)
+    return LearnedSyntax(pairs.before, syntax, pairs.after)
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,11 @@ class TaggedArguments(PairSyntax):
     """By the value's type. Some forms name the type, as with `string="true"`."""
     writes_json: bool
     """Whether lists and objects are written as JSON. If not, they are written as in Python."""
+    around_markup: Wrapper | None
+    """Another wrapper for a string that holds markup, such as a CDATA section."""
 
     def _wrappers(self) -> Iterable[Wrapper]:
-        return sorted(set(self.wrappers.values()), key=lambda each: (-len(each.middle), each))
+        return sorted({*self.wrappers.values(), self.around_markup or self.wrappers["string"]}, key=lambda each: (-len(each.middle), each))
 
     def _read_value(self, call: OpenCall, key: str) -> Reading[bool]:
         reader = call.reader
@@ -65,7 +72,7 @@ class TaggedArguments(PairSyntax):
 
     def _narrowed(self, schema: Schema, wrapper: Wrapper) -> Schema:
         """What the value can be. A type that the form names outranks the schema."""
-        kinds = [kind for kind, each in self.wrappers.items() if each == wrapper]
+        kinds = [kind for kind, each in self.wrappers.items() if each == wrapper] or ["string"]
         options = [option for option in schema.options if option["type"] in kinds]
         return schema.child({"anyOf": options} if options else {"type": kinds})
 
@@ -74,14 +81,20 @@ class TaggedArguments(PairSyntax):
 
     def _option_rule(self, grammar: GrammarWriter, key: str, schema: Schema, option: Mapping[str, Any]) -> str:
         kind = option["type"]
-        middle, closer = self.wrappers[kind].middle, self.wrappers[kind].closer.replace(KEY, key)
         if kind == "string":
-            # The text runs on through a closer that repeats a key which the grammar does not know.
-            closer = closer.rpartition(KEY)[2]
-            text = closed_text(grammar, allowed_text(option), closer, self.frame.followers, self._spaces)
-            return f"{grammar.fixed(middle)} {text}"
+            wrapper, text = self.wrappers[kind], allowed_text(option)
+            if not self.around_markup:
+                return self._string_rule(grammar, key, wrapper, text)
+            plain = self._string_rule(grammar, key, wrapper, f"({text} & /[^<]*/)")
+            return one_of([plain, self._string_rule(grammar, key, self.around_markup, text)])
+        middle, closer = self.wrappers[kind].middle, self.wrappers[kind].closer.replace(KEY, key)
         if kind in ("array", "object") and self.writes_json:
             value = grammar.json(schema.standalone(option))
         else:
             value = option_rule(grammar, PYTHON, schema, option)
         return f"{grammar.fixed(middle)} {value} {grammar.fixed(closer)} {one_of(map(literal, self._spaces))}"
+
+    def _string_rule(self, grammar: GrammarWriter, key: str, wrapper: Wrapper, text: str) -> str:
+        # The text runs on through a closer that repeats a key which the grammar does not know.
+        closer = wrapper.closer.replace(KEY, key).rpartition(KEY)[2]
+        return f"{grammar.fixed(wrapper.middle)} {closed_text(grammar, text, closer, self.frame.followers, self._spaces)}"
