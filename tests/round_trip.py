@@ -42,7 +42,9 @@ OUTPUT_OPTIONS = [
 _SPECIAL = r"<[|｜][^\s<>]+[|｜]?>|<[\w:]+\|>|\[/?[A-Z_]{4,}\]|｜DSML｜|<(?:start|end)_of_turn>|</?s>"
 _TAG = r"</?(?:think|tool_call|arg_key|arg_value)>"
 # What these models' generation configs stop on, besides the end of turn that a template shows.
-_STOPS = "<|im_end|> <|eom_id|> <|call|> <|calls|> <|tool_response> <|END_OF_TURN_TOKEN|> <|START_OF_TURN_TOKEN|>".split()
+_STOPS = (
+    "<|im_end|> <|eom_id|> <|call|> <|calls|> <|tool_response> <|END_OF_TURN_TOKEN|> <|START_OF_TURN_TOKEN|>".split()
+)
 
 
 def write_vocabulary(folder, markers, stops=(), **config):
@@ -74,13 +76,17 @@ def tools_of(schemas, **options):
         properties = {key: {"description": "A value."} | each for key, each in schema.get("properties", {}).items()}
         return schema | {"properties": properties} if properties else schema
 
-    functions = [{"name": name, "description": "A tool.", "parameters": described(each or {})} for name, each in schemas.items()]
+    functions = [
+        {"name": name, "description": "A tool.", "parameters": described(each or {})} for name, each in schemas.items()
+    ]
     return [{"type": "function", "function": each | options} for each in functions]
 
 
 def random_text(rng, fragments):
     """A closer is followed by a letter or by nothing, since one before a form's own next marker does end the value."""
-    parts = [rng.choice(CLOSERS) + "z" if rng.random() < 0.15 else rng.choice(fragments) for _ in range(rng.randrange(7))]
+    parts = [
+        rng.choice(CLOSERS) + "z" if rng.random() < 0.15 else rng.choice(fragments) for _ in range(rng.randrange(7))
+    ]
     return "".join(parts) + (rng.choice(CLOSERS) if rng.random() < 0.15 else "")
 
 
@@ -122,7 +128,10 @@ def prompt_and_reply(codec, turn, tools):
         # The generation prompt has instructions or a block that no finished turn has.
         header = reply_format(codec, bool(tools)).layout.header
         start, question, _ = codec.decode(ids).rpartition(QUESTION["content"])
-        prompt = ids[: len(codec.encode(start + question + header, False))]
+        length = len(codec.encode(start + question + header, False))
+        block = plan_reply(codec, prompt := codec.encode_chat([QUESTION], tools), tools).reply.reasoning
+        opens = block and block.opened_by_prompt and codec.decode(ids[length:]).startswith(turn.get("reasoning", "\0"))
+        prompt, ids = (prompt, prompt + ids[length:]) if opens else (ids[:length], ids)
     reply = [*ids[len(prompt) :], min(codec.stop_token_ids)]
     return prompt, reply[: 1 + min(index for index, token in enumerate(reply) if token in codec.stop_token_ids)]
 
@@ -132,8 +141,14 @@ def parsed(plan, *chunks):
     parser = plan.parser()
     pieces = joined([piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish())
     names, arguments = ([piece for piece in pieces if isinstance(piece, kind)] for kind in (CallStart, CallArguments))
-    thought, content = ("".join(piece.text for piece in pieces if isinstance(piece, kind)) for kind in (Thought, Content))
-    return thought, content.lstrip(), [(start.name, json.loads(rest.text)) for start, rest in zip(names, arguments, strict=True)]
+    thought, content = (
+        "".join(piece.text for piece in pieces if isinstance(piece, kind)) for kind in (Thought, Content)
+    )
+    return (
+        thought,
+        content.lstrip(),
+        [(start.name, json.loads(rest.text)) for start, rest in zip(names, arguments, strict=True)],
+    )
 
 
 def written_text(codec, prompt, plan, reply, **options):
@@ -149,10 +164,13 @@ def check_round_trips(codec, rounds, seed=0, fragments=FRAGMENTS):
     rng, tools, seen = random.Random(seed), tools_of(SCHEMAS), set()
     # The prompt describes the tools without their parameters, since some templates fail on lists or unions.
     shown = tools_of({name: SCHEMAS["files.read-all"] for name in SCHEMAS})
-    is_parallel = reply_format(codec, True).calls.between is not None
+    form = reply_format(codec, True).calls
+    is_parallel, words = form.between is not None, "" if form.after_text is None else "One <moment>."
     for _ in range(rounds):
-        calls = [random_call(rng, lambda: random_text(rng, fragments)) for _ in range(rng.randint(1, 1 + 2 * is_parallel))]
-        thought, content = rng.choice(["", "So x < 1.\n\nCall it."]), rng.choice(["", "", "One <moment>."])
+        calls = [
+            random_call(rng, lambda: random_text(rng, fragments)) for _ in range(rng.randint(1, 1 + 2 * is_parallel))
+        ]
+        thought, content = rng.choice(["", "So x < 1.\n\nCall it."]), rng.choice(["", "", words])
         prompt, reply = prompt_and_reply(codec, turn_of(calls, content, thought), shown)
         if calls[0][0] not in codec.decode(reply):  # The template wrote the words as a turn of their own.
             prompt, reply = prompt_and_reply(codec, turn_of(calls, "", thought), shown)
@@ -168,11 +186,16 @@ def check_round_trips(codec, rounds, seed=0, fragments=FRAGMENTS):
             found = parsed(plan, *(text[start:end] for start, end in pairwise([0, *cuts, len(text)])))
             if options.get("include_stop_str_in_output") and content:
                 found = (found[0], found[1].removesuffix(codec.decode(reply[-1:])).rstrip(), found[2])
-            assert json.dumps(found, sort_keys=True) == json.dumps((thought, content, calls), sort_keys=True), (text, found)
+            assert json.dumps(found, sort_keys=True) == json.dumps((thought, content, calls), sort_keys=True), (
+                text,
+                found,
+            )
         # A grammar allows words only before the calls, and only in the answer's own channel.
         if not content or (own.index(content) < own.index(calls[0][0]) and plan.answer.opening + content in own):
             for choice, strict in [("auto", True)] + [("required", False)] * (not content):
                 held = plan_reply(codec, prompt, tools_of(SCHEMAS, strict=strict), choice)
                 assert parsed(held, written_text(codec, prompt, held, reply)) == (thought, content, calls)
-        seen |= {name for name, part in {"thought": thought, "content": content, "two calls": calls[1:]}.items() if part}
+        seen |= {
+            name for name, part in {"thought": thought, "content": content, "two calls": calls[1:]}.items() if part
+        }
     return seen

@@ -105,10 +105,11 @@ class Pipeline:
     ) -> tuple[Job, ReplyFields]:
         """A chat's job, on whose ids and text the tools have no effect but through the prompt, and its reader."""
         ids, continues = self.encode_chat(chat), chat["continue_final_message"]
-        plain = plan = plan_reply(self.codec, ids, continues=continues)
+        planned = partial(plan_reply, self.codec, ids, continues=continues, template_kwargs=chat.get("template_kwargs"))
+        plain = plan = planned(shape=params.structured_outputs)
         if chat["tools"]:
             try:
-                plan = plan_reply(self.codec, ids, chat["tools"], "auto", continues=continues)
+                plan = planned(chat["tools"], "auto")
             except TokenseamError as error:
                 # What follows the cause is advice for the server's clients.
                 self._warn_once(f"any tool calls stay in the content, since {str(error).partition(': ')[0]}")
@@ -116,7 +117,9 @@ class Pipeline:
         hidden, unneeded = (hidden_ids(table, each.reply, params.skip_special_tokens) for each in (plain, plan))
         left_out = {token: table.text_of(token) for token in hidden - unneeded - self.codec.stop_token_ids}
         fields = ReplyFields(plan, left_out, reads_calls=not chat["tools"] or plan is not plain)
-        return self.prepare(ids, params, prompt_index, plain.reply), fields
+        params = replace(params, structured_outputs=plain.structured_outputs)
+        reply = replace(plain.reply, ends_at_answer=plan.reply.ends_at_answer)
+        return self.prepare(ids, params, prompt_index, reply), fields
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:

@@ -34,7 +34,7 @@ class ReplyFields:
         pieces = progress.parser.feed(self._with_markers(output, progress.characters))
         progress.characters += len(output.text)
         if output.finish_reason:
-            pieces += progress.parser.finish()
+            pieces += progress.parser.finish(output.is_cut)
         content, reasoning = "", ""
         for piece in pieces:
             match piece:

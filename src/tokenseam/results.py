@@ -38,6 +38,11 @@ class Output:
     tool_calls: list[dict[str, Any]] | None = None
     """In a chat whose calls can be read, each as a message holds it. In a stream, the last piece has them all."""
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether the model has not ended the output itself."""
+        return self.finish_reason != "stop" or self.stop_reason is not None
+
 
 @dataclass(frozen=True)
 class Result:

@@ -95,8 +95,11 @@ def test_a_forced_call_comes_from_a_model_that_would_rather_talk(ask, tool_choic
     assert json.loads(arguments) in ({"city": "Oslo"}, {"city": "Lima"})
 
 
-def test_a_call_that_is_cut_short_says_length(ask):
-    assert ask(OSLO, tools=TOOLS, max_tokens=55).finish_reason == "length"
+def test_a_call_that_is_cut_short_says_length_and_can_be_sent_back(ask):
+    choice = ask(OSLO, tools=TOOLS, max_tokens=55)
+    assert summary(choice) == (None, "", [("weather", '{"city": "O')], "length")
+    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "Not JSON."}
+    assert ask("Sorry.", [*QUESTION, choice.message.model_dump(), result], tools=TOOLS).message.content == "Sorry."
 
 
 def test_reasoning_that_the_template_opens(ask):
@@ -111,9 +114,19 @@ def test_stop_strings_and_formats_apply_after_the_reasoning(ask):
     assert summary(choice) == ("Hm.", "may", [], "stop")
 
 
-def test_a_format_that_would_silence_the_tools_is_refused(ask):
-    with pytest.raises(BadRequestError, match="could call no tool"):
-        ask("", tools=TOOLS, response_format={"type": "json_object"})
+def test_tools_work_together_with_a_format(ask):
+    fields = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    assert summary(ask(OSLO, **fields)) == (None, "", [("weather", '{"city": "Oslo"}')], "tool_calls")
+    assert summary(ask('{"rain": true}', **fields)) == (None, '{"rain": true}', [], "stop")
+
+
+def test_a_call_inside_an_unclosed_block_is_the_call(ask):
+    assert summary(ask(f"<think>Hm.{OSLO}", tools=TOOLS)) == (
+        "Hm.",
+        "",
+        [("weather", '{"city": "Oslo"}')],
+        "tool_calls",
+    )
 
 
 def test_tools_are_refused_where_the_template_would_drop_them(client):

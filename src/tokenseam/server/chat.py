@@ -73,14 +73,13 @@ class ChatResponse(GenerationResponse):
     def _read(self, output: Output) -> tuple[Object, Object]:
         """What an output adds to its message, and the other fields of its choice."""
         request, parser = self._request, self._parsers[output.index]
-        is_cut = output.finish_reason != "stop" or output.stop_reason is not None
-        pieces = parser.feed(output.text) + (parser.finish(is_cut) if output.finish_reason else [])
+        pieces = parser.feed(output.text) + (parser.finish(output.is_cut) if output.finish_reason else [])
         delta = _delta(pieces, request.include_reasoning)
         logprobs = chat_logprobs(output.logprobs or (), request.return_tokens_as_token_ids)
         rest = {"logprobs": logprobs if request.logprobs else None} | self.ending(output)
         if "tool_calls" in delta:
             self._calling.add(output.index)
-        if output.finish_reason == "stop" and output.stop_reason is None and output.index in self._calling:
+        if not output.is_cut and output.index in self._calling:
             rest["finish_reason"] = "tool_calls"
         return delta, rest
 

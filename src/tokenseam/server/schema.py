@@ -209,7 +209,8 @@ class ChatRequest(GenerationRequest, TemplateFields):
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tool_choice: Annotated[
-        Literal["none", "auto", "required"] | Object, _expecting("none, auto, required, a named function or allowed_tools")
+        Literal["none", "auto", "required"] | Object,
+        _expecting("none, auto, required, a named function or allowed_tools"),
     ] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True

@@ -40,8 +40,8 @@ REFUSING = {
     "plain": NEED_MORE,
     "system": NEED_MORE | {"google-gemma-2-2b-it"},
     "multi-turn": NEED_MORE,
-    "tools offered": {"llama-cpp-deepseek-r1"},
-    "tools used": NO_TOOLS | {"llama-cpp-deepseek-r1"},
+    "tools offered": set(),
+    "tools used": NO_TOOLS,
 }
 
 
@@ -54,6 +54,8 @@ def codecs(shared, tmp_path_factory):
 
 
 def peer_text(source, messages, tools, **options):
+    # transformers fails where a template gives tojson a lazy filter's result.
+    source = source.replace("map(attribute='function') | tojson", "map(attribute='function') | list | tojson")
     peer = PreTrainedTokenizerFast(tokenizer_object=byte_level_tokenizer(), **NAMED)
     try:
         return peer.apply_chat_template(messages, tools, chat_template=source, tokenize=False, **options)
@@ -72,7 +74,11 @@ def test_text_and_ids_equal_transformers(codecs, kind, prompted):
     (messages, tools), library, outcomes = CHATS[kind], byte_level_tokenizer(), {}
     for name, codec in codecs.items():
         expected = peer_text(codec.chat_template, messages, tools, add_generation_prompt=prompted)
-        if expected is None and kind == "tools used":
+        if name == "llama-cpp-deepseek-r1.jinja" and kind == "tools used":
+            # It writes calls only where the content is null.
+            as_json = tool_chat('{"city": "Zürich"}', content=None)
+            expected = peer_text(codec.chat_template, as_json, tools, add_generation_prompt=prompted)
+        elif expected is None and kind == "tools used":
             # Some templates take arguments only as JSON, and both forms must give one prompt.
             as_json = tool_chat('{"city": "Zürich"}')
             expected = peer_text(codec.chat_template, as_json, tools, add_generation_prompt=prompted)

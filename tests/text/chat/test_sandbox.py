@@ -28,6 +28,9 @@ def test_internals_are_out_of_reach(tmp_path, source):
         "{% for _ in range(99999) %}" + "x" * 100 + "{% endfor %}",
         "{% set kept %}{% for _ in range(99999) %}" + "x" * 100 + "{% endfor %}{% endset %}",
         *(DOUBLING.replace("STEP", step) for step in ("ns.v ~ ns.v", "ns.v + ns.v", "[ns.v, ns.v]")),
+        "{% set a = [] %}{% for _ in range(99999) %}{% set b = [] %}{{ a.append(b) }}{{ b.append('x' * 999) }}"
+        "{% endfor %}",
+        "{% set a = [] %}{{ a.append(a) }}{{ a.append(a) }}",
         DOUBLING.replace("STEP", "dict(a=ns.v, b=ns.v)"),
         DOUBLING.replace("'x'", "3").replace("STEP", "ns.v * ns.v"),
         *(
@@ -71,6 +74,11 @@ def test_time_is_bounded(tmp_path, monkeypatch, source):
     monkeypatch.setattr(turns, "_SAMPLE_SECONDS", 0.1)
     with pytest.raises(TokenseamError, match=r"ran for more than 0\.1 seconds"):
         templated(tmp_path, source).encode_chat(user("hi"))
+
+
+def test_a_template_may_change_a_list_of_its_own(tmp_path):
+    source = "{% set a = [] %}{% for m in messages %}{% set _ = a.append(m.content) %}{% endfor %}{{ a.pop(0) }}{{ a }}"
+    assert templated(tmp_path, source).render_chat(user("a") + user("b")) == "a['b']"
 
 
 def test_the_bound_grows_with_the_chat(tmp_path):

@@ -268,7 +268,7 @@ def calling(function):
         (user("hi"), {"add_generation_prompt": "false"}, "true or false"),
         ([said("assistant", None, function_call={"name": "f"})], {}, "give it in tool_calls"),
         (calling("f"), {}, "with a name"),
-        (calling({"name": "f", "arguments": "{"}), {}, "JSON object"),
+        (calling({"name": "f", "arguments": "[1]"}), {}, "JSON object"),
         (calling({"name": "f", "arguments": "[" * 100_000}), {}, "JSON object"),
         (calling({"name": "f", "arguments": '{"a": "\\ud800"}'}), {}, "lone surrogate"),
         (calling({"name": "f"}), {"continue_final_message": True}, "cannot be continued"),

@@ -1,26 +1,30 @@
 import pytest
+from round_trip import QUESTION, parsed, tools_of
+from small_templates import template_of
 
-from tokenseam.text.replies.call_form import Slot
 from tokenseam.text.replies.format import reply_format
-from tokenseam.text.reply import Reasoning
+from tokenseam.text.replies.plan import plan_reply
+from tokenseam.text.replies.slots import Slot
 
-THINK = Reasoning("<think>", "</think>", False)
+THINK = ("<think>", "</think>")
 OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
 HERMES = ("<tool_call>\n", OBJECT, "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
 LLAMA = ("", '{"name": "NAME", "parameters": ARGUMENTS}', None, "")
 MISTRAL_LIST = ("[TOOL_CALLS][", '{"name": "NAME", "arguments": ARGUMENTS, "id": "ID"}', ", ", "]")
 MISTRAL_MARKERS = ("[TOOL_CALLS]", "NAME[CALL_ID]ID[ARGS]ARGUMENTS", "[TOOL_CALLS]", "")
+INDEXED = ("<tool_call>fn.", "NAME:INDEX[ARGS]ARGUMENTS", "</tool_call><tool_call>fn.", "</tool_call>")
 IGNORED, UNPARSED = "ignored", "unparsed"
+EACH = "{{ tools }}{% for m in messages %}<|turn|>CONTENT<|end|>{% endfor %}{{ '<|turn|>' * add_generation_prompt }}"
 
 
 def reasoning_of(codec):
     """The same with tools and without."""
-    (reasoning,) = {reply_format(codec, with_tools).reasoning for with_tools in (False, True)}
-    return reasoning
+    (block,) = {reply_format(codec, with_tools).layout.reasoning for with_tools in (False, True)}
+    return block and (block.opener, block.closer)
 
 
-def calls_of(codec):
-    found = reply_format(codec, with_tools=True)
+def calls_of(codec, **switches):
+    found = reply_format(codec, True, switches)
     if not (form := found.calls):
         return UNPARSED if found.shows_tools else IGNORED
     call = "".join(part.name if isinstance(part, Slot) else part for part in form.call)
@@ -30,7 +34,14 @@ def calls_of(codec):
 @pytest.mark.parametrize("thinks", [False, True])
 @pytest.mark.parametrize(
     ("form", "expected"),
-    [("tags", HERMES), ("bare", LLAMA), ("list", MISTRAL_LIST), ("markers", MISTRAL_MARKERS), ("python", UNPARSED)],
+    [
+        ("tags", HERMES),
+        ("bare", LLAMA),
+        ("list", MISTRAL_LIST),
+        ("markers", MISTRAL_MARKERS),
+        ("indexed", INDEXED),
+        ("unknown", UNPARSED),
+    ],
 )
 def test_each_form_is_found(form_codec, form, expected, thinks):
     codec = form_codec(form, thinks)
@@ -38,11 +49,16 @@ def test_each_form_is_found(form_codec, form, expected, thinks):
     assert reasoning_of(codec) == (THINK if thinks else None)
 
 
+def test_a_switch_may_choose_the_form(byte_codec):
+    codec = byte_codec("{% if bare %}" + template_of("bare") + "{% else %}" + template_of("tags") + "{% endif %}")
+    assert (calls_of(codec), calls_of(codec, bare=True)) == (HERMES, LLAMA)
+
+
 @pytest.mark.parametrize(
     ("start", "expected"),
     [
         ("'<think>\\n'", THINK),
-        ("'[THINK]'", Reasoning("[THINK]", "[/THINK]", False)),
+        ("'[PLAN]'", ("[PLAN]", "[/PLAN]")),
         ("('<think>\\n\\n</think>\\n' if enable_thinking is false else '')", THINK),
         ("('<think>' if enable_thinking else '')", THINK),
     ],
@@ -53,9 +69,69 @@ def test_reasoning_is_found_in_the_generation_prompt(form_codec, start, expected
     assert calls_of(codec) == HERMES
 
 
-def test_reasoning_is_found_where_old_turns_lose_it(byte_codec):
-    codec = byte_codec("{% for m in messages %}<|turn|>{{ m.content.split('</think>')[-1] }}<|end|>{% endfor %}")
-    assert reasoning_of(codec) == THINK
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("{{ m.content.split('</think>')[-1] }}", THINK),
+        (
+            "{{ m.content if m.content is string else '<a>' + m.content[0].thinking + '<b>' + m.content[1].text }}",
+            ("<a>", "<b>"),
+        ),
+        ("{{ m.content if m.content is string else '<a>' + m.content.blocks | join('<b>', 'text') }}", ("<a>", "<b>")),
+        (
+            "{% if m.tool_calls %}{{ '<a>' + m.reasoning + '<b>' if m.reasoning }}<c>{{ m.tool_calls[0].function.name }}{% endif %}{{ m.content }}",
+            ("<a>", "<b>"),
+        ),
+        (
+            "{{ '<|open|>plan<|sep|>' + m.reasoning + '<|close|>plan<|sep|>' if m.reasoning }}{{ m.content }}",
+            ("<|open|>plan<|sep|>", "<|close|>plan<|sep|>"),
+        ),
+        ("{{ m | tojson }}", None),
+    ],
+    ids=["cut from old turns", "a part", "a block", "only before a call", "named markers", "printed as data"],
+)
+def test_reasoning_is_found_wherever_the_template_takes_it(byte_codec, content, expected):
+    assert reasoning_of(byte_codec(EACH.replace("CONTENT", content))) == expected
+
+
+BLOCK = {"open": "<a>\n", "close_pattern": r"<b\|>\s*"}
+TAGGED = {
+    "open_pattern": r"\s*<c>\s*<f=(?P<name>[^>\n]+)>",
+    "close": "</c>",
+    "content": "xml-inline",
+    "content_args": {"tag_pattern": r"<p=(?P<key>[^>]+)>(?P<value>.*?)</p>"},
+}
+
+
+@pytest.mark.parametrize(
+    ("calls", "text"),
+    [
+        (
+            {"open": "<c>", "close": "</c>", "content": "json", "repeats": True},
+            '<c>{"name": "f", "arguments": {"x": 1}}</c>',
+        ),
+        ({"open_pattern": r"<c>(?P<name>\w+)", "close": "</c>", "content": "json"}, '<c>f{"x": 1}</c>'),
+        (TAGGED, "<c>\n<f=f>\n<p=x>1</p>\n</c>"),
+    ],
+)
+def test_a_response_template_says_what_the_chat_template_does_not(byte_codec, calls, text):
+    declared = {"fields": {"thinking": BLOCK, "tool_calls": calls}}
+    codec = byte_codec(EACH.replace("CONTENT", "{{ m.content }}"), response_template=declared)
+    plan = plan_reply(codec, codec.encode_chat([QUESTION]), tools_of({"f": {}}))
+    assert parsed(plan, f"<a>Hm.<b|>{text}") == ("Hm.", "", [("f", {"x": 1})])
+
+
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        ({"x-regex": r"(?:<a>\n?(?P<reasoning_content>.+?)<b\|>)?\s*(?P<content>.*)"}, ("<a>", "<b|>")),
+        ({"properties": {"thinking": {"x-regex": r"<a>(.*?)<b\|>"}}}, ("<a>", "<b|>")),
+        ({"x-regex": "(?P<thinking>.*)"}, None),
+        ({"x-regex": 3, "properties": []}, None),
+    ],
+)
+def test_a_response_schema_names_the_reasoning(byte_codec, schema, expected):
+    assert reasoning_of(byte_codec(EACH.replace("CONTENT", "{{ m.content }}"), response_schema=schema)) == expected
 
 
 @pytest.mark.parametrize(
@@ -76,37 +152,3 @@ def test_a_model_with_neither_has_a_plain_format(byte_codec, template, caplog):
 def test_a_model_is_probed_once(form_codec):
     codec = form_codec("tags")
     assert reply_format(codec, True) is reply_format(codec, True)
-
-
-@pytest.mark.parametrize(
-    ("template", "calls", "reasoning"),
-    [
-        ("Qwen-Qwen2.5-7B-Instruct", HERMES, None),
-        ("Qwen-Qwen3-0.6B", HERMES, THINK),
-        ("NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use", HERMES, None),
-        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", HERMES, None),
-        ("ibm-granite-granite-4.0", HERMES, None),
-        ("meta-llama-Llama-3.1-8B-Instruct", LLAMA, None),
-        ("meta-llama-Llama-3.2-3B-Instruct", LLAMA, None),
-        ("meta-llama-Llama-3.3-70B-Instruct", LLAMA, None),
-        ("mistralai-Mistral-Nemo-Instruct-2407", MISTRAL_LIST, None),
-        ("Mistral-Small-3.2-24B-Instruct-2506", MISTRAL_MARKERS, None),
-        ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", IGNORED, THINK),
-        ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", IGNORED, THINK),
-        ("HuggingFaceTB-SmolLM3-3B", IGNORED, THINK),
-        ("GLM-4.6", UNPARSED, THINK),
-        ("Qwen3-Coder", UNPARSED, None),
-        ("CohereForAI-c4ai-command-r-plus-tool_use", UNPARSED, None),
-        ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", UNPARSED, None),
-        ("meetkai-functionary-medium-v3.2", UNPARSED, None),
-        ("openai-gpt-oss-120b", UNPARSED, None),
-        ("google-gemma-2-2b-it", IGNORED, None),
-        ("microsoft-Phi-3.5-mini-instruct", IGNORED, None),
-        ("template_alpaca", IGNORED, None),
-        ("template_baichuan", IGNORED, None),
-        ("template_chatml", IGNORED, None),
-    ],
-)
-def test_real_templates(shared, byte_codec, template, calls, reasoning):
-    codec = byte_codec((shared / "templates" / f"{template}.jinja").read_text())
-    assert (calls_of(codec), reasoning_of(codec)) == (calls, reasoning)

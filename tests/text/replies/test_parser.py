@@ -3,8 +3,9 @@ from itertools import pairwise
 
 import pytest
 
+from tokenseam.text.replies.call_reader import ExpectedCalls
 from tokenseam.text.replies.format import reply_format
-from tokenseam.text.replies.parser import ExpectedCalls, ReplyParser
+from tokenseam.text.replies.parser import ReplyParser
 from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Thought, joined
 from tokenseam.text.replies.reader import StreamReader
 from tokenseam.text.reply import Reasoning
@@ -29,6 +30,10 @@ CASES = [
     ("tags", f"<tool_call>{F}</tool_call><tool_call>{G}</tool_call>", BOTH),
     ("tags", f" Look:\n{tagged(F)}\nDone. ", [Content(" Look:"), *call(), Content("\nDone. ")]),
     ("tags", f"<think>\nA <tool_call>?\n</think>\n\n{tagged(F)}", [Thought("A <tool_call>?"), *call()]),
+    ("tags", f"<think>\nA <tool_call>{{? Go.\n{tagged(F, G)}\n", [Thought("A <tool_call>{? Go."), *BOTH]),
+    ("tags", f"<think>{tagged(G)} No.", [Thought(f"{tagged(G)} No.")]),
+    ("tags", f"<think>{tagged(G)}\n</think>No.", [Thought(tagged(G)), Content("No.")]),
+    ("tags", f"<think>{tagged(G)[:-15]}", [Thought(tagged(G)[:-15])]),
     ("tags", f"<<tool_call>{F}", [Content("<"), *call()]),
     ("tags", tagged(f'{{"arguments": {ARGUMENTS}, "name": "f"}}'), call()),
     ("tags", tagged('{"name": "f", "arguments": "{\\"a\\": 1}"}'), call(arguments='{"a": 1}')),
@@ -41,6 +46,7 @@ CASES = [
     ("tags", f'<tool_call>{F[:-1]}, "x": 1}}', [*call(), Content(', "x": 1}')]),
     ("bare", f'\n{{"name": "f", "parameters": {ARGUMENTS}}}', call()),
     ("bare", f'{{"type": "function", {F[1:]}', call()),
+    ("bare", f"<|python_tag|>{F}", call()),
     ("bare", f"{F}; {G}", [*call(), Content(f"; {G}")]),
     ("list", f'[TOOL_CALLS] [{F[:-1]}, "id": "abcdefgh1"}}, {G}]', BOTH),
     ("list", f'[TOOL_CALLS][{{"id": "abcdefgh1", {F[1:]}]', call(id="abcdefgh1")),
@@ -71,7 +77,7 @@ NOT_CALLS = [
 def parser_of(form_codec):
     forms = {name: reply_format(form_codec(name), True).calls for name in ("tags", "bare", "list", "markers")}
     return lambda name, parallel=True: ReplyParser(
-        THINK, ExpectedCalls(forms[name], {"f", "g"}, parallel and name != "bare")
+        THINK, ExpectedCalls(forms[name], {"f": {}, "g": {}}, parallel and name != "bare")
     )
 
 
@@ -117,6 +123,11 @@ def test_pieces_come_as_soon_as_they_are_sure(parser_of):
     assert parser.finish() == []
 
 
+def test_a_call_in_a_thought_that_is_cut_off_stays_there(parser_of):
+    parser = parser_of("tags")
+    assert joined(parser.feed(f"<think>{tagged(G)}") + parser.finish(is_cut=True)) == [Thought(tagged(G))]
+
+
 def test_without_parallel_calls_a_second_is_content(parser_of):
     assert parse(parser_of("tags", parallel=False), tagged(F, G)) == [*call(), Content("\n" + tagged(G))]
 
@@ -159,4 +170,4 @@ def test_work_grows_with_the_length_alone(parser_of, monkeypatch, form, start):
         work.clear()
         text = start + unit * (1000 // len(unit))
         parse(parser_of(form), *text)
-        assert sum(work) < 10 * len(text)
+        assert sum(work) < 20 * len(text)

@@ -13,7 +13,7 @@ from tokenseam.text.chat.messages import REASONING_KEYS
 from tokenseam.text.chat.probe import Call
 from tokenseam.text.reply import Reasoning
 
-_LITERAL = r"(?:\\[^\w]|\\n|\\s[*+?]?|[^\\()\[\]{}|?*+.^$])"
+_LITERAL = r"(?:\\[^\w]|\\[ns][*+?]?|[^\\()\[\]{}|?*+.^$])"
 _GROUP = re.compile(r"\((?:\?P<(\w+)>)?(?:\\.|\[(?:\\.|[^\]\\])*\]|[^()\[\\])*\)")
 _LONGEST_PATTERN = 2000
 
@@ -90,8 +90,8 @@ def _sample(pattern: str, groups: Mapping[str, str]) -> str:
 
 
 def _unescaped(text: str) -> str:
-    spaces = {"s*": "", "s?": "", "s+": " ", "s": " ", "n": "\n"}
-    return re.sub(r"\\(s[*+?]?|.)", lambda found: spaces.get(found[1], found[1]), text)
+    spaces = {"s*": "", "s?": "", "s+": " ", "s": " ", "n": "\n", "n+": "\n", "n*": "", "n?": ""}
+    return re.sub(r"\\([ns][*+?]?|.)", lambda found: spaces.get(found[1], found[1]), text)
 
 
 def _at(value: object, *keys: str) -> Any:

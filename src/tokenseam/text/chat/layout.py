@@ -56,7 +56,11 @@ class TurnLayout:
     @property
     def has_channels(self) -> bool:
         """Whether reasoning, answer and calls are messages of their own, so that the closer begins the next one."""
-        return self.reasoning is not None and self.header.rstrip().endswith(self.reasoning.closer)
+        if self.reasoning is None:
+            return False
+        # The tag that ends a message may differ between the user's and the assistant's.
+        first, *rest = units(self.reasoning.closer)
+        return self.header.rstrip().endswith("".join(rest) if TAG.match(first) and rest else self.reasoning.closer)
 
     def without_block(self, reply: str) -> str:
         """The reply less the empty block, or the half of one, with which it starts."""
@@ -87,7 +91,10 @@ def learn_layout(probe: TemplateProbe, source: str, declared: Reasoning | None) 
         gap = leading_space(lead.partition(block.closer)[2])
         layout = replace(layout, reasoning=replace(block, gap=block.gap or gap), gap_when_empty=gap)
     opening = layout.without_block(lead)
-    if layout.without_block(prompt.rpartition(header)[2] if header.strip() else prompt).strip() not in ("", opening.strip()):
+    if layout.without_block(prompt.rpartition(header)[2] if header.strip() else prompt).strip() not in (
+        "",
+        opening.strip(),
+    ):
         return layout
     return replace(layout, answer_opening=opening if opening.strip() else "", shows_replies=True)
 
@@ -137,7 +144,9 @@ def _blocks_around_thoughts(probe: TemplateProbe) -> Iterator[TurnLayout]:
                 opener, closer, start = named["opener"], named["closer"], before.removesuffix(named["opener"])
             if opener and closer:
                 gap = leading_space(after.partition(closer)[2]) if end == ANSWER else ""
-                block = Reasoning(opener, closer, False, gap, start.removeprefix(header) if start.startswith(header) else "")
+                block = Reasoning(
+                    opener, closer, False, gap, start.removeprefix(header) if start.startswith(header) else ""
+                )
                 yield TurnLayout(start, reasoning=block, padding=(trailing_space(before), leading_space(after)))
 
 

@@ -27,7 +27,10 @@ PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
 # Some templates cannot describe a list, an object or null.
 _SHOWN = {key: each for key, each in _PROPERTIES.items() if each["type"] not in ("array", "object", "null")}
 TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": PARAMETERS | {"properties": _SHOWN}}}
+    {
+        "type": "function",
+        "function": {"name": name, "description": "A tool.", "parameters": PARAMETERS | {"properties": _SHOWN}},
+    }
     for name in NAMES
 ]
 # Characters for private use stand for the parts of a call that vary, so no tag holds one.

@@ -12,14 +12,14 @@ from jinja2 import Template
 
 from tokenseam.errors import TokenseamError
 from tokenseam.text.chat import limits
-from tokenseam.text.chat.limits import LimitError
-from tokenseam.text.chat.messages import REASONING_KEYS, Chat, Message, read_chat, checked_text, with_functions
-from tokenseam.text.chat.parts import keeping_parts, messages_with_parts
-from tokenseam.text.chat.sandbox import RenderError, compile_template, render_template
-from tokenseam.text.chat.sources import Templates
 from tokenseam.text.chat.layout import TurnLayout, learn_layout
+from tokenseam.text.chat.limits import LimitError
+from tokenseam.text.chat.messages import REASONING_KEYS, Chat, Message, checked_text, read_chat, with_functions
+from tokenseam.text.chat.parts import keeping_parts, messages_with_parts
 from tokenseam.text.chat.prefill import with_prefill
 from tokenseam.text.chat.probe import TemplateProbe
+from tokenseam.text.chat.sandbox import RenderError, compile_template, render_template
+from tokenseam.text.chat.sources import Templates
 from tokenseam.text.chat.tags import new_tag
 from tokenseam.text.reply import Reasoning
 
@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 
 
 class ChatTemplate:
-    def __init__(self, templates: Templates, named_tokens: Mapping[str, str], declared: Reasoning | None = None) -> None:
+    def __init__(
+        self, templates: Templates, named_tokens: Mapping[str, str], declared: Reasoning | None = None
+    ) -> None:
         """`declared` is the reasoning block that the model's files name."""
         self.sources, self.origin = templates.by_name, templates.origin
         self._named_tokens, self._declared = named_tokens, declared
@@ -212,6 +214,8 @@ def _content_variants(chat: Chat) -> Iterator[Chat]:
         for messages, absent in product((chat.messages, as_json), ("", None)) if calling else [(chat.messages, "")]:
             contents = dict.fromkeys(cleared, absent) | dict.fromkeys(spaced, " ")
             if contents or calling:
-                filled = [each | {"content": contents[at]} if at in contents else each for at, each in enumerate(messages)]
+                filled = [
+                    each | {"content": contents[at]} if at in contents else each for at, each in enumerate(messages)
+                ]
                 lines = {at: counts for at, counts in chat.part_lines.items() if at not in contents}
                 yield replace(chat, messages=filled, part_lines=lines)

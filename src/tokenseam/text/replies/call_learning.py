@@ -13,10 +13,10 @@ from tokenseam.text.replies.arguments import json_object, python, quoted, tags
 from tokenseam.text.replies.arguments.interface import LearnedSyntax
 from tokenseam.text.replies.call_reader import ExpectedCalls, whole_calls
 from tokenseam.text.replies.forms import CallForm, is_marker
-from tokenseam.text.replies.pieces import CallArguments, CallStart
+from tokenseam.text.replies.pieces import CallStart, Piece
 from tokenseam.text.replies.slots import Slot
 
-SYNTAXES = (json_object.learn, quoted.learn, python.learn, tags.learn)
+SYNTAXES = (json_object.learn, python.learn, quoted.learn, tags.learn)
 HARD_CALLS: list[Call] = [
     (
         NAMES[0],
@@ -124,9 +124,13 @@ def _marked_form(learned: LearnedSyntax) -> CallForm | None:
 
 
 def _reads_back(form: CallForm, reply: str, calls: Sequence[Call]) -> bool:
-    pieces = whole_calls(reply, ExpectedCalls(form, dict.fromkeys(NAMES, PARAMETERS), True)) or []
+    return are_calls(whole_calls(reply, ExpectedCalls(form, dict.fromkeys(NAMES, PARAMETERS), True)) or [], calls)
+
+
+def are_calls(pieces: Sequence[Piece], calls: Sequence[Call]) -> bool:
+    """Whether the pieces are these calls and nothing else."""
+    names = [piece.name for piece in pieces if isinstance(piece, CallStart)]
     with suppress(ValueError):
-        names = [piece.name for piece in pieces if isinstance(piece, CallStart)]
-        values = [json.loads(piece.text) for piece in pieces if isinstance(piece, CallArguments)]
+        values = [json.loads(piece.text) for piece in pieces if not isinstance(piece, CallStart)]
         return json.dumps(list(zip(names, values, strict=True)), sort_keys=True) == json.dumps(calls, sort_keys=True)
     return False

@@ -83,7 +83,9 @@ def _learn_format(codec: Codec, with_tools: bool, switches: Mapping[str, Any]) -
     texts += [format.calls.after_text or ""] if format.calls else []
     controls = {codec.files.spelling_of(token): token for token in sorted(codec.table.control_ids)}
     written = set(Markers(controls).find("\n".join(texts)))
-    return replace(format, markers={text: token for text, token in controls.items() if token in written and text.strip()})
+    return replace(
+        format, markers={text: token for text, token in controls.items() if token in written and text.strip()}
+    )
 
 
 def _answer_form(layout: TurnLayout, after_answer: str, endings: Sequence[str]) -> AnswerForm:

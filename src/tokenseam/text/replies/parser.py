@@ -42,7 +42,9 @@ class ReplyParser:
             del self._openings[1 + is_marker(form.opening) :]
         self._first_openings = [calls.form.opening] if calls else []
         if calls and calls.form.after_text and answer.separator:
-            self._first_openings = [*dict.fromkeys([calls.form.opening, calls.form.after_text.removeprefix(answer.separator)])]
+            self._first_openings = [
+                *dict.fromkeys([calls.form.opening, calls.form.after_text.removeprefix(answer.separator)])
+            ]
         self._is_cut = False
         self._reading = self._read_reply(continues)
 

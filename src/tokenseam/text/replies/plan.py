@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from tokenseam.errors import TokenseamError
 from tokenseam.params import StructuredOutputsParams
-from tokenseam.text.codec import Codec
 from tokenseam.text.chat.layout import TurnLayout
+from tokenseam.text.codec import Codec
 from tokenseam.text.replies.call_reader import ExpectedCalls
 from tokenseam.text.replies.format import ReplyFormat, reply_format
 from tokenseam.text.replies.forms import NAME_PATTERN, AnswerForm
@@ -182,7 +182,11 @@ def _start(layout: TurnLayout, codec: Codec, prompt_ids: Sequence[int], continue
         return _Start(None, is_in_answer=True)
     if block is None:
         return _Start(None, is_in_answer=bool(written))
-    if (written.startswith(block.opener) and block.closer not in written) if continues else ending.endswith(block.opener):
+    if (
+        (written.startswith(block.opener) and block.closer not in written)
+        if continues
+        else ending.endswith(block.opener)
+    ):
         return _Start(replace(block, opened_by_prompt=True))
     # Where a reply has channels, every generation prompt ends as the closer does.
     if ending.endswith(block.closer) and (

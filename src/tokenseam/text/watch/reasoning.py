@@ -93,7 +93,9 @@ def _ids_that_spell(table: TokenTable, rest: bytes, dummy_space: bool) -> list[i
 
 @lru_cache(maxsize=64)
 def _ids_that_overrun(table: TokenTable, closer: bytes, gap: bytes, begun: bytes) -> list[int]:
-    return [token for token, data in enumerate(table.token_bytes) if not gap.startswith((begun + data).partition(closer)[2])]
+    return [
+        token for token, data in enumerate(table.token_bytes) if not gap.startswith((begun + data).partition(closer)[2])
+    ]
 
 
 @lru_cache(maxsize=64)

@@ -35,7 +35,11 @@ class OutputRules:
 
 
 def compile_rules(
-    codec: Codec, params: SamplingParams, eos_ids: Iterable[int], end_of_answer: int | None = None, calls: StructuredOutputsParams | None = None
+    codec: Codec,
+    params: SamplingParams,
+    eos_ids: Iterable[int],
+    end_of_answer: int | None = None,
+    calls: StructuredOutputsParams | None = None,
 ) -> OutputRules:
     size = len(codec.table.token_bytes)
     if (highest := max(params.stop_token_ids, default=0)) >= size:

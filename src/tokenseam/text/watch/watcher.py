@@ -18,7 +18,15 @@ from tokenseam.text.reply import CONTINUATION, Reply
 from tokenseam.text.watch.bans import BanScan, TextSpan
 from tokenseam.text.watch.detokenizer import decode_token, hidden_ids, prompt_ending
 from tokenseam.text.watch.healing import Healing
-from tokenseam.text.watch.reasoning import BlockState, Phase, first_state, follow, ids_in_gap, ids_that_open, ids_that_overrun
+from tokenseam.text.watch.reasoning import (
+    BlockState,
+    Phase,
+    first_state,
+    follow,
+    ids_in_gap,
+    ids_that_open,
+    ids_that_overrun,
+)
 from tokenseam.text.watch.rules import OutputRules
 from tokenseam.watcher import Verdict
 

@@ -66,7 +66,11 @@ def checked_options(schema: Schema) -> list[dict[str, Any]]:
 
 
 def option_rule(
-    grammar: GrammarWriter, notation: Notation, schema: Schema, option: Mapping[str, Any], followers: Sequence[str] = AFTER_STRING
+    grammar: GrammarWriter,
+    notation: Notation,
+    schema: Schema,
+    option: Mapping[str, Any],
+    followers: Sequence[str] = AFTER_STRING,
 ) -> str:
     kind = option["type"]
     if kind == "string":
@@ -89,7 +93,9 @@ def _exactly(value: list[Any] | dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
 
 
-def _quoted(grammar: GrammarWriter, notation: Notation, quote: str, option: Mapping[str, Any], followers: Sequence[str]) -> str:
+def _quoted(
+    grammar: GrammarWriter, notation: Notation, quote: str, option: Mapping[str, Any], followers: Sequence[str]
+) -> str:
     if not notation.has_escapes:
         return f"{grammar.fixed(quote)} {closed_text(grammar, allowed_text(option), quote, followers)}"
     if quote == '"' and allowed_text(option) != ANY_TEXT:

@@ -56,7 +56,11 @@ class QuotedArguments(PairSyntax):
         reader = call.reader
         yield from reader.accept_loosely(self.wrapper.middle)
         yield from reader.skip_space()
+        reader.has_met_end = False
         if not (quote := (yield from accept_quote(reader, self.strings))):
+            if reader.has_met_end:
+                reader.position = len(reader.characters)
+                return False
             return (yield from self._read_unquoted(call, key))
         is_whole = yield from read_string(reader, self.strings, quote, call.write, partial(self._close, call, key))
         return is_whole and (yield from self._close(call, key))
@@ -78,7 +82,9 @@ class QuotedArguments(PairSyntax):
         reader.go_back(start)
         call.write(f'"{in_string(reader.since(start))}')
         close = partial(self._close, call, key, known_keys_only=True)
-        is_whole = yield from reader.read_until(self._ending_characters, close, lambda text: call.write(in_string(text)))
+        is_whole = yield from reader.read_until(
+            self._ending_characters, close, lambda text: call.write(in_string(text))
+        )
         call.write('"' * is_whole)
         return is_whole
 

@@ -140,5 +140,7 @@ def _by_type(option: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for kind in kinds:
         if not isinstance(values, list):
             yield rest | {"type": kind}
-        elif fitting := [each for each in values if kind in (type_of(each), type_of(each).replace("integer", "number"))]:
+        elif fitting := [
+            each for each in values if kind in (type_of(each), type_of(each).replace("integer", "number"))
+        ]:
             yield rest | {"type": kind, "enum": fitting}

@@ -44,7 +44,10 @@ class TaggedArguments(PairSyntax):
     """Another wrapper for a string that holds markup, such as a CDATA section."""
 
     def _wrappers(self) -> Iterable[Wrapper]:
-        return sorted({*self.wrappers.values(), self.around_markup or self.wrappers["string"]}, key=lambda each: (-len(each.middle), each))
+        return sorted(
+            {*self.wrappers.values(), self.around_markup or self.wrappers["string"]},
+            key=lambda each: (-len(each.middle), each),
+        )
 
     def _read_value(self, call: OpenCall, key: str) -> Reading[bool]:
         reader = call.reader
@@ -97,4 +100,6 @@ class TaggedArguments(PairSyntax):
     def _string_rule(self, grammar: GrammarWriter, key: str, wrapper: Wrapper, text: str) -> str:
         # The text runs on through a closer that repeats a key which the grammar does not know.
         closer = wrapper.closer.replace(KEY, key).rpartition(KEY)[2]
-        return f"{grammar.fixed(wrapper.middle)} {closed_text(grammar, text, closer, self.frame.followers, self._spaces)}"
+        return (
+            f"{grammar.fixed(wrapper.middle)} {closed_text(grammar, text, closer, self.frame.followers, self._spaces)}"
+        )
