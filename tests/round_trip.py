@@ -42,9 +42,15 @@ OUTPUT_OPTIONS = [
 _SPECIAL = r"<[|｜][^\s<>]+[|｜]?>|<[\w:]+\|>|\[/?[A-Z_]{4,}\]|｜DSML｜|<(?:start|end)_of_turn>|</?s>"
 _TAG = r"</?(?:think|tool_call|arg_key|arg_value)>"
 # What these models' generation configs stop on, besides the end of turn that a template shows.
-_STOPS = (
-    "<|im_end|> <|eom_id|> <|call|> <|calls|> <|tool_response> <|END_OF_TURN_TOKEN|> <|START_OF_TURN_TOKEN|>".split()
-)
+_STOPS = [
+    "<|im_end|>",
+    "<|eom_id|>",
+    "<|call|>",
+    "<|calls|>",
+    "<|tool_response>",
+    "<|END_OF_TURN_TOKEN|>",
+    "<|START_OF_TURN_TOKEN|>",
+]
 
 
 def write_vocabulary(folder, markers, stops=(), **config):
@@ -130,7 +136,9 @@ def prompt_and_reply(codec, turn, tools):
         start, question, _ = codec.decode(ids).rpartition(QUESTION["content"])
         length = len(codec.encode(start + question + header, False))
         block = plan_reply(codec, prompt := codec.encode_chat([QUESTION], tools), tools).reply.reasoning
-        opens = block and block.opened_by_prompt and codec.decode(ids[length:]).startswith(turn.get("reasoning", "\0"))
+        opens = (
+            block and block.opened_by_prompt and codec.decode(ids[length:]).startswith(turn.get("reasoning") or "\0")
+        )
         prompt, ids = (prompt, prompt + ids[length:]) if opens else (ids[:length], ids)
     reply = [*ids[len(prompt) :], min(codec.stop_token_ids)]
     return prompt, reply[: 1 + min(index for index, token in enumerate(reply) if token in codec.stop_token_ids)]
@@ -163,7 +171,7 @@ def check_round_trips(codec, rounds, seed=0, fragments=FRAGMENTS):
     """Returns the parts of a turn that the template wrote in some round."""
     rng, tools, seen = random.Random(seed), tools_of(SCHEMAS), set()
     # The prompt describes the tools without their parameters, since some templates fail on lists or unions.
-    shown = tools_of({name: SCHEMAS["files.read-all"] for name in SCHEMAS})
+    shown = tools_of(dict.fromkeys(SCHEMAS, SCHEMAS["files.read-all"]))
     form = reply_format(codec, True).calls
     is_parallel, words = form.between is not None, "" if form.after_text is None else "One <moment>."
     for _ in range(rounds):

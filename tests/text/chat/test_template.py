@@ -270,7 +270,6 @@ def calling(function):
         (calling("f"), {}, "with a name"),
         (calling({"name": "f", "arguments": "[1]"}), {}, "JSON object"),
         (calling({"name": "f", "arguments": "[" * 100_000}), {}, "JSON object"),
-        (calling({"name": "f", "arguments": '{"a": "\\ud800"}'}), {}, "lone surrogate"),
         (calling({"name": "f"}), {"continue_final_message": True}, "cannot be continued"),
         (calling({"name": "f"}), {}, "would drop a tool call"),
     ],

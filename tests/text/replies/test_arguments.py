@@ -143,7 +143,7 @@ def test_any_ids_that_the_grammar_allows_make_valid_calls(form_codec, form):
 def test_a_required_argument_cannot_be_left_out(form_codec, form):
     codec = form_codec(form)
     plan = planned(codec, {"f": LOOSE["f"] | {"required": ["n"]}}, "required")
-    for arguments in ({"s": "a", "n": 1}, {"n": 1, "s": "a"}, {"s": "a"}, {"s": "a", "n": "b"}, {}):
+    for arguments in ({"o": "a", "n": 1}, {"n": 1, "o": "a"}, {"o": "a"}, {"o": "a", "n": "b"}, {}):
         watcher = watch(codec, [], plan.reply, structured_outputs=plan.structured_outputs, max_tokens=200)
         ids = prompt_and_reply(codec, turn_of([("f", arguments)]), None)[1]
         assert all(allows(watcher, token) and [watcher.push(token)] for token in ids) == (arguments.get("n") == 1)

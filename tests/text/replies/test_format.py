@@ -79,7 +79,8 @@ def test_reasoning_is_found_in_the_generation_prompt(form_codec, start, expected
         ),
         ("{{ m.content if m.content is string else '<a>' + m.content.blocks | join('<b>', 'text') }}", ("<a>", "<b>")),
         (
-            "{% if m.tool_calls %}{{ '<a>' + m.reasoning + '<b>' if m.reasoning }}<c>{{ m.tool_calls[0].function.name }}{% endif %}{{ m.content }}",
+            "{% if m.tool_calls %}{{ '<a>' + m.reasoning + '<b>' if m.reasoning }}"
+            "<c>{{ m.tool_calls[0].function.name }}{% endif %}{{ m.content }}",
             ("<a>", "<b>"),
         ),
         (

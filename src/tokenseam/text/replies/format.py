@@ -43,7 +43,7 @@ _FORMATS: WeakKeyDictionary[Codec, dict[str, ReplyFormat]] = WeakKeyDictionary()
 
 
 def reply_format(codec: Codec, with_tools: bool, template_kwargs: Mapping[str, Any] | None = None) -> ReplyFormat:
-    """The model's reply format, cached. Tools may select another template, and a switch among the kwargs another form."""
+    """The model's reply format, cached. Tools may select another template, and a switch another form."""
     switches = {
         name: value
         for name, value in (template_kwargs or {}).items()

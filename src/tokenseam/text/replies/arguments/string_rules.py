@@ -1,4 +1,4 @@
-"""Grammar rules for strings that are not written as JSON, and so have no escapes that a constraint must look through."""
+"""Grammar rules for strings that are not written as JSON, and so have no escapes."""
 
 import re
 from collections.abc import Mapping, Sequence
