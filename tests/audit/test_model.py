@@ -76,6 +76,11 @@ PLANTED = {
         {"error template-error"},
     ),
     "no system message": ({"chat_template": skipping("system")}, {"error template-drops-message"}),
+    "tools but no calls": ({"chat_template": "{{ tools or '' }}" + CHATML}, {"warning template-tool-calls"}),
+    "tools but no results": (
+        {"chat_template": "{{ tools or '' }}" + skipping("tool")},
+        {"warning template-tool-calls", "warning template-tool-results", "warning template-drops-message"},
+    ),
     "no tool message": ({"chat_template": skipping("tool")}, {"warning template-drops-message"}),
     "another model's markers": (
         {"chat_template": CHATML.replace("<|im_start|>", "<start_of_turn>").replace("<|im_end|>", "<end_of_turn>")},

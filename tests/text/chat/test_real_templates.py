@@ -34,7 +34,6 @@ NEED_MORE = {"CohereForAI-c4ai-command-r-plus-tool_use", "NousResearch-Hermes-2-
 NEED_MORE |= {"NousResearch-Hermes-3-Llama-3.1-8B-tool_use"}
 ALWAYS = {"fireworks-ai-llama-3-firefunction-v2"}
 NO_TOOLS = {"HuggingFaceTB-SmolLM3-3B", "google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct"}
-NO_TOOLS |= {"deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"}
 NO_TOOLS |= {"template_alpaca", "template_baichuan", "template_baichuan.old-2024-01", "template_chatml"}
 REFUSING = {
     "plain": NEED_MORE,
@@ -74,8 +73,8 @@ def test_text_and_ids_equal_transformers(codecs, kind, prompted):
     (messages, tools), library, outcomes = CHATS[kind], byte_level_tokenizer(), {}
     for name, codec in codecs.items():
         expected = peer_text(codec.chat_template, messages, tools, add_generation_prompt=prompted)
-        if name == "llama-cpp-deepseek-r1.jinja" and kind == "tools used":
-            # It writes calls only where the content is null.
+        if "deepseek-r1" in name.lower() and kind == "tools used":
+            # These write calls only where the content is null.
             as_json = tool_chat('{"city": "Zürich"}', content=None)
             expected = peer_text(codec.chat_template, as_json, tools, add_generation_prompt=prompted)
         elif expected is None and kind == "tools used":
