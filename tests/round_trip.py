@@ -72,7 +72,7 @@ def codec_of(folder, source, tags_are_tokens=True, stops=()):
     """A codec whose special tokens are the markers in a real template."""
     markers = ["<s>", "</s>", *re.findall(f"{_SPECIAL}|{_TAG}" if tags_are_tokens else _SPECIAL, source)]
     markers = [each for each in dict.fromkeys(markers) if not re.search(r"DSML.\w|['{}~+]", each)]
-    stops = ["</s>", *(each for each in (*_STOPS, *stops) if each in source)]
+    stops = ["</s>", *(each for each in _STOPS if each in source), *stops]
     markers = dict.fromkeys(markers + stops)
     return Codec.load(write_vocabulary(folder, markers, stops, bos_token="<s>", eos_token="</s>", chat_template=source))
 

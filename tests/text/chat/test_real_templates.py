@@ -1,6 +1,7 @@
 """Real templates against transformers."""
 
 import json
+import re
 from datetime import date
 
 import pytest
@@ -74,9 +75,9 @@ def test_text_and_ids_equal_transformers(codecs, kind, prompted):
     for name, codec in codecs.items():
         expected = peer_text(codec.chat_template, messages, tools, add_generation_prompt=prompted)
         if "deepseek-r1" in name.lower() and kind == "tools used":
-            # These write calls only where the content is null.
-            as_json = tool_chat('{"city": "Zürich"}', content=None)
-            expected = peer_text(codec.chat_template, as_json, tools, add_generation_prompt=prompted)
+            # These write calls only where the content is null, which transformers never passes on.
+            source = re.sub(r"\['content'\] is +(not )?none", r"['content'] is \1eq ''", codec.chat_template)
+            expected = peer_text(source, tool_chat('{"city": "Zürich"}'), tools, add_generation_prompt=prompted)
         elif expected is None and kind == "tools used":
             # Some templates take arguments only as JSON, and both forms must give one prompt.
             as_json = tool_chat('{"city": "Zürich"}')

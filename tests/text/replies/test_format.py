@@ -95,6 +95,11 @@ def test_reasoning_is_found_wherever_the_template_takes_it(byte_codec, content, 
     assert reasoning_of(byte_codec(EACH.replace("CONTENT", content))) == expected
 
 
+def test_a_prompt_that_closes_the_block_does_not_name_its_opener(byte_codec):
+    template = EACH.replace("CONTENT", "{{ '<a>' ~ m.reasoning ~ '<b>' if m.role == 'assistant' }}{{ m.content }}")
+    assert reasoning_of(byte_codec(template + "{{ '<a><b>' * add_generation_prompt }}")) == ("<a>", "<b>")
+
+
 BLOCK = {"open": "<a>\n", "close_pattern": r"<b\|>\s*"}
 TAGGED = {
     "open_pattern": r"\s*<c>\s*<f=(?P<name>[^>\n]+)>",

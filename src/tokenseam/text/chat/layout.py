@@ -137,6 +137,7 @@ def _blocks_around_thoughts(probe: TemplateProbe) -> Iterator[TurnLayout]:
             header = shared_start(_header(prompt, lead), before)
             # A finished turn may lack the words with which the generation prompt opens the block.
             extra = prompt.removeprefix(header).strip() if prompt.startswith(header) else ""
+            extra = "" if after.strip().startswith(extra) else extra
             opener = before.removeprefix(header).strip() or extra or _last_marker(header)
             start = before.rpartition(opener)[0] if opener and opener in before else header
             closer = _closer(after.strip(), lead.removeprefix(start.rstrip()).strip(), opener, is_call=end != ANSWER)
