@@ -93,9 +93,11 @@ class Pipeline:
         """A chat's job, and the plan for parsing its reply. With no `tool_choice`, tool calls stay plain text."""
         ids = self.encode_chat(chat)
         tools = None if tool_choice is None else chat["tools"]
-        plan = plan_reply(self.codec, ids, tools, tool_choice, parallel_tool_calls, chat["continue_final_message"])
-        if plan.structured_outputs and not params.structured_outputs:
-            params = replace(params, structured_outputs=plan.structured_outputs)
+        continues, switches = chat["continue_final_message"], chat.get("template_kwargs")
+        plan = plan_reply(
+            self.codec, ids, tools, tool_choice, parallel_tool_calls, continues, params.structured_outputs, switches
+        )
+        params = replace(params, structured_outputs=plan.structured_outputs)
         return self.prepare(ids, params, prompt_index, plan.reply), plan
 
     def prepare_plain_chat(
@@ -103,10 +105,11 @@ class Pipeline:
     ) -> tuple[Job, ReplyFields]:
         """A chat's job, on whose ids and text the tools have no effect but through the prompt, and its reader."""
         ids, continues = self.encode_chat(chat), chat["continue_final_message"]
-        plain = plan = plan_reply(self.codec, ids, continues=continues)
+        planned = partial(plan_reply, self.codec, ids, continues=continues, template_kwargs=chat.get("template_kwargs"))
+        plain = plan = planned(shape=params.structured_outputs)
         if chat["tools"]:
             try:
-                plan = plan_reply(self.codec, ids, chat["tools"], "auto", continues=continues)
+                plan = planned(chat["tools"], "auto")
             except TokenseamError as error:
                 # What follows the cause is advice for the server's clients.
                 self._warn_once(f"any tool calls stay in the content, since {str(error).partition(': ')[0]}")
@@ -114,7 +117,9 @@ class Pipeline:
         hidden, unneeded = (hidden_ids(table, each.reply, params.skip_special_tokens) for each in (plain, plan))
         left_out = {token: table.text_of(token) for token in hidden - unneeded - self.codec.stop_token_ids}
         fields = ReplyFields(plan, left_out, reads_calls=not chat["tools"] or plan is not plain)
-        return self.prepare(ids, params, prompt_index, plain.reply), fields
+        params = replace(params, structured_outputs=plain.structured_outputs)
+        reply = replace(plain.reply, ends_at_answer=plan.reply.ends_at_answer)
+        return self.prepare(ids, params, prompt_index, reply), fields
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -130,7 +135,8 @@ class Pipeline:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.checked_ids(name, getattr(params, name) or ())
         eos_ids = self.codec.require_stop_ids() if max_tokens and not params.ignore_eos else self.codec.stop_token_ids
-        rules = compile_rules(self.codec, params, eos_ids, None if reply is CONTINUATION else self.codec.end_of_answer)
+        end_of_answer = self.codec.end_of_answer if reply is not CONTINUATION and reply.ends_at_answer else None
+        rules = compile_rules(self.codec, params, eos_ids, end_of_answer, reply.calls)
         sampling = resolve_sampling(params, self.defaults, self.vocab_size)
         self.engine.check_options(params, sampling)
         healing = self._healing(prompt, rules, sampling) if params.token_healing and max_tokens else None

@@ -1,6 +1,7 @@
 """Real templates against transformers."""
 
 import json
+import re
 from datetime import date
 
 import pytest
@@ -34,14 +35,13 @@ NEED_MORE = {"CohereForAI-c4ai-command-r-plus-tool_use", "NousResearch-Hermes-2-
 NEED_MORE |= {"NousResearch-Hermes-3-Llama-3.1-8B-tool_use"}
 ALWAYS = {"fireworks-ai-llama-3-firefunction-v2"}
 NO_TOOLS = {"HuggingFaceTB-SmolLM3-3B", "google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct"}
-NO_TOOLS |= {"deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"}
 NO_TOOLS |= {"template_alpaca", "template_baichuan", "template_baichuan.old-2024-01", "template_chatml"}
 REFUSING = {
     "plain": NEED_MORE,
     "system": NEED_MORE | {"google-gemma-2-2b-it"},
     "multi-turn": NEED_MORE,
-    "tools offered": {"llama-cpp-deepseek-r1"},
-    "tools used": NO_TOOLS | {"llama-cpp-deepseek-r1"},
+    "tools offered": set(),
+    "tools used": NO_TOOLS,
 }
 
 
@@ -54,6 +54,8 @@ def codecs(shared, tmp_path_factory):
 
 
 def peer_text(source, messages, tools, **options):
+    # transformers fails where a template gives tojson a lazy filter's result.
+    source = source.replace("map(attribute='function') | tojson", "map(attribute='function') | list | tojson")
     peer = PreTrainedTokenizerFast(tokenizer_object=byte_level_tokenizer(), **NAMED)
     try:
         return peer.apply_chat_template(messages, tools, chat_template=source, tokenize=False, **options)
@@ -72,7 +74,11 @@ def test_text_and_ids_equal_transformers(codecs, kind, prompted):
     (messages, tools), library, outcomes = CHATS[kind], byte_level_tokenizer(), {}
     for name, codec in codecs.items():
         expected = peer_text(codec.chat_template, messages, tools, add_generation_prompt=prompted)
-        if expected is None and kind == "tools used":
+        if "deepseek-r1" in name.lower() and kind == "tools used":
+            # These write calls only where the content is null, which transformers never passes on.
+            source = re.sub(r"\['content'\] is +(not )?none", r"['content'] is \1eq ''", codec.chat_template)
+            expected = peer_text(source, tool_chat('{"city": "Zürich"}'), tools, add_generation_prompt=prompted)
+        elif expected is None and kind == "tools used":
             # Some templates take arguments only as JSON, and both forms must give one prompt.
             as_json = tool_chat('{"city": "Zürich"}')
             expected = peer_text(codec.chat_template, as_json, tools, add_generation_prompt=prompted)
