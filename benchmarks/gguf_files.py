@@ -1,7 +1,8 @@
 """Runs GGUF files on the native runtime and in llama.cpp: their speed, accuracy, memory and first token.
 
 The loads are generation.py's. `kl` is each engine's mean divergence from the file's weights, dequantized by the `gguf`
-package and run in float32. The memory allowed is the file's size, the most cache in use and 200 MB.
+package and run in float32. The memory allowed is the file's size, the most cache in use and 200 MB. `start` times
+each engine's Python interface.
 """
 
 import statistics
@@ -22,6 +23,12 @@ from tokenseam import LLM
 
 LOADS = ["prefill", "decode", "concurrent"]
 ALLOWED_BYTES = 200e6
+TOKENSEAM = """
+import sys, tokenseam
+file, prompt, threads = sys.argv[1:]
+llm = tokenseam.LLM(file, threads=int(threads))
+print(llm.generate(prompt, tokenseam.SamplingParams(max_tokens=1, temperature=0))[0].outputs[0].text, flush=True)
+"""
 LLAMACPP = """
 import sys, llama_cpp
 file, prompt, threads = sys.argv[1:]
@@ -94,8 +101,7 @@ def memory(args, file):
 
 
 def start(args, file):
-    ours = ["-m", "tokenseam", "generate", file, PROMPT, "--max-tokens", "1", "--temperature", "0", "--threads"]
-    commands = {"tokenseam": ours, "llama.cpp": ["-c", LLAMACPP, file, PROMPT]}
+    commands = {"tokenseam": ["-c", TOKENSEAM, file, PROMPT], "llama.cpp": ["-c", LLAMACPP, file, PROMPT]}
     contenders = {name: until_it_prints(ANSWER, [*command, str(args.threads)]) for name, command in commands.items()}
     report("from the start to the first token", alternate(contenders, args.rounds))
 

@@ -43,14 +43,17 @@ class Compiler:
         self.target = target
         identity = [target.triple, target.cpu, sorted(target.features), target.emulates_dot_products]
         self._folder = cache_folder() / "kernels" / f"{target.cpu}-{_digest(identity, _version())}"
+        self._addresses: dict[tuple[Kernel, str], int] = {}
         self._has_compiled = self._has_failed_to_keep = False
 
     def address(self, kernel: Kernel, name: str = "kernel") -> int:
-        with _lock:
-            key = (self.target, kernel)
-            if key not in _loaded:
-                _loaded[key] = _load(self.target, self._machine_code(kernel))
-            return int(_loaded[key].get_function_address(name))
+        if (kernel, name) not in self._addresses:
+            with _lock:
+                key = (self.target, kernel)
+                if key not in _loaded:
+                    _loaded[key] = _load(self.target, self._machine_code(kernel))
+                self._addresses[kernel, name] = int(_loaded[key].get_function_address(name))
+        return self._addresses[kernel, name]
 
     def _machine_code(self, kernel: Kernel) -> bytes:
         path = self._folder / f"{kernel.emit.__name__}-{_digest(kernel.options)}"
