@@ -31,6 +31,10 @@ def test_internals_are_out_of_reach(tmp_path, source):
         "{% set a = [] %}{% for _ in range(99999) %}{% set b = [] %}{{ a.append(b) }}{{ b.append('x' * 999) }}"
         "{% endfor %}",
         "{% set a = [] %}{{ a.append(a) }}{{ a.append(a) }}",
+        # A list that grows makes every value grow that holds it already.
+        "{% set a = [] %}{% set b = [a] * 1000 %}{{ a.append('x' * 9999) }}",
+        "{% set a, b = [], [] %}{% for _ in range(1000) %}{{ b.append(a) }}{% endfor %}{{ a.append('x' * 9999) }}",
+        "{% set a, b = [], [] %}{% set c = [b] * 1000 %}{{ b.append(a) }}{{ a.append('x' * 9999) }}",
         DOUBLING.replace("STEP", "dict(a=ns.v, b=ns.v)"),
         DOUBLING.replace("'x'", "3").replace("STEP", "ns.v * ns.v"),
         *(

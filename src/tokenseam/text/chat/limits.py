@@ -23,6 +23,13 @@ class LimitError(TokenseamError):
     pass
 
 
+class GrowingList(list[Any]):
+    """A list that may grow after other values have taken it in, and so make them grow too."""
+
+    copies = 1
+    """The most times that any one value may hold it."""
+
+
 class Budget:
     def __init__(self, inputs: object, seconds: float) -> None:
         self._seconds, self._started = seconds, time.thread_time()
@@ -46,7 +53,15 @@ class Budget:
 
     def size(self, value: object) -> int:
         """About the length of the value as text. A value that appears twice counts twice."""
+        total, lists = self._measure(value)
+        for each, count in lists:
+            each.copies = max(each.copies, count)
+        return total
+
+    def _measure(self, value: object) -> tuple[int, list[tuple[GrowingList, int]]]:
+        """The value's size, and how often it holds each list that may grow."""
         total, waiting = 0, [value]
+        lists: dict[int, tuple[GrowingList, int]] = {}
         while waiting:
             value = waiting.pop()
             total += _VALUE_SIZE + (len(value) if isinstance(value, str | bytes | range) else 0)
@@ -54,14 +69,19 @@ class Budget:
                 waiting += [*value, *value.values()]
             elif isinstance(value, list | tuple | set | MappingView):
                 waiting += value  # type: ignore[arg-type]
+                if isinstance(value, GrowingList):
+                    lists[id(value)] = value, lists.get(id(value), (value, 0))[1] + 1
             elif isinstance(value, int) and value.bit_length() > _MAX_BITS:
                 raise LimitError(f"it computed a number of more than {_MAX_BITS} bits")
             self.allow(total)
-        return total
+        return total, [*lists.values()]
 
-    def keep(self, value: object) -> None:
-        """Count a value that is added to a list in place. All such values share one limit."""
-        self._kept += self.size(value)
+    def keep(self, value: object, holder: GrowingList) -> None:
+        """Count a value that is added to a list in place, once for each copy. All such values share one limit."""
+        (total, lists), copies = self._measure(value), holder.copies
+        for each, count in lists:
+            each.copies += count * copies
+        self._kept += total * copies
         self.allow(self._kept)
 
     def join(self, pieces: Iterable[str]) -> str:

@@ -20,7 +20,7 @@ from jinja2.visitor import NodeTransformer
 
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.text.chat import limits
-from tokenseam.text.chat.limits import Budget, LimitError
+from tokenseam.text.chat.limits import Budget, GrowingList, LimitError
 
 MAX_SOURCE = 200_000
 
@@ -144,11 +144,11 @@ class _Namespace(Namespace):
         return "<Namespace>"
 
 
-class _OwnList(list[Any]):
+class _OwnList(GrowingList):
     """A list that the template made itself, and so may change. The chat's own lists stay as they are."""
 
     def append(self, item: Any, /) -> None:
-        _budget.get().keep(item)
+        _budget.get().keep(item, self)
         super().append(item)
 
 
