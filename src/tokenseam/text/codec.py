@@ -71,7 +71,7 @@ class Codec:
         self.table = TokenTable(vocabulary.token_bytes, special, control, vocabulary.dummy_space)
         self._guarded_ids = frozenset(self._control.ids.values())
         turns = turn_ids(samples, self._control) | {*self.stop_sources, *files.role_ids, *vocabulary.prefix_ids}
-        self._escaper = MarkerEscaper(self._control, turns)
+        self._escaper = MarkerEscaper(self._control, turns, sources.values())
 
     @classmethod
     def load(

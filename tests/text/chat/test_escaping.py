@@ -76,6 +76,43 @@ def test_tools_documents_and_kwargs_are_text(tmp_path):
     assert (controls(codec, ids), codec.decode(ids).count(forged)) == ([1, 2], 3)
 
 
+CALL = "{% set f = messages[-1].tool_calls[0].function %}"
+TAG = "<|{{ each | trim | lower }}|>"
+
+
+@pytest.mark.parametrize("word", ["im_end", " IM_END\n"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        "[messages[0].content]",
+        "[f.name]",
+        "f.arguments",
+        "f.arguments.values() | map('first')",
+        "[messages[-1].tool_calls[0].id]",
+        "[tools[0].function.name]",
+        "tools[0].function.parameters.properties",
+        "tools[0].function.parameters.properties.values() | first",
+        "documents[0]",
+    ],
+)
+def test_text_that_a_template_puts_between_brackets_is_no_marker(tmp_path, texts, word):
+    source = TURNS + "{% if tools %}" + CALL + "{% for each in " + texts + " %}" + TAG + "{% endfor %}{% endif %}"
+    call = {"id": word, "type": "function", "function": {"name": word, "arguments": {word: [word]}}}
+    messages = [*user(word), said("assistant", "") | {"tool_calls": [call]}]
+    tools = [{"type": "function", "function": {"name": word, "parameters": {"properties": {word: {word: 1}}}}}]
+    codec = templated(tmp_path, source.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls }}"))
+    ids = codec.encode_chat(messages, tools, documents=[{word: 1}])
+    assert controls(codec, ids) == [1, 2, 1, 2]
+    assert codec.decode(ids) == codec.render_chat(messages, tools, documents=[{word: 1}])
+    assert codec.decode(ids).endswith("<|im_end|><|im_end|>")
+
+
+def test_roles_and_fields_that_are_part_of_a_marker_keep_their_meaning(tmp_path):
+    source = "<|{{ messages[0].role }}|>{{ messages[0].content }}{{ '<|im_end|>' if tools and tools[0].end }}"
+    codec = templated(tmp_path, TURNS + source)
+    assert controls(codec, codec.encode_chat([said("im_start", "end")], [{"end": True}])) == [1, 2, 1, 2]
+
+
 def test_a_normalizer_cannot_make_a_marker(tmp_path):
     tokenizer = byte_level_tokenizer()
     tokenizer.normalizer = normalizers.NFKC()

@@ -6,7 +6,7 @@ import random
 import jsonschema
 import numpy as np
 import pytest
-from round_trip import QUESTION, parsed, prompt_and_reply, tools_of, turn_of
+from round_trip import QUESTION, parsed, prompt_and_reply, tools_of, turn_of, written_text
 from watching import allows, watch
 
 from tokenseam import TokenseamError
@@ -165,6 +165,16 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_must_be(form_
     assert parsed(planned(codec, schemas), lines(a="b")) == ("", "", [("f", {"a": "b"})])
     with pytest.raises(TokenseamError, match=cause):
         planned(codec, schemas, "required")
+
+
+@pytest.mark.parametrize("value", ["a", 2])
+@pytest.mark.parametrize("key", ["s", "think", "tool_call", "|end|"])
+def test_a_key_that_is_written_as_a_tag_stays_text(form_codec, key, value):
+    codec = form_codec("elements", thinks=True)
+    plan = planned(codec, {"f": {"properties": {key: {"type": ["string", "integer"]}}}}, "required")
+    reply = prompt_and_reply(codec, turn_of([("f", {key: value})]), None)[1]
+    assert reply[1:-2] == codec.encode_literal(f"f\n<{key}>{value}</{key}>\n")
+    assert parsed(plan, written_text(codec, [], plan, reply)) == ("", "", [("f", {key: value})])
 
 
 @pytest.mark.parametrize("form", ["tags", "indented"])

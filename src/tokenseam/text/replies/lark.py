@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tokenseam.text.markers import Markers, Part
+from tokenseam.text.replies.slots import KEY
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
@@ -41,16 +42,20 @@ class GrammarWriter:
             self._lines.append(f"{self._names[key]}: {body}")
         return self._names[key]
 
-    def split(self, text: str) -> list[Part]:
-        return self._markers.split(text)
+    def split(self, text: str, key: str = KEY) -> list[Part]:
+        """The `key` takes its place only after the markers are found, so that it can never be part of one."""
+        return [part if isinstance(part, int) else part.replace(KEY, key) for part in self._markers.split(text)]
 
-    def fixed(self, text: str) -> str:
-        """Fixed text, with each marker as its control id.
+    def fixed(self, text: str, key: str = KEY) -> str:
+        """Fixed text, with each marker as its control id and with `key` as the argument's name.
 
         The lexer never goes back. Each character is therefore a terminal, or a text would hide its own beginning.
         """
+        return self.of_parts(self.split(text, key))
+
+    def of_parts(self, parts: Iterable[Part]) -> str:
         symbols = [
-            f"<[{part}]>" if isinstance(part, int) else " ".join(map(literal, part)) for part in self.split(text)
+            f"<[{part}]>" if isinstance(part, int) else " ".join(map(literal, part)) for part in parts if part != ""
         ]
         return self.rule(" ".join(symbols)) if symbols else NOTHING
 

@@ -93,7 +93,7 @@ class QuotedArguments(PairSyntax):
         return is_closed and (yield from self._is_pair_over(call, known_keys_only))
 
     def _value_rule(self, grammar: GrammarWriter, key: str, schema: Schema) -> str:
-        middle, closer = grammar.fixed(self.wrapper.middle), grammar.fixed(self.wrapper.closer.replace(KEY, key))
+        middle, closer = grammar.fixed(self.wrapper.middle), grammar.fixed(self.wrapper.closer, key)
         return f"{middle} {one_of(self._values(grammar, schema))} {closer} {one_of(map(literal, self._spaces))}"
 
     def _values(self, grammar: GrammarWriter, schema: Schema) -> list[str]:

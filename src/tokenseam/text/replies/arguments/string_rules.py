@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenseam.text.replies.arguments.schemas import unenforceable
 from tokenseam.text.replies.lark import ANY_TEXT, SPACES, GrammarWriter, escaped, lacking, literal, loosely, one_of
+from tokenseam.text.replies.slots import KEY
 
 _DAY = "((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|[12][0-9]))"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
@@ -50,21 +51,26 @@ def repeated(least: object, most: object) -> str:
 
 
 def closed_text(
-    grammar: GrammarWriter, text: str, closer: str, followers: Sequence[str], spaces: Sequence[str] = ("",)
+    grammar: GrammarWriter,
+    text: str,
+    closer: str,
+    followers: Sequence[str],
+    spaces: Sequence[str] = ("",),
+    key: str = KEY,
 ) -> str:
     """A rule for `text`, its closer, and one of `spaces`. One of `followers` comes next.
 
     The text may hold the closer's spelling, except where the parser would take that for its end.
     """
-    space, first = one_of(map(literal, spaces)), grammar.split(closer)[0]
-    start = first if isinstance(first, str) else ""
+    space, parts, closer = one_of(map(literal, spaces)), grammar.split(closer, key), closer.replace(KEY, key)
+    start = parts[0] if isinstance(parts[0], str) else ""
     # A follower counts up to where it differs from the closer. Longer patterns exhaust the lexer.
     core = closer.strip()
     heads = [each[: len(commonprefix([core, each])) + 1] for each in followers]  # noqa: RUF071 (these are not paths)
     endings = [escaped(core) + SPACES + loosely(head) for head in heads]
     if start != closer:
         body = grammar.terminal(f"({text} {literal(start)}) & {lacking('|'.join(endings))}")
-        return f"{body} {grammar.fixed(closer.removeprefix(start))} {space}"
+        return f"{body} {grammar.of_parts(parts[1:] if start else parts)} {space}"
     # The terminal must end at a follower's first character, so that the rules hold the model from there on.
     endings += dict.fromkeys(escaped(closer + each + head[0]) for each in spaces for head in heads)
     return grammar.terminal(f"({text} {literal(closer)} {space}) & {lacking('|'.join(endings))}")

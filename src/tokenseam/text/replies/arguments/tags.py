@@ -90,16 +90,15 @@ class TaggedArguments(PairSyntax):
                 return self._string_rule(grammar, key, wrapper, text)
             plain = self._string_rule(grammar, key, wrapper, f"({text} & /[^<]*/)")
             return one_of([plain, self._string_rule(grammar, key, self.around_markup, text)])
-        middle, closer = self.wrappers[kind].middle, self.wrappers[kind].closer.replace(KEY, key)
+        middle, closer = self.wrappers[kind].middle, self.wrappers[kind].closer
         if kind in ("array", "object") and self.writes_json:
             value = grammar.json(schema.standalone(option))
         else:
             value = option_rule(grammar, PYTHON, schema, option)
-        return f"{grammar.fixed(middle)} {value} {grammar.fixed(closer)} {one_of(map(literal, self._spaces))}"
+        return f"{grammar.fixed(middle)} {value} {grammar.fixed(closer, key)} {one_of(map(literal, self._spaces))}"
 
     def _string_rule(self, grammar: GrammarWriter, key: str, wrapper: Wrapper, text: str) -> str:
         # The text runs on through a closer that repeats a key which the grammar does not know.
-        closer = wrapper.closer.replace(KEY, key).rpartition(KEY)[2]
-        return (
-            f"{grammar.fixed(wrapper.middle)} {closed_text(grammar, text, closer, self.frame.followers, self._spaces)}"
-        )
+        closer = wrapper.closer.rpartition(KEY)[2] if key == KEY else wrapper.closer
+        closed = closed_text(grammar, text, closer, self.frame.followers, self._spaces, key)
+        return f"{grammar.fixed(wrapper.middle)} {closed}"
