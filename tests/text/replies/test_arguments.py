@@ -177,6 +177,17 @@ def test_a_key_that_is_written_as_a_tag_stays_text(form_codec, key, value):
     assert parsed(plan, written_text(codec, [], plan, reply)) == ("", "", [("f", {key: value})])
 
 
+@pytest.mark.parametrize("tool_choice", ["required", "auto"])
+@pytest.mark.parametrize("form", ["tags", "markers", "lines"])
+def test_only_json_may_spell_a_listed_value_with_escapes(form_codec, form, tool_choice):
+    codec, tools = form_codec(form), tools_of({"f": {"properties": {"s": {"enum": ["Zug", "Zürich"]}}}}, strict=True)
+    plan = plan_reply(codec, [], tools, tool_choice)
+    text = codec.decode(prompt_and_reply(codec, turn_of([("f", {"s": "X"})]), None)[1])
+    watcher = watch(codec, [], plan.reply, 200, structured_outputs=plan.structured_outputs)
+    ids = codec.encode(text.replace("X", r"Z\u00fcrich"), False)
+    assert all(allows(watcher, token) and [watcher.push(token)] for token in ids) == (form != "lines")
+
+
 @pytest.mark.parametrize("form", ["tags", "indented"])
 def test_a_forced_call_may_use_every_escape_of_json(form_codec, form):
     codec = form_codec(form)

@@ -1,6 +1,7 @@
 import json
 import random
 
+import jsonschema
 import numpy as np
 import pytest
 from watching import CALL, EOS, PAD, ToyCodec, allows, feed, stream, watch
@@ -166,6 +167,44 @@ def test_every_spelling_of_a_json_string_is_allowed(shape):
         assert feed(shaped(codec, {"max_tokens": 300}, **shape), [*ids, EOS]) is Verdict.STOP
     for bad in (r'{"a": "\x41"}', r'{"a": "\u00e"}', r'{"a": "\ud83e"}', r'{"a": \/}', '{"a": \x7f}', '{"a": "\n"}'):
         assert not accepts(bad, **shape)
+
+
+LIMITED = [
+    {"enum": ["Zug", "Zürich", "東京", "é\n/🦜", "\\u00e9"]},
+    {"type": "string", "pattern": "^[Zé東\\\\].{1,6}$"},
+    {"type": "string", "pattern": "^[à-ü京🦜]{2}$"},
+]
+ESCAPE_PIECES = ["\\u", '"\\', "Z\\", "00", "fc", "cr", "9\\", "\\u00e9", "\\ud", "e\\u", "u6", "\\\\", "\\n", 'c"']
+
+
+@pytest.mark.parametrize("pieces", [[], ESCAPE_PIECES], ids=["bytes", "pieces"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [(LIMITED[0], each) for each in ("Zürich", "東京")]
+    + [(LIMITED[1], each) for each in ("Zürich", "é\t🦜", "\\u00e9")]
+    + [(LIMITED[2], "🦜京"), ({"enum": ["éé", "é\n", "éa"]}, "é\n")],
+)
+def test_a_string_that_the_schema_limits_may_be_written_in_ascii(schema, value, pieces):
+    codec = ToyCodec(pieces)
+    assert feed(shaped(codec, json=schema), [*codec.encode_literal(json.dumps(value)), EOS]) is Verdict.STOP
+
+
+@pytest.mark.parametrize("schema", LIMITED)
+def test_escapes_lead_only_to_strings_that_the_schema_allows(schema):
+    codec, rng, texts = ToyCodec(ESCAPE_PIECES), random.Random(0), []
+    weights = np.array([30 if b"\\" in data else 1 for data in codec.table.token_bytes])
+    for _ in range(60):
+        watcher = shaped(codec, json=schema)
+        while not watcher.finish_reason:
+            allowed = np.flatnonzero(watcher.mask())
+            watcher.push(int(rng.choices(allowed, weights[allowed])[0]))
+        texts.append(watcher.take()[0])
+        jsonschema.validate(json.loads(texts[-1]), schema)
+    assert any(text.isascii() and not json.loads(text).isascii() for text in texts)
+
+
+def test_an_escape_stands_for_no_text_outside_json():
+    assert not accepts(r'\u00e9"é"', grammar='start: ("é" | "e") %json {"const": "é"}')
 
 
 def test_an_escape_counts_as_one_character():

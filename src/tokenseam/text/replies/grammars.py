@@ -8,6 +8,7 @@ from typing import Any
 from tokenseam.errors import TokenseamError
 from tokenseam.params import StructuredOutputsParams
 from tokenseam.text.chat.probe import TAG, leading_space
+from tokenseam.text.replies.arguments.json_object import JsonArguments
 from tokenseam.text.replies.arguments.schemas import Schema
 from tokenseam.text.replies.forms import AnswerForm, CallForm, is_marker
 from tokenseam.text.replies.lark import ANY_TEXT, NOTHING, GrammarWriter, lacking, literal, loosely, one_of
@@ -37,7 +38,7 @@ def call_grammar(calls: AllowedCalls, answer: AnswerForm, markers: Mapping[str, 
             end = grammar.rule(f'(" "? {token} {literal(kind)})? {grammar.fixed(answer.header_end)}')
             tools = (f"{literal(name)} {end} {_arguments(grammar, calls, name)}" for name in calls.schemas)
             starts.append(f"{grammar.fixed(channel + form.opening)} {one_of(tools)} {grammar.fixed(form.closing)}")
-    return grammar.source(one_of(starts))
+    return grammar.source(one_of(starts), isinstance(form.arguments, JsonArguments))
 
 
 def text_grammar(calls: AllowedCalls, names: Sequence[str], answer: AnswerForm, markers: Mapping[str, int]) -> str:
@@ -62,7 +63,9 @@ def text_grammar(calls: AllowedCalls, names: Sequence[str], answer: AnswerForm, 
         else:
             opened = grammar.rule(f"{text} {literal(first)}", "[lazy]")
         bodies.append(f"{opened} {grammar.fixed(after_text.removeprefix(first))} {_calls(grammar, calls)}")
-    return grammar.source(f"{grammar.fixed(answer.opening)} {one_of(bodies)}")
+    return grammar.source(
+        f"{grammar.fixed(answer.opening)} {one_of(bodies)}", isinstance(form.arguments, JsonArguments)
+    )
 
 
 def in_answer_form(
@@ -77,7 +80,7 @@ def in_answer_form(
     inner = f"%lark {{\n{entry['lark_grammar']}\n}}" if "lark_grammar" in entry else None
     body = grammar.rule(inner or f"%json {json.dumps(entry['json_schema'])}")
     start = f"{grammar.fixed(answer.opening)} {body} {grammar.fixed(answer.closing)}?"
-    return StructuredOutputsParams(grammar=grammar.source(start))
+    return StructuredOutputsParams(grammar=grammar.source(start, inner is None))
 
 
 def _first_marker(opening: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenseam.text.markers import Markers, Part
 from tokenseam.text.replies.slots import KEY
+from tokenseam.text.watch.json_escapes import ALL_TEXT_IS_JSON
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
@@ -22,8 +23,9 @@ class GrammarWriter:
         self._lines: list[str] = []
         self._names: dict[object, str] = {}
 
-    def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+    def source(self, start: str, values_are_json: bool = False) -> str:
+        source = "\n".join([f"start: {start}", *self._lines])
+        return ALL_TEXT_IS_JSON + source if values_are_json and source.isascii() else source
 
     def rule(self, body: str, options: str = "") -> str:
         return self.shared_rule((body, options), lambda _: body, options)

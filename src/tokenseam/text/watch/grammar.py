@@ -15,8 +15,9 @@ from tokenseam.errors import TokenseamError
 from tokenseam.text.deep_stack import with_stack
 from tokenseam.text.formats.vocabulary import single_ids, spelled_out
 from tokenseam.text.table import TokenTable
-from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_PARTS, holds_json
+from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_PARTS, holds_json, limits_strings
 from tokenseam.text.watch.json_escapes import ends_in_escape, rewritten, rewritten_tokens
+from tokenseam.text.watch.unicode_escapes import decoded, tokens_that_fit
 
 Encode = Callable[[str], list[int]]
 
@@ -75,6 +76,7 @@ class Grammar:
     after_space: LLMatcher | None
     """A matcher that first takes a dummy space, where the vocabulary has one."""
     holds_json: bool
+    limits_strings: bool
 
 
 @lru_cache(maxsize=16)
@@ -86,7 +88,8 @@ def _compile(table: TokenTable, encode: Encode, source: str) -> Grammar:
     tokenizer, entry = _tokenizer(table, encode), json.loads(source)
     plain = _matcher(tokenizer, [entry])
     spaced = [{"lark_grammar": 'start: " " @output'}, {**entry, "name": "output"}]
-    return Grammar(table, plain, _matcher(tokenizer, spaced) if table.dummy_space else None, holds_json(source))
+    after_space = _matcher(tokenizer, spaced) if table.dummy_space else None
+    return Grammar(table, plain, after_space, holds_json(source), limits_strings(source))
 
 
 def _matcher(tokenizer: LLTokenizer, grammars: list[dict[str, object]]) -> LLMatcher:
@@ -123,6 +126,8 @@ class GrammarCursor:
         self._matcher: LLMatcher | None = grammar.plain
         self._is_shared = True
         self._in_escape = False
+        self._begun: tuple[LLMatcher, bytes] | None = None
+        """An unfinished escape, and a matcher that stands before it. That one is never changed."""
         if lead:
             self._matcher, self._is_shared = grammar.plain.deep_copy(), False
             self._take_bytes(self._matcher, lead)
@@ -143,7 +148,7 @@ class GrammarCursor:
         table = self._grammar.table
         self._catch_up(ids, len(ids))
         if self._matcher is None:
-            return np.zeros(len(table.token_bytes), bool), False
+            return self._with_escapes(np.zeros(len(table.token_bytes), bool), None), False
         allowed, may_end = self._ask(self._matcher)
         if self._after_space:
             spaced, _ = self._ask(self._after_space.deep_copy())
@@ -179,21 +184,49 @@ class GrammarCursor:
             if self._grammar.table.bytes_of(unread[0]).startswith(b" "):
                 self._matcher, self._is_shared = self._after_space, True
             self._after_space = None
-        if self._matcher is None:
-            return
-        if self._is_shared:
+        if self._matcher is not None and self._is_shared:
             self._matcher, self._is_shared = self._matcher.deep_copy(), False
         for token in unread:
-            data = self._grammar.table.bytes_of(token)
-            if self._matcher is None or self._matcher.is_error():
+            data, matcher, before = self._grammar.table.bytes_of(token), self._matcher, self._begun
+            if matcher is not None and matcher.is_error():
                 return
-            if self._matcher.try_consume_tokens([token]):
-                self._in_escape = ends_in_escape(data, self._in_escape)
-            elif token in rewritten_tokens(self._grammar.table, self._in_escape):
-                self._take_bytes(self._matcher, data)
-            elif not self._matcher.is_error():
-                # An id that the grammar rejects is the start of a reasoning block's opener.
-                self._matcher = None
+            if before is None and matcher is not None and self._grammar.limits_strings and b"\\" in data:
+                before = matcher.deep_copy(), b""
+            self._begun = None
+            if matcher is not None:
+                self._take_token(matcher, token, data)
+            if before is not None and token not in self._grammar.table.control_ids:
+                self._take_decoded(before[0], before[1] + data)
+
+    def _take_token(self, matcher: LLMatcher, token: int, data: bytes) -> None:
+        if matcher.try_consume_tokens([token]):
+            self._in_escape = ends_in_escape(data, self._in_escape)
+        elif token in rewritten_tokens(self._grammar.table, self._in_escape):
+            self._take_bytes(matcher, data)
+        elif not matcher.is_error():
+            # The id is part of an escape that only `_take_decoded` reads, or the start of a reasoning block's opener.
+            self._matcher = None
+
+    def _take_decoded(self, before: LLMatcher, data: bytes) -> None:
+        """Follow the same text with its escapes as characters. That reading takes over if the other has failed."""
+        text, begun = decoded(data)
+        if (begun or self._matcher is None) and (ids := self._spelled_if_valid(before, text)) is not None:
+            matcher = before.deep_copy()
+            matcher.consume_tokens(ids)
+            self._begun = (matcher, begun) if begun else None
+            if self._matcher is None:
+                self._matcher, self._is_shared, self._in_escape = matcher.deep_copy(), False, False
+                self._take_bytes(self._matcher, begun)
+
+    def _with_escapes(self, allowed: NDArray[np.bool_], matcher: LLMatcher | None) -> NDArray[np.bool_]:
+        """The mask, with the ids added that fit once their escapes are read as characters."""
+        before, begun = self._begun or (matcher, b"")
+        if before is not None and self._grammar.limits_strings:
+            fitting = tokens_that_fit(
+                self._grammar.table, begun, lambda data: self._spelled_if_valid(before, data) is not None, allowed
+            )
+            allowed[fitting] = True
+        return allowed
 
     def _ask(self, matcher: LLMatcher) -> tuple[NDArray[np.bool_], bool]:
         size = len(self._grammar.table.token_bytes)
@@ -205,7 +238,7 @@ class GrammarCursor:
         if self._grammar.holds_json:
             for token, data in rewritten_tokens(self._grammar.table, self._in_escape).items():
                 bits[token] = bits[token] or self._spelled_if_valid(matcher, data) is not None
-        return bits[:size], bool(bits[size])
+        return self._with_escapes(bits[:size], matcher), bool(bits[size])
 
 
 @lru_cache(maxsize=16)

@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.params import StructuredOutputsParams
+from tokenseam.text.watch.json_escapes import ALL_TEXT_IS_JSON
 from tokenseam.text.watch.schema_keywords import check_keywords
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -41,6 +42,13 @@ def grammar_source(shape: StructuredOutputsParams) -> str:
 def holds_json(source: str) -> bool:
     """Whether an entry that `grammar_source` wrote has a JSON Schema in it that allows every escape."""
     return all(option in source for option in _ALL_ESCAPES)
+
+
+def limits_strings(source: str) -> bool:
+    """Whether such an entry has JSON strings that llguidance takes only without their `\\u` escapes."""
+    lark = json.loads(source).get("lark_grammar")
+    is_json = lark is None or lark.startswith(ALL_TEXT_IS_JSON)
+    return is_json and any(each in (lark or source) for each in ('"pattern', "\\u"))
 
 
 def _from_regex(pattern: str) -> str:

@@ -5,6 +5,9 @@ from functools import lru_cache
 
 from tokenseam.text.table import TokenTable
 
+ALL_TEXT_IS_JSON = "# Outside its JSON strings, this grammar has only ASCII and free text.\n"
+"""The first line of a Lark grammar in which an escape may stand for any other character."""
+
 _ESCAPE_OR_DEL = re.compile(rb"\\.|\x7f", re.DOTALL)
 _REWRITTEN = {b"\\/": b"\\u002f", b"\x7f": b"\\u007f"}
 
