@@ -25,6 +25,8 @@ _ESCAPE = re.compile(
     re.DOTALL,
 )
 _ESCAPE_LENGTH = 6
+_FIRST_BYTES = [bytes([byte]) for byte in range(0xC2, 0xF5)]
+"""Those with which UTF-8 begins a character above ASCII."""
 _HIGHS, _LOWS, _FIRST_OF_PAIRS = range(0xD800, 0xDC00), range(0xDC00, 0xE000), 0x10000
 
 
@@ -86,6 +88,8 @@ def _fits(data: bytes, accepts: Accepts) -> bool:
         return False
     if not begun or accepts(text + begun):
         return True
+    if len(begun) <= len(b"\\u"):
+        return any(accepts(text + each) for each in _FIRST_BYTES)
     return any(_any_accepted(each, lambda start: accepts(text + start)) for each in _code_points(begun))
 
 
