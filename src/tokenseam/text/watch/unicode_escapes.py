@@ -114,7 +114,7 @@ def _any_accepted(code_points: range, accepts: Accepts) -> bool:
     if not code_points:
         return False
     first, last = chr(code_points[0]).encode(), chr(code_points[-1]).encode()
-    if not accepts(commonprefix([first, last])):  # noqa: RUF071 (these are not paths)
+    if not accepts(first[: len(commonprefix([first, last]))]):  # noqa: RUF071 (these are not paths)
         return False
     # Splitting at a round number gives halves that share more bytes.
     shift = (code_points[0] ^ code_points[-1]).bit_length() - 1
