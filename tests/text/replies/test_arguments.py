@@ -6,7 +6,7 @@ import random
 import jsonschema
 import numpy as np
 import pytest
-from round_trip import QUESTION, parsed, prompt_and_reply, tools_of, turn_of
+from round_trip import QUESTION, parsed, prompt_and_reply, tools_of, turn_of, written_text
 from watching import allows, watch
 
 from tokenseam import TokenseamError
@@ -165,6 +165,27 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_must_be(form_
     assert parsed(planned(codec, schemas), lines(a="b")) == ("", "", [("f", {"a": "b"})])
     with pytest.raises(TokenseamError, match=cause):
         planned(codec, schemas, "required")
+
+
+@pytest.mark.parametrize("value", ["a", 2])
+@pytest.mark.parametrize("key", ["s", "think", "tool_call", "|end|"])
+def test_a_key_that_is_written_as_a_tag_stays_text(form_codec, key, value):
+    codec = form_codec("elements", thinks=True)
+    plan = planned(codec, {"f": {"properties": {key: {"type": ["string", "integer"]}}}}, "required")
+    reply = prompt_and_reply(codec, turn_of([("f", {key: value})]), None)[1]
+    assert reply[1:-2] == codec.encode_literal(f"f\n<{key}>{value}</{key}>\n")
+    assert parsed(plan, written_text(codec, [], plan, reply)) == ("", "", [("f", {key: value})])
+
+
+@pytest.mark.parametrize("tool_choice", ["required", "auto"])
+@pytest.mark.parametrize("form", ["tags", "markers", "lines"])
+def test_only_json_may_spell_a_listed_value_with_escapes(form_codec, form, tool_choice):
+    codec, tools = form_codec(form), tools_of({"f": {"properties": {"s": {"enum": ["Zug", "Zürich"]}}}}, strict=True)
+    plan = plan_reply(codec, [], tools, tool_choice)
+    text = codec.decode(prompt_and_reply(codec, turn_of([("f", {"s": "X"})]), None)[1])
+    watcher = watch(codec, [], plan.reply, 200, structured_outputs=plan.structured_outputs)
+    ids = codec.encode(text.replace("X", r"Z\u00fcrich"), False)
+    assert all(allows(watcher, token) and [watcher.push(token)] for token in ids) == (form != "lines")
 
 
 @pytest.mark.parametrize("form", ["tags", "indented"])
