@@ -29,6 +29,8 @@ PROMPTS = [
     "one two three one two three one two three one",
 ]
 LENGTH = 16
+# The real cost depends on the processor, and on a slow one too little is drafted to test anything.
+TOKEN_COST = 0.12
 GREEDY = SamplingParams(temperature=0, max_tokens=LENGTH, logprobs=2)
 SEEDED = SamplingParams(temperature=0.8, top_p=0.9, seed=5, max_tokens=LENGTH, logprobs=2)
 # OpenVINO's arithmetic depends on a batch's shape, so two runs may part where the best two logits are this close.
@@ -117,6 +119,7 @@ def test_a_result_survives_preemption(smollm, backend, llm):
 
 def test_prompt_lookup_changes_nothing(smollm, backend, llm, together):
     guessing = LLM(smollm, backend, "float32", prompt_lookup=True)
+    guessing._pipeline.engine.speculator._token_cost = TOKEN_COST
     assert_same(guessing.generate(PROMPTS[-4:], GREEDY), together[GREEDY][-4:])
     assert_same(guessing.generate(PROMPTS[:4], SEEDED), together[SEEDED])
     misleading = "".join(f"The next number in the list is {number}.\n" for number in range(1, 5))
@@ -129,6 +132,7 @@ def test_a_draft_model_changes_nothing(backend):
     guessing = LLM("openai-community/gpt2", backend, "float32", draft_model="distilbert/distilgpt2")
     # This draft is too large to pay, and would never be asked.
     guessing._pipeline.engine.speculator._cost = 0.05
+    guessing._pipeline.engine.speculator._token_cost = TOKEN_COST
     for params in (GREEDY, SEEDED):
         assert_same(guessing.generate(PROMPTS[:3], params), plain.generate(PROMPTS[:3], params))
     assert 0 < guessing.stats.accepted_tokens < guessing.stats.drafted_tokens
