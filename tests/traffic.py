@@ -9,6 +9,7 @@ from tokenseam.engine.completion import Completion
 from tokenseam.engine.generation import Generation, OutputOptions
 from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.scoring import Scoring
+from tokenseam.engine.speculation import DraftModel
 
 VOCABULARY = 6
 STOP = 0
@@ -67,3 +68,25 @@ def scoring(rng, stems):
             assert item.is_greedy == all(each.is_greedy for each in expected)
 
     return request, check
+
+
+def run_and_check(rng, engine, arriving, cancel_chance):
+    """Add and cancel the requests at random steps, and check each one that was not cancelled."""
+    checks = {}
+    for _ in range(20_000):
+        while arriving and rng.random() < 0.4:
+            request, checks[request] = arriving.pop()
+            engine.add(request)
+        unfinished = [request for request in checks if not request.done]
+        if unfinished and rng.random() < cancel_chance:
+            engine.cancel(cancelled := rng.choice(unfinished))
+            del checks[cancelled]
+        engine.step()
+        engine.check_integrity()
+        if isinstance(engine.speculator, DraftModel):
+            engine.speculator._engine.check_integrity()
+        if not arriving and not engine.busy:
+            break
+    for request, check in checks.items():
+        assert (request.done, request.error) == (True, None)
+        check()

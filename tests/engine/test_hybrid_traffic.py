@@ -4,7 +4,7 @@ import random
 
 import pytest
 from fakes import FakeHybridRuntime, random_model
-from traffic import LONGEST, MODEL, VOCABULARY, beams, generation, scoring
+from traffic import LONGEST, MODEL, VOCABULARY, beams, generation, run_and_check, scoring
 
 from tokenseam.engine.generation import Generation, PromptRequest
 from tokenseam.engine.local import LocalEngine
@@ -39,24 +39,7 @@ def drive(seed, kind):
             request.prompt_seq.snapshot_at.update(rng.choices(range(len(request.prompt)), k=2))
         if isinstance(request, Generation):
             request.can_rewind = rng.random() < 0.7
-    checks = {}
-    for _ in range(20_000):
-        while arriving and rng.random() < 0.4:
-            request, checks[request] = arriving.pop()
-            engine.add(request)
-        unfinished = [request for request in checks if not request.done]
-        if unfinished and rng.random() < 0.02:
-            engine.cancel(cancelled := rng.choice(unfinished))
-            del checks[cancelled]
-        engine.step()
-        engine.check_integrity()
-        if isinstance(speculator, DraftModel):
-            speculator._engine.check_integrity()
-        if not arriving and not engine.busy:
-            break
-    for request, check in checks.items():
-        assert (request.done, request.error) == (True, None)
-        check()
+    run_and_check(rng, engine, arriving, cancel_chance=0.02)
     assert max(runtime.step_sizes, default=0) <= budget
     assert sum(runtime.step_sizes) == engine.stats.computed_tokens
     engine.reset_prefix_cache()

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from fakes import FakeRuntime, random_model
-from traffic import LONGEST, MODEL, VOCABULARY, beams, generation, scoring
+from traffic import LONGEST, MODEL, VOCABULARY, beams, generation, run_and_check, scoring
 
 from tokenseam.engine.local import LocalEngine
 from tokenseam.engine.speculation import DraftModel, PromptLookup
@@ -23,24 +23,7 @@ def drive(seed):
     engine = tiny_engine(rng)
     stems = [rng.choices(range(VOCABULARY), k=24) for _ in range(2)]
     arriving = [rng.choice([generation, generation, beams, scoring])(rng, stems) for _ in range(12)]
-    checks = {}
-    for _ in range(20_000):
-        while arriving and rng.random() < 0.4:
-            request, checks[request] = arriving.pop()
-            engine.add(request)
-        unfinished = [request for request in checks if not request.done]
-        if unfinished and rng.random() < 0.03:
-            cancelled = rng.choice(unfinished)
-            engine.cancel(cancelled)
-            del checks[cancelled]
-        engine.step()
-        engine.check_integrity()
-        if not arriving and not engine.busy:
-            break
-    for request, check in checks.items():
-        assert request.done
-        assert request.error is None
-        check()
+    run_and_check(rng, engine, arriving, cancel_chance=0.03)
     assert max(engine.runtime.step_sizes, default=0) <= engine._scheduler.token_budget
     while engine._scheduler.tree.evict():
         pass
