@@ -145,7 +145,6 @@ class Pipeline:
         watcher = TextWatcher(rules, prompt, max_tokens, reply, healing)
         if healing:
             prompt, max_tokens = prompt[: -healing.removed], max_tokens + healing.most_tokens
-        completions = [Completion(index, watcher.copy()) for index in range(params.n)]
         limits = OutputOptions(max_tokens, params.logprobs, params.prompt_logprobs)
         request: PromptRequest[TextWatcher]
         if params.num_beams > 1 and max_tokens:
@@ -155,6 +154,7 @@ class Pipeline:
             )
             request = BeamSearch(prompt, sampling, watcher, beams, limits)
         else:
+            completions = [Completion(index, watcher.copy()) for index in range(params.n)]
             request = Generation(prompt, sampling, completions, limits)
             request.can_rewind = rules.bans is not None
             request.stop_ids = [token for token in rules.stop_ids if token < self.vocab_size]

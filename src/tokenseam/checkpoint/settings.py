@@ -21,6 +21,11 @@ def size(config: dict[str, Any], name: str, default: Any = None) -> int:
     return int(number(config, name, default, Integral, 1))
 
 
+def count_of(config: dict[str, Any], name: str) -> int:
+    """A whole number that is 0 where the config has none."""
+    return int(number(config, name, 0, Integral))
+
+
 def number(config: dict[str, Any], name: str, default: Any = None, kind: type = Real, low: float = 0) -> float:
     value = default if config.get(name) is None else config[name]
     check_number(name, value, kind, low, 2**40)

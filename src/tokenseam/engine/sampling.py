@@ -32,7 +32,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed: NDArray[np.bool_] | None = None
 
-    @property
+    @cached_property
     def output_penalty(self) -> str | None:
         """The name of a penalty in use that counts only the output's ids."""
         return next((name for name in ("presence_penalty", "frequency_penalty") if getattr(self, name)), None)

@@ -125,10 +125,10 @@ class DraftModel(Speculator):
             # The target's vocabulary may be padded with ids that the draft model cannot run.
             if length and max(seq.ids) < self._shared_ids:
                 bias = {token: value for token, value in sampling.logit_bias.items() if token < self._shared_ids}
+                if len(bias) < len(sampling.logit_bias):
+                    sampling = replace(sampling, logit_bias=bias)
                 completion = replace(seq.data, watcher=seq.data.watcher.copy(), logprobs=[], draft_history=None)
-                drafts[seq] = Generation(
-                    list(seq.ids), replace(sampling, logit_bias=bias), [completion], OutputOptions(length)
-                )
+                drafts[seq] = Generation(list(seq.ids), sampling, [completion], OutputOptions(length))
                 # The next draft's prompt goes on from this one's end, so no earlier state is of use.
                 drafts[seq].prompt_seq.snapshot_at.clear()
                 self._engine.add(drafts[seq])

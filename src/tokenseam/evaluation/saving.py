@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 def save(path: Path, pieces: Iterable[str]) -> None:
     try:
-        with replacing(path) as partial, partial.open("w", -1, "utf-8", "backslashreplace", newline="\n") as file:
+        with (
+            replacing(path) as partial,
+            partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file,
+        ):
             file.writelines(pieces)
     except OSError as error:
         raise TokenseamError(f"cannot write {path} ({error.strerror}): make room, or check its folder") from error

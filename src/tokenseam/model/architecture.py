@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral
 
 from tokenseam.checkpoint.files import Checkpoint
-from tokenseam.checkpoint.settings import number, size
+from tokenseam.checkpoint.settings import count_of, number, size
 from tokenseam.checkpoint.window import asked_window
 from tokenseam.errors import TokenseamError
 from tokenseam.model.config_file import read_config
@@ -115,7 +114,7 @@ def architecture_of(family: Family, settings: Config, max_model_len: int | None)
         window=window,
         hidden_size=size(config, "hidden_size"),
         layers=read_layers(config, family, window),
-        spare_layers=int(number(config, "num_nextn_predict_layers", 0, Integral)),
+        spare_layers=count_of(config, "num_nextn_predict_layers"),
         norm_epsilon=number(config, "rms_norm_eps", 1e-6),
         embedding_scale=number(config, "embedding_multiplier", 1),
         residual_scale=number(config, "residual_multiplier", 1),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from numbers import Integral
 
-from tokenseam.checkpoint.settings import number, size
+from tokenseam.checkpoint.settings import count_of, number, size
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.model.family import Config
 
@@ -82,7 +82,7 @@ def gemma4_layer(config: Config, types: list[str], layer: int) -> Config:
         own["head_dim"] = config["global_head_dim"]
         if own["value_is_key"] and config["num_global_key_value_heads"]:
             own["num_key_value_heads"] = config["num_global_key_value_heads"]
-    lenders = types[: max(len(types) - int(number(config, "num_kv_shared_layers", 0, Integral)), 0)]
+    lenders = types[: max(len(types) - count_of(config, "num_kv_shared_layers"), 0)]
     if layer >= len(lenders):
         if types[layer] not in lenders:
             raise UnsupportedError("its layers borrow the keys and values of another model")

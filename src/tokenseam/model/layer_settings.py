@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-from tokenseam.checkpoint.settings import number, size
+from tokenseam.checkpoint.settings import count_of, number, size
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.model.family import Config, Family
 from tokenseam.model.layers import Attention, DenseMlp, Experts, Layer, Mixer, Mlp, Recurrence, ShortConvolution
@@ -42,7 +42,7 @@ def read_layers(config: Config, family: Family, window: int) -> tuple[Layer, ...
             mixer = _RECURRENT[family.recurrence](own)
         has_mlp = kind in _MLP_ALONE or "mlp" not in family.layer_types
         mlp: Mlp = _experts(own) if kind == "moe" or own.get("has_experts") else _dense(own, "intermediate_size")
-        layers.append(Layer(mixer, mlp if has_mlp else None, _count(own, "hidden_size_per_layer_input")))
+        layers.append(Layer(mixer, mlp if has_mlp else None, count_of(own, "hidden_size_per_layer_input")))
     return tuple(layers)
 
 
@@ -50,10 +50,6 @@ def _for_each_layer(name: str, values: Any, count: int) -> list[Any]:
     if not isinstance(values, list) or len(values) != count:
         raise TokenseamError(f"{name} must list {count} layers: restore the file")
     return values
-
-
-def _count(config: Config, name: str) -> int:
-    return int(number(config, name, 0, Integral))
 
 
 def _activation(config: Config, name: str = "hidden_act") -> str:
@@ -159,5 +155,5 @@ def _experts(config: Config) -> Experts:
         scoring=config.get("expert_scoring", "softmax"),
         normalizes=bool(config.get("norm_topk_prob", True)),
         gain=number(config, "routed_scaling_factor", 1),
-        latent_size=_count(config, "moe_latent_size"),
+        latent_size=count_of(config, "moe_latent_size"),
     )

@@ -1,7 +1,7 @@
 """The names that transformers' files give to each part, in groups that families combine."""
 
 QKV = ("query", "key", "value")
-_STATE_QKV = ("state_query", "state_key", "state_value")
+STATE_QKV = ("state_query", "state_key", "state_value")
 
 
 def under(prefix: str, **names: str) -> dict[str, str]:
@@ -33,7 +33,7 @@ def fused_experts(prefix: str) -> dict[str, str]:
 
 def mamba(prefix: str) -> dict[str, str]:
     return (
-        stacked(f"{prefix}in_proj", "state_gate", *reversed(_STATE_QKV), "time_step")
+        stacked(f"{prefix}in_proj", "state_gate", *reversed(STATE_QKV), "time_step")
         | stacked(f"{prefix}conv1d", "value_conv", "key_conv", "query_conv")
         | under(prefix, time_step_bias="dt_bias", log_decay="A_log", skip="D", state_norm="norm", state_mix="out_proj")
     )
@@ -81,12 +81,12 @@ _DELTA_NET = (
 )
 QWEN3_5 = (
     _DELTA_NET
-    | stacked("linear_attn.in_proj_qkv", *_STATE_QKV)
+    | stacked("linear_attn.in_proj_qkv", *STATE_QKV)
     | under("linear_attn.in_proj_", state_gate="z", write_rate="b", time_step="a")
 )
 QWEN3_NEXT = (
     _DELTA_NET
-    | stacked("linear_attn.in_proj_qkvz", *_STATE_QKV, "state_gate")
+    | stacked("linear_attn.in_proj_qkvz", *STATE_QKV, "state_gate")
     | stacked("linear_attn.in_proj_ba", "write_rate", "time_step")
 )
 LFM2 = (

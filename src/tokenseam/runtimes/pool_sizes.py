@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from tokenseam.runtimes.interface import MAX_STEP_TOKENS
+
 # States get half as much memory as keys and values, within these bounds. Half of the slots can run side by side.
 MIN_STATE_SLOTS = 16
 MAX_STATE_SLOTS = 128
@@ -27,7 +29,7 @@ def pool_sizes(
     sliding_token_bytes: int,
     state_bytes: int,
     block_size: int = 32,
-    step_tokens: int = 512,
+    step_tokens: int = MAX_STEP_TOKENS,
 ) -> PoolSizes:
     """The bytes are summed over all layers of their kind, and are 0 where the model has none."""
     blocks = -(-capacity // block_size)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from tokenseam.checkpoint.settings import number
+from tokenseam.checkpoint.settings import count_of, number
 from tokenseam.errors import TokenseamError
 from tokenseam.model.family import Config
 
@@ -22,7 +22,7 @@ class Description:
         return self.count("block_count") - self.count("nextn_predict_layers")
 
     def count(self, key: str) -> int:
-        return int(number(self.keys, key, 0, Integral))
+        return count_of(self.keys, key)
 
     def has(self, stem: str, layer: int) -> bool:
         return f"{stem.format(layer)}.weight" in self.tensors

@@ -1,5 +1,7 @@
 """The names that GGUF files give to each part. Parts of a layer that share a name are stacked in one tensor."""
 
+from tokenseam.model.part_names import QKV, STATE_QKV
+
 
 def in_block(**names: str) -> dict[str, str]:
     return {part: f"blk.{{}}.{name}" for part, name in names.items()}
@@ -13,7 +15,6 @@ def mlp(kind: str = "", suffix: str = "") -> dict[str, str]:
     return in_block(**{f"{kind}{name}": f"ffn_{name}{suffix}" for name in ("gate", "up", "down")})
 
 
-_STATE_QKV = ("state_query", "state_key", "state_value")
 USUAL = (
     {"embedding": "token_embd", "positions": "position_embd", "final_norm": "output_norm"}
     | in_block(attention_norm="attn_norm", query="attn_q", query_gate="attn_q", key="attn_k", value="attn_v")
@@ -24,7 +25,7 @@ USUAL = (
     | mlp("shared_", "_shexp")
     | in_block(router="ffn_gate_inp", choice_bias="exp_probs_b.bias", shared_weight="ffn_gate_inp_shexp")
     | in_block(to_latent="ffn_latent_down", from_latent="ffn_latent_up")
-    | stacked("ssm_in", *_STATE_QKV, "state_gate", "time_step")
+    | stacked("ssm_in", *STATE_QKV, "state_gate", "time_step")
     | stacked("ssm_conv1d", "query_conv", "key_conv", "value_conv")
     | in_block(time_step_bias="ssm_dt.bias", log_decay="ssm_a", skip="ssm_d")
     | in_block(state_norm="ssm_norm", state_mix="ssm_out")
@@ -38,7 +39,7 @@ GEMMA4 = (
     | in_block(shared_output_norm="post_ffw_norm_1", experts_output_norm="post_ffw_norm_2")
     | mlp("shared_")
 )
-_DELTA_NET = NORM_AFTER_ATTENTION | stacked("attn_qkv", *_STATE_QKV) | in_block(state_gate="attn_gate")
+_DELTA_NET = NORM_AFTER_ATTENTION | stacked("attn_qkv", *STATE_QKV) | in_block(state_gate="attn_gate")
 QWEN3_5 = _DELTA_NET | in_block(write_rate="ssm_beta", time_step="ssm_alpha")
 QWEN3_NEXT = _DELTA_NET | stacked("ssm_ba", "write_rate", "time_step")
 LFM2 = (
@@ -48,10 +49,10 @@ LFM2 = (
 )
 
 # Some files have these stacks, and others their parts.
-FUSED_QKV = stacked("attn_qkv", "query", "key", "value")
+FUSED_QKV = stacked("attn_qkv", *QKV)
 FUSED_EXPERTS = stacked("ffn_gate_up_exps", "expert_gate", "expert_up")
 QWEN3_5_FUSED = (
-    stacked("attn_qkv_gate", *_STATE_QKV, "state_gate"),
+    stacked("attn_qkv_gate", *STATE_QKV, "state_gate"),
     stacked("ssm_beta_alpha", "write_rate", "time_step"),
 )
-QWEN3_NEXT_FUSED = stacked("ssm_in", *_STATE_QKV, "state_gate")
+QWEN3_NEXT_FUSED = stacked("ssm_in", *STATE_QKV, "state_gate")

@@ -75,7 +75,7 @@ def _scaling(keys: Config, divisors: dict[str, list[float]], in_gguf: InGguf) ->
     return {
         "rope_type": "yarn",
         "factor": factor,
-        "attention_factor": gain * _yarn_gain(keys, factor),
+        "attention_factor": gain * usual,
         "truncate": bool(keys.get("rope.scaling.yarn_truncate", in_gguf.truncates_yarn)),
         "beta_fast": number(keys, "rope.scaling.yarn_beta_fast", 32, low=1e-6),
         "beta_slow": number(keys, "rope.scaling.yarn_beta_slow", 1, low=1e-6),

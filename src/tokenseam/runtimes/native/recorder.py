@@ -60,10 +60,8 @@ class Recorder:
         for part in parts:
             matrix, gains, updates = self._pack(part, layer, count)
             results.append(out := program.tensor(part, x.batch, matrix.outputs))
-            biases, no_bias = (
-                (self._parts.bias(part, layer, at) for at in range(count)),
-                np.zeros(out.width, np.float32),
-            )
+            biases = (self._parts.bias(part, layer, at) for at in range(count))
+            no_bias = np.zeros(out.width, np.float32)
             bias = np.stack([no_bias if each is None else each for each in biases])
             if updates:
                 down = self._packer.pack((each.down for each in updates), count)
@@ -72,7 +70,9 @@ class Recorder:
                 products.append(Product(down, inner, np.zeros((count, inner.width), np.float32)))
                 low_rank.append((inner, Product(up, out, None)))
             if gains is not None:
-                rescaled += [("multiply", out, gains), *[("add", out, bias[0])] * bool(bias.any())]
+                rescaled.append(("multiply", out, gains))
+                if bias.any():
+                    rescaled.append(("add", out, bias[0]))
                 bias = np.zeros_like(bias)
             products.append(Product(matrix, out, bias))
         program.multiply([(x, product) for product in products])

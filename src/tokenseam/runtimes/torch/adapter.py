@@ -15,13 +15,13 @@ def merge_adapter(model: Any, adapter: Adapter) -> None:
     if getattr(model.config, "tie_word_embeddings", False):
         adapter.tie_token_rows(next(path for path, module in model.named_modules() if module is tables[0]))
     for name, weight in list(model.named_parameters(remove_duplicate=False)):
-        path, _, field = name.rpartition(".")
-        module, shape = model.get_submodule(path), list(weight.shape)
         if not adapter.changes(name):
             continue
         if weight.dtype.itemsize < 2:
             raise UnsupportedError("its adapter changes weights that transformers keeps quantized on this device")
         adapter.mark_used(name)
+        path, _, field = name.rpartition(".")
+        module, shape = model.get_submodule(path), list(weight.shape)
         if module in tables:
             shape[0] = adapter.vocab_size or shape[0]
         whole = adapter.replacement(name, *shape)

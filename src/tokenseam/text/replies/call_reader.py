@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenseam.text.chat.probe import TAG, shared_start, units
 from tokenseam.text.replies.arguments.interface import OpenCall
-from tokenseam.text.replies.arguments.schemas import Schema
+from tokenseam.text.replies.arguments.schemas import tool_schema
 from tokenseam.text.replies.forms import ID_PATTERN, NAME_PATTERN, CallForm, is_marker
 from tokenseam.text.replies.pieces import CallArguments, CallStart, Piece, joined
 from tokenseam.text.replies.reader import Reading, StreamReader, finished
@@ -44,6 +44,7 @@ class CallReader:
         self._takes_any_name = True
         form = expected.form
         self._markers = TAG.findall(form.closing + form.opening)
+        self._ending = form.closing if form.between is None else shared_start(form.closing, form.between)
         self._closing_units = [unit for unit in units(form.closing) if unit.strip()]
         self._head = form.call[: form.call.index(Slot.ARGUMENTS)]
         self._tail = form.call[len(self._head) + 1 :]
@@ -177,15 +178,13 @@ class CallReader:
         self.are_whole &= yield from self._form.arguments.read(self._open_call(name, self._write))
 
     def _open_call(self, name: str, write: Callable[[str], None]) -> OpenCall:
-        parameters = self._expected.schemas.get(name, {})
-        reader, schema = self._reader, Schema({**parameters, "type": "object"}, parameters)
+        reader, schema = self._reader, tool_schema(self._expected.schemas.get(name, {}))
         return OpenCall(reader, schema, write, lambda: reader.look_ahead(self._accept_end_of_call()), self._markers)
 
     def _accept_end_of_call(self) -> Reading[bool]:
         """Whether what follows a call's arguments comes next. Mere punctuation counts only before the next call."""
         reader, form, start = self._reader, self._form, self._reader.position
-        ending = form.closing if form.between is None else shared_start(form.closing, form.between)
-        for text in self._tail[:1] or (ending, form.closing, form.between or ""):
+        for text in self._tail[:1] or (self._ending, form.closing, form.between or ""):
             if isinstance(text, str) and (self._tail or is_marker(text)) and (yield from reader.accept_loosely(text)):
                 return True
         if form.between and (yield from reader.accept_loosely(form.between)):

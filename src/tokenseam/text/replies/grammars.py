@@ -9,7 +9,7 @@ from tokenseam.errors import TokenseamError
 from tokenseam.params import StructuredOutputsParams
 from tokenseam.text.chat.probe import TAG, leading_space
 from tokenseam.text.replies.arguments.json_object import JsonArguments
-from tokenseam.text.replies.arguments.schemas import Schema
+from tokenseam.text.replies.arguments.schemas import tool_schema
 from tokenseam.text.replies.forms import AnswerForm, CallForm, is_marker
 from tokenseam.text.replies.lark import ANY_TEXT, NOTHING, GrammarWriter, lacking, literal, loosely, one_of
 from tokenseam.text.replies.slots import Slot
@@ -104,6 +104,6 @@ def _call(grammar: GrammarWriter, calls: AllowedCalls, name: str) -> str:
 def _arguments(grammar: GrammarWriter, calls: AllowedCalls, name: str) -> str:
     parameters = calls.schemas[name]
     try:
-        return calls.form.arguments.rule(grammar, Schema({**parameters, "type": "object"}, parameters))
+        return calls.form.arguments.rule(grammar, tool_schema(parameters))
     except RecursionError as error:
         raise TokenseamError(f"the schema of the tool {name[:80]!r} nests too deeply: flatten it") from error

@@ -89,7 +89,7 @@ def _compile(table: TokenTable, encode: Encode, source: str) -> Grammar:
     plain = _matcher(tokenizer, [entry])
     spaced = [{"lark_grammar": 'start: " " @output'}, {**entry, "name": "output"}]
     after_space = _matcher(tokenizer, spaced) if table.dummy_space else None
-    return Grammar(table, plain, after_space, holds_json(source), limits_strings(source))
+    return Grammar(table, plain, after_space, holds_json(source), limits_strings(source, entry.get("lark_grammar")))
 
 
 def _matcher(tokenizer: LLTokenizer, grammars: list[dict[str, object]]) -> LLMatcher:

@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.params import StructuredOutputsParams
+from tokenseam.text.replies.lark import literal
 from tokenseam.text.watch.json_escapes import ALL_TEXT_IS_JSON
 from tokenseam.text.watch.schema_keywords import check_keywords
 
@@ -44,9 +45,8 @@ def holds_json(source: str) -> bool:
     return all(option in source for option in _ALL_ESCAPES)
 
 
-def limits_strings(source: str) -> bool:
+def limits_strings(source: str, lark: str | None) -> bool:
     """Whether such an entry has JSON strings that llguidance takes only without their `\\u` escapes."""
-    lark = json.loads(source).get("lark_grammar")
     is_json = lark is None or lark.startswith(ALL_TEXT_IS_JSON)
     return is_json and any(each in (lark or source) for each in ('"pattern', "\\u"))
 
@@ -59,8 +59,7 @@ def _from_regex(pattern: str) -> str:
 
 def _from_choices(choices: Sequence[str]) -> str:
     """The choices as one terminal. As a grammar rule, each would take one of the parser's 2,000 items."""
-    literals = (json.dumps(choice, ensure_ascii=False).replace("\x7f", "\\u007f") for choice in choices)
-    return "start: CHOICE\nCHOICE: " + " | ".join(literals)
+    return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
 
 
 def _from_grammar(grammar: str) -> str:

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate, takewhile
 
 from tokenseam.text.table import TokenTable, text_or_bytes
@@ -49,6 +49,7 @@ def plan_healing(
     data = b"".join(map(table.bytes_of, tail))
     starts = list(accumulate((len(table.bytes_of(token)) for token in tail), initial=0))
 
+    @cache
     def longer(position: int) -> list[int]:
         return [token for token in _ids_that_extend(table, data[position:]) if token not in barred]
 

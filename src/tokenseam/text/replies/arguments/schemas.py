@@ -144,3 +144,8 @@ def _by_type(option: dict[str, Any]) -> Iterator[dict[str, Any]]:
             each for each in values if kind in (type_of(each), type_of(each).replace("integer", "number"))
         ]:
             yield rest | {"type": kind, "enum": fitting}
+
+
+def tool_schema(parameters: Mapping[str, Any]) -> Schema:
+    """A tool's arguments are an object, whether or not its schema says so."""
+    return Schema({**parameters, "type": "object"}, parameters)
