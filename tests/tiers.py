@@ -22,7 +22,13 @@ NOT_QUICK = {
 }
 
 # Without `--all`, a test skips when it imports one of these.
-PEER_MODULES = {"llama_cpp": "llama-cpp-python", "playwright": "a browser"}
+PEER_MODULES = {
+    "agents": "openai-agents",
+    "llama_cpp": "llama-cpp-python",
+    "playwright": "a browser",
+    "pydantic_ai": "pydantic-ai",
+    "trl": "TRL",
+}
 # Other libraries probe for Ray, so its tests are named instead.
 NEED_RAY = {"evaluation/test_ray_workers.py": ["test_an_address_where_nothing_listens", "test_two_workers"]}
 
