@@ -5,12 +5,10 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from pathlib import Path
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 
 from tokenseam.errors import TokenseamError
@@ -21,20 +19,9 @@ from tokenseam.server.chat import ChatResponse
 from tokenseam.server.completions import CompletionResponse
 from tokenseam.server.errors import ApiError, ErrorBody, answer_error
 from tokenseam.server.middleware import AuthMiddleware
+from tokenseam.server.playground import routes as playground
 from tokenseam.server.schema import ChatRequest, CompletionRequest, DetokenizeRequest, Object, TokenizeRequest
 from tokenseam.server.service import ServerSettings, Service
-
-# The files are named one by one, so no request can reach another.
-_PLAYGROUND_FILES = {
-    "/": ("index.html", "text/html"),
-    "/playground/playground.js": ("playground.js", "text/javascript"),
-    "/playground/playground.css": ("playground.css", "text/css"),
-}
-_PLAYGROUND_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 
 
 def create_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
@@ -55,11 +42,10 @@ def create_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
     _add_token_routes(router, service)
     _add_status_routes(router, service)
     app.include_router(router)
-    for path in _PLAYGROUND_FILES:
-        app.add_route(path, _playground_file, include_in_schema=False)
+    app.include_router(playground.router)
     for kind in (HTTPException, RequestValidationError, TokenseamError, Exception):
         app.add_exception_handler(kind, answer_error)
-    app.add_middleware(AuthMiddleware, settings.api_keys, {"/health", *_PLAYGROUND_FILES}, service.metrics)
+    app.add_middleware(AuthMiddleware, settings.api_keys, {"/health", *playground.FILES}, service.metrics)
     if settings.allowed_origins:
         # Added last so that it runs before the key check, since a browser's preflight request carries no key.
         app.add_middleware(
@@ -126,8 +112,3 @@ def _add_status_routes(router: APIRouter, service: Service) -> None:
     async def read_metrics() -> Response:
         text = service.metrics.render(service.worker.stats, service.worker.load)
         return Response(text, media_type=metrics.CONTENT_TYPE)
-
-
-async def _playground_file(request: Request) -> Response:
-    name, kind = _PLAYGROUND_FILES[request.scope["path"]]
-    return FileResponse(Path(__file__).with_name("playground") / name, headers=_PLAYGROUND_HEADERS, media_type=kind)

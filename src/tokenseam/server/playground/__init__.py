@@ -1,0 +1,1 @@
+"""The page for chatting in a browser: its files, and the routes that only it uses."""
