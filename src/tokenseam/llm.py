@@ -134,7 +134,7 @@ class LLM:
         options: dict[str, Any] = {"tools": tools, "documents": documents, "template_kwargs": template_kwargs}
         options["continue_final_message"] = continue_final_message
         chats = [{"messages": each} | options for each in (messages if several else [messages])]
-        prepared = list(map(self._pipeline.prepare_plain_chat, chats, _params_for_each(params, len(chats)), count()))
+        prepared = list(map(self._pipeline.prepare_chat, chats, _params_for_each(params, len(chats)), count()))
         return _with_reply_fields(self._stream([job for job, _ in prepared]), [fields for _, fields in prepared])
 
     def score(self, pairs: Iterable[tuple[Text, Text]], on_progress: Progress = None) -> list[Score]:

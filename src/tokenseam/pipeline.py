@@ -31,7 +31,7 @@ from tokenseam.reply_fields import ReplyFields
 from tokenseam.runtimes.backends import BACKENDS
 from tokenseam.runtimes.loading import load_runtime
 from tokenseam.text.codec import Codec
-from tokenseam.text.replies.plan import ReplyPlan, plan_reply
+from tokenseam.text.replies.plan import plan_reply
 from tokenseam.text.reply import CONTINUATION, Reply
 from tokenseam.text.table import TokenTable
 from tokenseam.text.watch.detokenizer import hidden_ids
@@ -48,6 +48,14 @@ MAX_CHARACTERS_PER_TOKEN = 32
 ALWAYS_ENCODED_CHARACTERS = 500_000
 
 log = logging.getLogger(__name__)
+
+
+class PromptTooLongError(TokenseamError):
+    """Its own class, since agents shorten their chat on this error and on no other."""
+
+    def __init__(self, message: str, excess: str = "", window: int = 0) -> None:
+        super().__init__(message)
+        self.excess, self.window = excess, window
 
 
 @dataclass(frozen=True)
@@ -77,60 +85,66 @@ class Pipeline:
     def _check_text_size(self, characters: int) -> None:
         most = max(ALWAYS_ENCODED_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * self.window)
         if characters > most:
-            raise TokenseamError(
-                f"the prompt has {characters:,} characters, and may have {most:,} with a window of {self.window} "
-                "tokens: shorten it"
-            )
+            excess = f"{characters:,} characters, and may have {most:,}"
+            message = f"the prompt has {excess} with a window of {self.window} tokens: shorten it"
+            raise PromptTooLongError(message, f"it has {excess}", self.window)
 
     def prepare_chat(
         self,
         chat: Mapping[str, Any],
         params: SamplingParams,
         prompt_index: int = 0,
+        *,
+        prompt_ids: Sequence[int] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
-    ) -> tuple[Job, ReplyPlan]:
-        """A chat's job, and the plan for parsing its reply. With no `tool_choice`, tool calls stay plain text."""
-        ids = self.encode_chat(chat)
-        tools = None if tool_choice is None else chat["tools"]
-        continues, switches = chat["continue_final_message"], chat.get("template_kwargs")
-        plan = plan_reply(
-            self.codec, ids, tools, tool_choice, parallel_tool_calls, continues, params.structured_outputs, switches
-        )
-        params = replace(params, structured_outputs=plan.structured_outputs)
-        return self.prepare(ids, params, prompt_index, plan.reply), plan
-
-    def prepare_plain_chat(
-        self, chat: Mapping[str, Any], params: SamplingParams, prompt_index: int
+        ends_at_window: bool = False,
     ) -> tuple[Job, ReplyFields]:
-        """A chat's job, on whose ids and text the tools have no effect but through the prompt, and its reader."""
-        ids, continues = self.encode_chat(chat), chat["continue_final_message"]
-        planned = partial(plan_reply, self.codec, ids, continues=continues, template_kwargs=chat.get("template_kwargs"))
-        plain = plan = planned(shape=params.structured_outputs)
-        if chat["tools"]:
+        """A chat's job, and the reader of its results. A caller that has encoded the chat gives its `prompt_ids`.
+
+        With no `tool_choice`, the tools affect an output's ids and text only through the prompt.
+        """
+        ids, tools = self.encode_chat(chat) if prompt_ids is None else prompt_ids, chat["tools"]
+        continues, switches = chat["continue_final_message"], chat.get("template_kwargs")
+        planned = partial(plan_reply, self.codec, ids, continues=continues, template_kwargs=switches)
+        only_reads_calls = bool(tools) and tool_choice is None
+        writing = reading = planned(
+            None if only_reads_calls else tools, tool_choice, parallel_tool_calls, shape=params.structured_outputs
+        )
+        if only_reads_calls:
             try:
-                plan = planned(chat["tools"], "auto")
+                reading = planned(tools, "auto")
             except TokenseamError as error:
                 # What follows the cause is advice for the server's clients.
-                self._warn_once(f"any tool calls stay in the content, since {str(error).partition(': ')[0]}")
+                self.warn_once(f"any tool calls stay in the content, since {str(error).partition(': ')[0]}")
         table = self.codec.table
-        hidden, unneeded = (hidden_ids(table, each.reply, params.skip_special_tokens) for each in (plain, plan))
+        hidden, unneeded = (hidden_ids(table, each.reply, params.skip_special_tokens) for each in (writing, reading))
         left_out = {token: table.text_of(token) for token in hidden - unneeded - self.codec.stop_token_ids}
-        fields = ReplyFields(plan, left_out, reads_calls=not chat["tools"] or plan is not plain)
-        params = replace(params, structured_outputs=plain.structured_outputs)
-        reply = replace(plain.reply, ends_at_answer=plan.reply.ends_at_answer)
-        return self.prepare(ids, params, prompt_index, reply), fields
+        fields = ReplyFields(reading, left_out, reads_calls=not only_reads_calls or reading is not writing)
+        if writing.structured_outputs is not params.structured_outputs:
+            params = replace(params, structured_outputs=writing.structured_outputs)
+        reply = replace(writing.reply, ends_at_answer=reading.reply.ends_at_answer)
+        return self.prepare(ids, params, prompt_index, reply, ends_at_window=ends_at_window), fields
 
-    def _warn_once(self, message: str) -> None:
+    def warn_once(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
             log.warning("%s", message)
 
     def prepare(
-        self, prompt_ids: Sequence[int], params: SamplingParams, prompt_index: int = 0, reply: Reply = CONTINUATION
+        self,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        prompt_index: int = 0,
+        reply: Reply = CONTINUATION,
+        *,
+        ends_at_window: bool = False,
     ) -> Job:
-        """Check a request and build its job, on any thread. The job runs once its request is added to the engine."""
-        max_tokens = self._max_tokens(len(prompt_ids), params)
+        """Check a request and build its job, on any thread. The job runs once its request is added to the engine.
+
+        With `ends_at_window`, a `max_tokens` beyond the room left is an upper bound and no error.
+        """
+        max_tokens = self._max_tokens(len(prompt_ids), params, ends_at_window)
         prompt = self.checked_ids("the prompt", prompt_ids)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.checked_ids(name, getattr(params, name) or ())
@@ -141,7 +155,7 @@ class Pipeline:
         self.engine.check_options(params, sampling)
         healing = self._healing(prompt, rules, sampling) if params.token_healing and max_tokens else None
         if healing:
-            max_tokens = self._max_tokens(len(prompt) - healing.removed + healing.most_tokens, params)
+            max_tokens = self._max_tokens(len(prompt) - healing.removed + healing.most_tokens, params, ends_at_window)
         watcher = TextWatcher(rules, prompt, max_tokens, reply, healing)
         if healing:
             prompt, max_tokens = prompt[: -healing.removed], max_tokens + healing.most_tokens
@@ -182,17 +196,19 @@ class Pipeline:
                 raise TokenseamError(f"{what} holds id {token}, outside the vocabulary: use ids from 0 to {size - 1}")
         return checked
 
-    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
+    def _max_tokens(self, prompt_length: int, params: SamplingParams, ends_at_window: bool) -> int:
         if not prompt_length:
             raise TokenseamError("the prompt has no tokens: give some text, or at least one id")
-        room = self.window - prompt_length
-        needed = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        room, asked = self.window - prompt_length, params.max_tokens
+        needed = max(params.min_tokens, 1) if asked is None or (asked and ends_at_window) else asked
         if needed > room:
-            raise TokenseamError(
+            raise PromptTooLongError(
                 f"the prompt has {prompt_length} tokens and the output needs {needed}, but the window is "
-                f"{self.window} tokens: shorten the prompt{' or ask for fewer tokens' if room > 0 else ''}"
+                f"{self.window} tokens: shorten the prompt{' or ask for fewer tokens' if room > 0 else ''}",
+                f"{prompt_length} tokens > {max(self.window - needed, 0)} maximum",
+                self.window,
             )
-        return room if params.max_tokens is None else params.max_tokens
+        return room if asked is None else min(asked, room)
 
 
 def load_pipeline(*arguments: Any, **keywords: Any) -> Pipeline:

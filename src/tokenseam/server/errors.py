@@ -1,30 +1,16 @@
-"""Reports every failure as OpenAI does: a status, and a body with a message, a type, a parameter and a code."""
+"""Gives every failure a status, a message, a parameter and a code, which each protocol puts in its own envelope."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from tokenseam.errors import TokenseamError
+from tokenseam.pipeline import PromptTooLongError
 
 # A message may quote the request, which can be megabytes long.
 _MAX_MESSAGE_LENGTH = 600
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"} | dict.fromkeys((500, 502, 503), "server_error")
-
-
-class ErrorDetail(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class ErrorBody(BaseModel):
-    error: ErrorDetail
 
 
 class ApiError(HTTPException):
@@ -37,41 +23,35 @@ class ApiError(HTTPException):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(status, message, headers)
-        self.param, self.code = param, code
-
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status_code, "invalid_request_error")
-        param = self.param and _shortened(self.param)
-        return {"error": {"message": _shortened(self.detail), "type": kind, "param": param, "code": self.code}}
-
-    def response(self) -> Response:
-        return JSONResponse(self.body(), self.status_code, self.headers)
+        super().__init__(status, _shortened(message), headers)
+        self.param, self.code = param and _shortened(param), code
 
 
 def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, PromptTooLongError):
+        # Agents look for one of these three phrases, which are those of Anthropic and OpenAI.
+        message = (
+            f"prompt is too long: {error.excess}. It exceeds the context window, since this model's maximum context "
+            f"length is {error.window} tokens with the output: shorten it"
+        )
+        return ApiError(message, code="context_length_exceeded")
     if isinstance(error, TokenseamError):
         return ApiError(str(error))
     if isinstance(error, RequestValidationError):
-        return _invalid_field(error.errors()[0])
+        problem = error.errors()[0]
+        return invalid_field("", problem | {"loc": problem["loc"][1:]})
     # uvicorn closes the connection once it has logged the cause, so the client must not use it again.
     status, party = (502, "the remote backend") if isinstance(error, ConnectionError) else (500, "the server")
     message = f"{party} failed on this request: the server's log has the cause"
     return ApiError(message, status=status, headers={"Connection": "close"})
 
 
-async def answer_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException) and not isinstance(error, ApiError):
-        message = f"{request.method} {request.scope['path']}: {error.detail}. /openapi.json lists the routes"
-        error = ApiError(message, status=error.status_code, headers=error.headers)
-    return as_api_error(error).response()
-
-
-def _invalid_field(problem: Mapping[str, Any]) -> ApiError:
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"][1:])
-    param = path.removeprefix(".") or None
+def invalid_field(within: str, problem: Mapping[str, Any]) -> ApiError:
+    """From one of pydantic's errors, whose location starts at the field `within`."""
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    param = (within + path).removeprefix(".") or None
     reason = problem["msg"].removeprefix("Value error, ")
     return ApiError(f"{param or 'the request body'}: {reason[0].lower()}{reason[1:]}", param)
 

@@ -1,49 +1,57 @@
-"""Answers one generation request, streamed or whole, and cancels it if the client disconnects."""
+"""Answers one generation request in any protocol, streamed or whole, and cancels it if the client disconnects."""
 
 import asyncio
-import json
-import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenseam.job import Job, join_results
-from tokenseam.results import Output, Result
-from tokenseam.server.errors import as_api_error
+from tokenseam.results import Result
+from tokenseam.server.errors import ApiError, as_api_error
+from tokenseam.server.json_text import in_parts, json_in_steps, to_json
 from tokenseam.server.schema import GenerationRequest, Object
 from tokenseam.server.service import Service
 from tokenseam.server.worker import Submission, log
 
+# Proxies and clients give up on a stream that is silent for long, as it is during a long prefill.
+KEEP_ALIVE_SECONDS = 5.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
 
+Event = Object | str
+"""The data of a server-sent event, or its whole text."""
+
+
+@dataclass
+class Usage:
+    """Counts of tokens. The cached ones are among the prompt's, and those of reasoning among the outputs'."""
+
+    prompt: int = 0
+    cached: int = 0
+    output: int = 0
+    reasoning: int = 0
+
 
 class GenerationResponse(Response, ABC):
-    """The base of completions and chats, which each say how to make their jobs and how to format their results."""
+    """The base of each protocol's adapter, which says how to make its jobs and how to write their results."""
 
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    names_events: ClassVar[bool] = False
+    """Whether a stream gives each event's type on a line of its own."""
 
-    def __init__(self, service: Service, request: GenerationRequest, prompt_count: int) -> None:
+    def __init__(self, service: Service, request: GenerationRequest, sequences: int = 1) -> None:
         super().__init__()
-        self._service, self._options, self._prompt_count = service, request, prompt_count
+        self.service, self.model, self.usage = service, service.model_name(request.model), Usage()
+        self._streams, self._sequences = request.stream, sequences
         self._arrived_at = time.monotonic()
-        self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
-            "object": self.chunk_object if request.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": service.model_name(request.model),
-        }
-        self._begun: set[int] = set()
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._counted_prompts: set[int] = set()
 
     @abstractmethod
     def prepare(self) -> list[Job]:
@@ -51,19 +59,27 @@ class GenerationResponse(Response, ABC):
 
     @abstractmethod
     def whole(self, results: Sequence[Result]) -> Object:
-        """The fields of a whole response that are particular to this route, such as its choices."""
+        """The body of a reply that is not streamed."""
+
+    def opening(self) -> Iterable[Event]:
+        """The events that are sent before the prompt has run."""
+        return ()
 
     @abstractmethod
-    def chunks(self, result: Result) -> Iterable[Object]:
-        """The same fields for each chunk that one streamed result makes."""
+    def events(self, result: Result) -> Iterable[Event]: ...
 
-    def ending(self, output: Output) -> Object:
-        """The fields that both kinds of choice end with."""
-        fields: Object = {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
-        return fields | {"token_ids": output.token_ids} if self._options.return_token_ids else fields
+    @abstractmethod
+    def closing(self) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def failing(self, error: ApiError) -> Iterable[Event]:
+        """The events that end a stream in place of `closing`."""
+
+    def keep_alive(self) -> Event:
+        return ": keep-alive\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
+        answering = asyncio.create_task(self._answer(send))
         # The body has been read, so the next message says that the client has left.
         leaving = asyncio.ensure_future(receive())
         try:
@@ -73,79 +89,90 @@ class GenerationResponse(Response, ABC):
             answering.cancel()
         await asyncio.wait([answering])
         if answering.cancelled():
-            self._service.metrics.disconnects += 1
+            self.service.metrics.disconnects += 1
         else:
             answering.result()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._service.admitted(self._prompt_count * self._options.width):
+    async def _answer(self, send: Send) -> None:
+        with self.service.admitted(self._sequences):
             jobs = await asyncio.to_thread(self.prepare)
-            with self._service.worker.running(jobs, self._options.stream) as submission:
-                if self._options.stream:
-                    await self._stream(submission, send)
-                else:
-                    body = await asyncio.to_thread(self._whole_body, await submission.next_results() or [])
-                    await Response(body, media_type="application/json")(scope, receive, send)
-        metrics = self._service.metrics
+            self.usage.prompt = sum(len(job.request.prompt) for job in jobs)
+            with self.service.worker.running(jobs, self._streams) as submission:
+                await (self._stream if self._streams else self._send_whole)(submission, send)
+        metrics = self.service.metrics
         metrics.latency.observe(time.monotonic() - self._arrived_at)
         if submission.first_result_at:
             metrics.time_to_first_token.observe(submission.first_result_at - self._arrived_at)
 
-    def _whole_body(self, pieces: list[Result]) -> str:
+    async def _send_whole(self, submission: Submission, send: Send) -> None:
+        parts = await asyncio.to_thread(self._whole_body, await submission.next_results() or [])
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, parts)))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_parts(parts, send, is_end=True)
+
+    def _whole_body(self, pieces: list[Result]) -> list[bytes]:
         for piece in pieces:
             self._count(piece)
-        return _json(self._head | self.whole(join_results(pieces)) | {"usage": self._usage()})
+        return in_parts(json_in_steps(self.whole(join_results(pieces))))
 
     async def _stream(self, submission: Submission, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        ending = ""
+        clock, begun = asyncio.get_running_loop().time, set[tuple[int, int]]()
+        parts, sent_at = self._written(self.opening()), clock()
         try:
-            while results := await submission.next_results():
-                # A prompt's first result may echo the prompt and so be large, so it is formatted off the event loop.
-                is_large = any(result.prompt_index not in self._begun for result in results)
-                events = await asyncio.to_thread(self._events, results) if is_large else self._events(results)
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-                # Yield to other requests, since neither call above waits while results are queued.
+            while True:
+                if parts:
+                    await _send_parts(parts, send)
+                    sent_at = clock()
+                # Yield to other requests, since nothing here waits while results are queued.
                 await asyncio.sleep(0)
-            if self._options.stream_options.include_usage:
-                ending = _event(self._head | {"choices": [], "usage": self._usage()})
+                try:
+                    async with asyncio.timeout_at(sent_at + KEEP_ALIVE_SECONDS) as silence:
+                        results = await submission.next_results()
+                except TimeoutError:
+                    if not silence.expired():
+                        raise
+                    parts = self._written([self.keep_alive()])
+                    continue
+                if results is None:
+                    break
+                events = self._events(results)
+                # An output's first result may echo the prompt and so be large, so it is written off the event loop.
+                if new := {(each.prompt_index, output.index) for each in results for output in each.outputs} - begun:
+                    begun |= new
+                    parts = await asyncio.to_thread(self._written, events, may_be_large=True)
+                else:
+                    parts = self._written(events)
+            parts = self._written(self.closing())
         except Exception as error:
-            # The status 200 has been sent, so the error goes in an event, on which OpenAI's clients raise.
+            # The status 200 has been sent, so the error goes in an event, on which clients raise.
             failure = as_api_error(error)
             if failure.status_code >= 500:
                 log.exception("A stream failed.")
-            ending = _event(failure.body())
-        await send({"type": "http.response.body", "body": f"{ending}data: [DONE]\n\n".encode()})
+            parts = self._written(self.failing(failure))
+        await _send_parts(parts, send, is_end=True)
 
-    def _events(self, results: list[Result]) -> bytes:
-        options, events = self._options.stream_options, []
+    def _events(self, results: list[Result]) -> Iterator[Event]:
         for result in results:
             self._count(result)
-            usage = self._usage() if options.continuous_usage_stats else None
-            tail = {"usage": usage} if usage or options.include_usage else {}
-            events += [_event(self._head | chunk | tail) for chunk in self.chunks(result)]
-        return "".join(events).encode()
+            yield from self.events(result)
+
+    def _written(self, events: Iterable[Event], may_be_large: bool = False) -> list[bytes]:
+        def texts(event: Event) -> Iterable[str]:
+            if isinstance(event, str):
+                return [event]
+            name = f"event: {event['type']}\n" if self.names_events else ""
+            return [name, "data: ", *(json_in_steps(event) if may_be_large else [to_json(event)]), "\n\n"]
+
+        return in_parts(text for event in events for text in texts(event))
 
     def _count(self, result: Result) -> None:
-        if result.prompt_index not in self._begun:
-            self._begun.add(result.prompt_index)
-            self._prompt_tokens += len(result.prompt_token_ids)
-            self._cached_tokens += result.num_cached_tokens
-        self._completion_tokens += sum(len(output.token_ids) for output in result.outputs)
-
-    def _usage(self) -> Object:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-        }
+        if result.prompt_index not in self._counted_prompts:
+            self._counted_prompts.add(result.prompt_index)
+            self.usage.cached += result.num_cached_tokens
+        self.usage.output += sum(len(output.token_ids) for output in result.outputs)
 
 
-def _event(value: Any) -> str:
-    return f"data: {_json(value)}\n\n"
-
-
-def _json(value: Any) -> str:
-    # ASCII, because some clients also break a stream's lines at U+2028 and U+0085.
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+async def _send_parts(parts: list[bytes], send: Send, is_end: bool = False) -> None:
+    for number, part in enumerate(parts, 1):
+        await send({"type": "http.response.body", "body": part, "more_body": not is_end or number < len(parts)})

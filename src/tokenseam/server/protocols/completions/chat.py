@@ -1,51 +1,77 @@
 """/v1/chat/completions. A whole reply is built by the same code as a stream's deltas, so the two cannot differ."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tokenseam.job import Job
+from tokenseam.reply_fields import text_of, tool_call
 from tokenseam.results import Output, Result
+from tokenseam.server.conversation import Conversation, prepare_conversation, text_parts
 from tokenseam.server.errors import ApiError
 from tokenseam.server.limits import check_echo_size
-from tokenseam.server.logprobs import chat_logprobs, prompt_logprobs
-from tokenseam.server.response import GenerationResponse
-from tokenseam.server.schema import ChatRequest, Object
+from tokenseam.server.protocols.completions.choices import ChoicesResponse
+from tokenseam.server.protocols.completions.logprobs import chat_logprobs, prompt_logprobs
+from tokenseam.server.protocols.completions.schema import ChatRequest, Message, TemplateFields
+from tokenseam.server.response import Usage
+from tokenseam.server.schema import Object
 from tokenseam.server.service import Service
-from tokenseam.server.translation import chat_arguments, sampling_params
-from tokenseam.text.replies.parser import ReplyParser
-from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought, new_call_id
+from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought
 
 
-class ChatResponse(GenerationResponse):
+def conversation_of(messages: Sequence[Message], request: TemplateFields) -> Conversation:
+    if request.continue_final_message and request.add_generation_prompt:
+        message = "continue_final_message cannot work with add_generation_prompt: drop one"
+        raise ApiError(message, "add_generation_prompt")
+    listed = [message.model_dump(exclude_none=True) for message in messages]
+    for index, each in enumerate(listed):
+        if isinstance(each.get("content"), list):
+            each["content"] = text_parts(each["content"], f"messages[{index}].content")
+    effort = request.reasoning_effort or (request.reasoning.effort if request.reasoning else None)
+    switch = request.thinking.is_on if request.thinking else request.reasoning.enabled if request.reasoning else None
+    return Conversation(
+        messages=listed,
+        tools=request.tools,
+        documents=request.documents,
+        add_generation_prompt=request.add_generation_prompt is not False,
+        continue_final_message=request.continue_final_message,
+        variables=request.chat_template_kwargs,
+        thinks=effort != "none" if switch is None and effort else switch,
+        effort=effort,
+    )
+
+
+class ChatResponse(ChoicesResponse):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, request: ChatRequest) -> None:
         super().__init__(service, request, 1)
-        self._request, self._pipeline = request, service.pipeline
-        self._parsers: list[ReplyParser] = []
+        self._request = request
         self._has_opened = False
         self._calling: set[int] = set()
 
     def prepare(self) -> list[Job]:
-        request, pipeline = self._request, self._pipeline
+        request = self._request
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs: set that to true", "top_logprobs")
         limits = {request.max_completion_tokens, request.max_tokens} - {None}
         if len(limits) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ: give one of them", "max_tokens")
-        chat = chat_arguments(pipeline, request.messages, request)
-        params = sampling_params(
-            request,
+        params = self.params(
             max_tokens=next(iter(limits), None),
             logprobs=request.top_logprobs if request.logprobs else None,
             prompt_logprobs=request.prompt_logprobs,
         )
-        job, plan = pipeline.prepare_chat(chat, params, 0, request.tool_choice, request.parallel_tool_calls)
+        conversation = replace(
+            conversation_of(request.messages, request),
+            tool_choice=request.tool_choice,
+            parallel_tool_calls=request.parallel_tool_calls,
+        )
+        job, self._fields = prepare_conversation(self.service, conversation, request, params)
         check_echo_size(len(job.request.prompt), 1, request.prompt_logprobs)
-        self._parsers = [plan.parser() for _ in range(request.n)]
         return [job]
 
-    def whole(self, results: Sequence[Result]) -> Object:
+    def fields(self, results: Sequence[Result]) -> Object:
         (result,) = results
         choices = []
         for output in result.outputs:
@@ -54,7 +80,7 @@ class ChatResponse(GenerationResponse):
                 del call["index"]
             message = {"role": "assistant", "content": None if "tool_calls" in delta else "", "refusal": None} | delta
             choices.append({"index": output.index, "message": message} | rest)
-        return {"choices": choices} | self._about_prompt(result)
+        return {"choices": iter(choices), "prompt_logprobs": None} | self._about_prompt(result)
 
     def chunks(self, result: Result) -> Iterator[Object]:
         if not self._has_opened:
@@ -62,9 +88,10 @@ class ChatResponse(GenerationResponse):
             # Open every choice first and in order, as OpenAI's client needs. An output's first text may come much
             # later.
             opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+            usage = self.chunk_usage(Usage(self.usage.prompt, self.usage.cached))
             # Beams all arrive at the end, and bans or a grammar may have left fewer than were asked for.
             for index in range(len(result.outputs) if self._request.use_beam_search else self._request.n):
-                yield {"choices": [{"index": index} | opening]} | ({} if index else self._about_prompt(result))
+                yield {"choices": [{"index": index} | opening]} | usage | ({} if index else self._about_prompt(result))
         for output in result.outputs:
             delta, rest = self._read(output)
             if delta or output.finish_reason or self._request.logprobs or self._request.return_token_ids:
@@ -72,9 +99,9 @@ class ChatResponse(GenerationResponse):
 
     def _read(self, output: Output) -> tuple[Object, Object]:
         """What an output adds to its message, and the other fields of its choice."""
-        request, parser = self._request, self._parsers[output.index]
-        pieces = parser.feed(output.text) + (parser.finish(output.is_cut) if output.finish_reason else [])
-        delta = _delta(pieces, request.include_reasoning)
+        request = self._request
+        delta = _delta(self._fields.pieces(output), request.include_reasoning)
+        self.usage.reasoning = self._fields.reasoning_tokens
         logprobs = chat_logprobs(output.logprobs or (), request.return_tokens_as_token_ids)
         rest = {"logprobs": logprobs if request.logprobs else None} | self.ending(output)
         if "tool_calls" in delta:
@@ -92,27 +119,16 @@ class ChatResponse(GenerationResponse):
         return fields
 
 
-def _delta(pieces: Iterable[Piece], include_reasoning: bool) -> Object:
-    content, thought = "", ""
+def _delta(pieces: Sequence[Piece], include_reasoning: bool) -> Object:
     calls: dict[int, Object] = {}
     for piece in pieces:
         match piece:
-            case Content(text):
-                content += text
-            case Thought(text) if include_reasoning:
-                thought += text
             case CallStart(index, name, call_id):
-                function = {"name": name, "arguments": ""}
-                calls[index] = {
-                    "index": index,
-                    "id": call_id or new_call_id(),
-                    "type": "function",
-                    "function": function,
-                }
+                calls[index] = {"index": index} | tool_call(str(call_id), name, "")
             case CallArguments(index, text):
-                calls.setdefault(index, {"index": index, "function": {"arguments": ""}})["function"]["arguments"] += (
-                    text
-                )
+                call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+    content, thought = text_of(pieces, Content), text_of(pieces, Thought) if include_reasoning else ""
     # Some clients read `reasoning` and others `reasoning_content`.
     delta = {"content": content, "reasoning": thought, "reasoning_content": thought, "tool_calls": [*calls.values()]}
     return {key: value for key, value in delta.items() if value}

@@ -9,11 +9,12 @@ from tokenseam.job import Job
 from tokenseam.params import SamplingParams
 from tokenseam.results import Output, Result, TokenLogprob
 from tokenseam.server.limits import check_batch_options, check_echo_size
-from tokenseam.server.logprobs import completion_logprobs, prompt_logprobs
-from tokenseam.server.response import GenerationResponse
-from tokenseam.server.schema import CompletionRequest, Object
+from tokenseam.server.protocols.completions.choices import ChoicesResponse
+from tokenseam.server.protocols.completions.logprobs import completion_logprobs, prompt_logprobs
+from tokenseam.server.protocols.completions.schema import CompletionRequest
+from tokenseam.server.sampling import truncated
+from tokenseam.server.schema import Object
 from tokenseam.server.service import Service
-from tokenseam.server.translation import sampling_params
 from tokenseam.text.codec import Codec
 from tokenseam.text.watch.rules import compile_rules
 from tokenseam.text.watch.watcher import TextWatcher
@@ -29,7 +30,7 @@ class _Echo(NamedTuple):
     """The offset of each byte that token healing took off the prompt."""
 
 
-class CompletionResponse(GenerationResponse):
+class CompletionResponse(ChoicesResponse):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -49,13 +50,12 @@ class CompletionResponse(GenerationResponse):
         check_batch_options(len(self._prompts), len(request.model_dump_json(include=_PER_PROMPT_OPTIONS)))
         tops = (request.prompt_logprobs, request.logprobs if request.echo else None)
         prompt_top = max((top for top in tops if top is not None), default=None)
-        params = sampling_params(
-            request, max_tokens=request.max_tokens, logprobs=request.logprobs, prompt_logprobs=prompt_top
-        )
+        params = self.params(logprobs=request.logprobs, prompt_logprobs=prompt_top)
         jobs, encoded = [], []
         for index, prompt in enumerate(self._prompts):
             ids = self._pipeline.encode(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
-            jobs.append(self._pipeline.prepare(ids, params, index))
+            ids = truncated(ids, request, params, self._pipeline.window)
+            jobs.append(self._pipeline.prepare(ids, params, index, ends_at_window=True))
             encoded.append(ids)
         if request.echo or request.return_token_ids or prompt_top is not None:
             check_echo_size(sum(len(job.request.prompt) for job in jobs), request.n, prompt_top)
@@ -63,11 +63,12 @@ class CompletionResponse(GenerationResponse):
             self._echoes = [_echo(codec, *each) for each in zip(self._prompts, encoded, jobs, strict=True)]
         return jobs
 
-    def whole(self, results: Sequence[Result]) -> Object:
-        return {"choices": [choice for result in results for choice in self._choices(result)]}
+    def fields(self, results: Sequence[Result]) -> Object:
+        # Each choice is made as it is written, since all of them at once could be millions of objects.
+        return {"choices": ({"prompt_logprobs": None} | each for result in results for each in self._choices(result))}
 
     def chunks(self, result: Result) -> Iterable[Object]:
-        return [{"choices": [choice]} for choice in self._choices(result)]
+        return ({"choices": [choice]} for choice in self._choices(result))
 
     def _choices(self, result: Result) -> Iterator[Object]:
         if result.prompt_logprobs:

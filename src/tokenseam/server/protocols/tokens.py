@@ -1,18 +1,35 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
 
+from pydantic import Field
+
 from tokenseam.pipeline import Pipeline
+from tokenseam.server.conversation import encode_conversation
 from tokenseam.server.errors import ApiError
-from tokenseam.server.logprobs import spelling
-from tokenseam.server.schema import DetokenizeRequest, Object, TemplateFields, TokenizeRequest
-from tokenseam.server.translation import chat_arguments
+from tokenseam.server.limits import MAX_MESSAGES
+from tokenseam.server.protocols.completions.chat import conversation_of
+from tokenseam.server.protocols.completions.logprobs import spelling
+from tokenseam.server.protocols.completions.schema import Message, TemplateFields
+from tokenseam.server.schema import Items, ModelRequest, Object
+from tokenseam.server.service import Service
 
 
-def tokenize(pipeline: Pipeline, request: TokenizeRequest) -> Object:
-    codec = pipeline.codec
+class TokenizeRequest(TemplateFields, ModelRequest):
+    prompt: str | None = None
+    messages: Items[Message] | None = Field(None, min_length=1, max_length=MAX_MESSAGES)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: Items[int]
+
+
+def tokenize(service: Service, request: TokenizeRequest) -> Object:
+    pipeline, codec = service.pipeline, service.pipeline.codec
     if request.messages is not None and request.prompt is None:
-        if request.add_special_tokens:
+        _, ids = encode_conversation(service, conversation_of(request.messages, request))
+        if request.add_special_tokens and ids[: len(added := codec.encode(""))] != added:
             raise ApiError("a chat's template decides its special tokens: leave this out", "add_special_tokens")
-        ids = pipeline.encode_chat(chat_arguments(pipeline, request.messages, request))
     elif request.prompt is not None and request.messages is None:
         for name in TemplateFields.model_fields:
             if getattr(request, name):

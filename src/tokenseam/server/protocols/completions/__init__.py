@@ -1,0 +1,1 @@
+"""OpenAI's completions and chat completions, whose replies are lists of choices."""

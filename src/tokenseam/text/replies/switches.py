@@ -1,0 +1,46 @@
+"""Finds the variables with which a chat template turns reasoning on or off, or sets its effort."""
+
+from functools import lru_cache
+from typing import Literal, get_args
+
+from tokenseam.text.chat.probe import TemplateProbe
+from tokenseam.text.codec import Codec
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_USUAL_EFFORTS = ("low", "medium", "high")
+_SWITCHES = ("enable_thinking", "thinking")
+
+
+def reasoning_variables(codec: Codec, thinks: bool | None, effort: Effort | None) -> dict[str, bool | str]:
+    """What a request's settings are called in this model's template. One that cannot reason gets no variables."""
+    variables: dict[str, bool | str] = {} if thinks is None else dict.fromkeys(_switches(codec), thinks)
+    if thinks is False:
+        # A model that cannot stop reasoning does as little of it as it can.
+        effort = None if variables else "none"
+    if effort and (known := [each for each in _efforts(codec) if each != "none" or effort == "none"]):
+        wanted = _EFFORTS.index(effort)
+        variables["reasoning_effort"] = min(known, key=lambda each: abs(_EFFORTS.index(each) - wanted))
+    return variables
+
+
+@lru_cache(maxsize=8)
+def _switches(codec: Codec) -> list[str]:
+    return [name for name in _SWITCHES if _prompt(codec, name, True) != _prompt(codec, name, False)]
+
+
+@lru_cache(maxsize=8)
+def _efforts(codec: Codec) -> list[Effort]:
+    """The levels that the template takes. One that prints any value knows only the usual ones and those it names."""
+    source = codec.chat_template
+    prompts = {
+        effort: _prompt(codec, "reasoning_effort", effort)
+        for effort in _EFFORTS
+        if source is None or effort in _USUAL_EFFORTS or f'"{effort}"' in source or f"'{effort}'" in source
+    }
+    return [effort for effort, prompt in prompts.items() if prompt] if len(set(prompts.values())) > 1 else []
+
+
+def _prompt(codec: Codec, name: str, value: bool | str) -> str:
+    return TemplateProbe(codec.render_sample, False, {name: value}).whole_text()
