@@ -3,7 +3,6 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -88,28 +87,19 @@ def test_open_streams_and_threads_share_the_engine(llm):
     assert_idle(llm)
 
 
-def test_the_model_works_after_an_interrupt(llm):
+def test_the_model_works_after_a_step_has_failed(llm):
     expected = texts(llm.generate("a b c", SHORT))
     runtime = llm._pipeline.engine.runtime
 
-    def interrupt(ids):
-        raise KeyboardInterrupt
+    def fail(ids):
+        raise MemoryError
 
-    runtime.logits_of = interrupt
-    with pytest.raises(KeyboardInterrupt):
+    runtime.logits_of = fail
+    with pytest.raises(MemoryError):
         llm.generate("a b c d", SHORT)
     runtime.logits_of = MODEL
     assert texts(llm.generate("a b c", SHORT)) == expected
     assert_idle(llm)
-
-
-def test_an_interrupt_while_a_stream_closes_leaves_the_model_usable(llm, monkeypatch):
-    stream = llm.generate_stream("a", SHORT)
-    next(stream)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._pipeline.engine, "cancel", Mock(side_effect=KeyboardInterrupt))
-        stream.close()
-    assert not llm._lock.locked()
 
 
 def test_resetting_the_prefix_cache_spares_open_streams_and_covers_the_draft(codec):

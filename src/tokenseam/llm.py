@@ -1,14 +1,14 @@
 """LLM: generation, chat and scoring for callers in Python."""
 
-import threading
 from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from itertools import count, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from tokenseam.driver import Driver
 from tokenseam.engine.interface import Stats
 from tokenseam.engine.requests import Request
 from tokenseam.engine.scoring import Scoring
@@ -67,9 +67,7 @@ class LLM:
 
     def _attach(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._lock = threading.Lock()
-        self._next_in_line = threading.Lock()
-        self._abandoned: list[Request] = []
+        self._driver = Driver(pipeline.engine)
         self.codec: Codec = pipeline.codec
         self.max_model_len = pipeline.window
         self.backend = pipeline.backend
@@ -81,29 +79,24 @@ class LLM:
         return replace(self._pipeline.engine.stats)
 
     def reset_prefix_cache(self) -> None:
-        with self._engine_lock():
-            self._pipeline.engine.reset_prefix_cache()
-
-    @contextmanager
-    def _engine_lock(self) -> Iterator[None]:
-        """Lock the engine. The second lock keeps a thread that steps in a loop from starving one that waits."""
-        with ExitStack() as held:
-            with self._next_in_line:
-                held.enter_context(self._lock)
-            yield
+        self._driver.reset_prefix_cache()
 
     def generate(self, prompts: Text | Sequence[Text], params: Params = None) -> list[Result]:
         """A result for each prompt. In text, a special token's spelling becomes that token. Ids are run as given."""
-        return _collect(self.generate_stream(prompts, params))
+        return _collect(self._generate(prompts, params, streams=False))
 
     def generate_stream(self, prompts: Text | Sequence[Text], params: Params = None) -> Stream:
         """Results that each hold what is new for one prompt. Closing the stream cancels the rest."""
+        return self._generate(prompts, params, streams=True)
+
+    def _generate(self, prompts: Text | Sequence[Text], params: Params, streams: bool) -> Stream:
         is_one = not _is_list(prompts) or (len(prompts) and isinstance(prompts[0], Integral))
         listed: Any = [prompts] if is_one else prompts
         if not all(isinstance(prompt, str) or _is_list(prompt) for prompt in listed):
             raise TokenseamError("a prompt must be text or a list of ids")
         ids = [self._pipeline.encode(prompt) if isinstance(prompt, str) else prompt for prompt in listed]
-        return self._stream(list(map(self._pipeline.prepare, ids, _params_for_each(params, len(ids)), count())))
+        jobs = list(map(self._pipeline.prepare, ids, _params_for_each(params, len(ids)), count()))
+        return self._stream(jobs, streams)
 
     def chat(
         self,
@@ -117,7 +110,7 @@ class LLM:
     ) -> list[Result]:
         """A result for each conversation. Its outputs also have `content`, `reasoning` and `tool_calls`."""
         options: dict[str, Any] = {"tools": tools, "documents": documents, "template_kwargs": template_kwargs}
-        return _collect(self.chat_stream(messages, params, continue_final_message=continue_final_message, **options))
+        return _collect(self._chat(messages, params, False, continue_final_message=continue_final_message, **options))
 
     def chat_stream(
         self,
@@ -130,12 +123,17 @@ class LLM:
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
         """Like `generate_stream`, for conversations."""
-        several = _is_list(messages) and len(messages) and _is_list(messages[0])
         options: dict[str, Any] = {"tools": tools, "documents": documents, "template_kwargs": template_kwargs}
-        options["continue_final_message"] = continue_final_message
+        return self._chat(messages, params, True, continue_final_message=continue_final_message, **options)
+
+    def _chat(
+        self, messages: Conversation | Sequence[Conversation], params: Params, streams: bool, **options: Any
+    ) -> Stream:
+        several = _is_list(messages) and len(messages) and _is_list(messages[0])
         chats = [{"messages": each} | options for each in (messages if several else [messages])]
         prepared = list(map(self._pipeline.prepare_plain_chat, chats, _params_for_each(params, len(chats)), count()))
-        return _with_reply_fields(self._stream([job for job, _ in prepared]), [fields for _, fields in prepared])
+        stream = self._stream([job for job, _ in prepared], streams)
+        return _with_reply_fields(stream, [fields for _, fields in prepared])
 
     def score(self, pairs: Iterable[tuple[Text, Text]], on_progress: Progress = None) -> list[Score]:
         """The log-probability of each (context, continuation). `on_progress` gets the number newly finished."""
@@ -159,7 +157,7 @@ class LLM:
     def _scores(
         self, questions: Iterable[tuple[int, _Question]], on_progress: Progress
     ) -> Generator[tuple[int, list[Score]], None, None]:
-        with closing(self._run_requests(_slices(questions), _Slice.take, SLICES_AT_ONCE)) as updates:
+        with closing(self._driver.run(_slices(questions), _Slice.take, True, SLICES_AT_ONCE)) as updates:
             for finished, scores in updates:
                 if on_progress and finished:
                     on_progress(finished)
@@ -181,52 +179,10 @@ class LLM:
         fitted = self.codec.fit_choices(context_ids, choices_ids, self.max_model_len)
         return _Question(array("I", fitted), choices_ids, len(context_ids) - len(fitted))
 
-    def _stream(self, jobs: list[Job]) -> Stream:
+    def _stream(self, jobs: list[Job], streams: bool = True) -> Stream:
         by_request: dict[Request, Job] = {job.request: job for job in jobs}
-        with closing(self._run_requests(list(by_request), lambda request: by_request[request].take())) as updates:
+        with closing(self._driver.run(by_request, lambda request: by_request[request].take(), streams)) as updates:
             yield from filter(None, updates)
-
-    def _run_requests(
-        self, requests: Iterable[Request], read: Callable[[Any], Any], at_once: int | None = None
-    ) -> Generator[Any, None, None]:
-        """Step the engine until the requests are done, and yield `read(request)` for each that may have advanced."""
-        engine = self._pipeline.engine
-        waiting = iter(requests)
-        open_requests: dict[Request, None] = {}
-        last_step = None
-        try:
-            while (added := list(islice(waiting, at_once and at_once - len(open_requests)))) or open_requests:
-                open_requests |= dict.fromkeys(added)
-                with self._engine_lock():
-                    self._cancel_abandoned()
-                    for request in added:
-                        engine.add(request)
-                    # If another caller has stepped or reset the engine, any request may have advanced, so all are read.
-                    undisturbed = not added and last_step == engine.stats.steps and engine.busy
-                    updated = [
-                        each for each in (engine.step() if undisturbed else open_requests) if each in open_requests
-                    ]
-                    last_step = engine.stats.steps
-                    updates = [read(request) for request in updated]
-                    for request in updated:
-                        if request.error:
-                            raise request.error
-                        if request.done:
-                            del open_requests[request]
-                yield from updates
-        finally:
-            # Cancel what is left, without waiting for the lock: the garbage collector may close a stream while this
-            # very thread holds it. The next step then does the cancelling.
-            self._abandoned += open_requests
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._cancel_abandoned()
-                finally:
-                    self._lock.release()
-
-    def _cancel_abandoned(self) -> None:
-        while self._abandoned:
-            self._pipeline.engine.cancel(self._abandoned.pop())
 
 
 def _collect(stream: Stream) -> list[Result]:

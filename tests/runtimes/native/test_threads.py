@@ -47,11 +47,12 @@ def thread_times():
 
 def test_idle_threads_use_no_processor_and_end_with_their_model(folder):
     LLM(folder, "native", threads=1).generate("Start the other libraries' threads.", PARAMS)
+    gc.collect()
     before = thread_times()
     llm = LLM(folder, "native", threads=5)
     llm.generate("Hi", PARAMS)
     ours = thread_times().keys() - before.keys()
-    assert len(ours) == 4
+    assert len(ours) == 5
     time.sleep(0.3)
     idle = thread_times()
     time.sleep(0.5)
