@@ -8,10 +8,11 @@ from functools import cached_property
 
 from tokenseam.audit.corpus import ANSWER, ANSWERED, FOLLOW_UP, FOLLOWED_UP, Messages
 from tokenseam.audit.probes import Skip, Tokens
+from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.gguf_header import read_gguf
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file
 from tokenseam.checkpoint.gguf_names import is_gguf
-from tokenseam.checkpoint.lora import open_model
+from tokenseam.checkpoint.lora import ADAPTER_CONFIG, open_model
 from tokenseam.errors import TokenseamError
 from tokenseam.params import EosTokens
 from tokenseam.text.chat.builtin import builtin_template, identified_template
@@ -31,6 +32,7 @@ _SOURCES_BESIDES_FILES = (END_OF_TURN, GIVEN, LLAMA_CPP)
 class CheckedModel:
     def __init__(self, files: ModelFiles, chat_template: str | None = None, eos_token: EosTokens = None) -> None:
         self.files, self.name = files, files.model.name
+        self._options = chat_template, eos_token
         self.is_template_given = chat_template is not None
         self.templates = None if chat_template is None else given_templates(files, chat_template)
         """The user's templates, else those that the model ships. tokenseam's built-in fallbacks do not count."""
@@ -52,6 +54,32 @@ class CheckedModel:
     @property
     def is_gguf(self) -> bool:
         return is_gguf(self.files.vocabulary_file)
+
+    @property
+    def gguf_file(self) -> str | None:
+        """The model's GGUF file, even where --tokenizer names another vocabulary."""
+        return own_gguf_file(self.files.model)
+
+    @property
+    def is_adapter(self) -> bool:
+        return ADAPTER_CONFIG in self.files.model.files
+
+    def as_compared_with(self, source: "CheckedModel") -> "CheckedModel":
+        """The model by its own files, if --tokenizer has hidden a GGUF file's or put the source's in their place."""
+        files = self.files
+        if self.gguf_file:
+            is_hidden = files.vocabulary_file != self.gguf_file or files.source is not files.model
+        else:
+            is_hidden = files.source is not files.model and _is_same_folder(files.source, source.files.source)
+        if not is_hidden:
+            return self
+        try:
+            return CheckedModel(read_model_files(files.model), *self._options)
+        except TokenseamError as error:
+            raise TokenseamError(
+                f"--against compares the vocabulary of {self.name} itself, which is missing or cannot be read: "
+                "leave --against out, or leave --tokenizer out to see why"
+            ) from error
 
     @cached_property
     def end_of_turn(self) -> int | None:
@@ -127,6 +155,11 @@ class CheckedModel:
 
     def named(self, ids: Sequence[int]) -> str:
         return ", ".join(self.tokens(ids).labels())
+
+
+def _is_same_folder(one: Checkpoint, other: Checkpoint) -> bool:
+    shared = set(vocabulary_files(one)) & set(vocabulary_files(other))
+    return any(one.path(file).samefile(other.path(file)) for file in shared)
 
 
 def open_checked_model(

@@ -55,6 +55,10 @@ class Skip(Exception):
     """Says why a probe cannot run. A probe that can still do the rest of its work yields it instead of raising."""
 
 
+class NothingToCompare(Skip):
+    """What the probe would compare does not exist, so no fault can hide behind the skip."""
+
+
 class Abort(TokenseamError):
     """Ends the whole check, where any other `TokenseamError` only skips the probe that meets it."""
 
@@ -67,8 +71,10 @@ class Probe:
     code: str
     name: str
     run: Callable[..., Findings]
+    is_required: bool
+    """Whether it makes a comparison that an option asks for, so that `--strict` fails if it cannot run."""
 
 
-def probe(code: str, name: str) -> Callable[[Callable[..., Findings]], Probe]:
+def probe(code: str, name: str, *, required: bool = False) -> Callable[[Callable[..., Findings]], Probe]:
     """Declare a probe. Several may share a code, and the name says what goes unchecked if it is skipped."""
-    return lambda run: Probe(code, name, run)
+    return lambda run: Probe(code, name, run, required)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, get_args
 
-from tokenseam.audit.probes import Abort, Finding, Probe, Severity, Skip, Tokens
+from tokenseam.audit.probes import Abort, Finding, NothingToCompare, Probe, Severity, Skip, Tokens
 from tokenseam.errors import TokenseamError
 
 Group = Literal["model", "against", "server"]
@@ -23,6 +23,8 @@ class CheckReport:
     findings: list[Finding] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     tried: list[str] = field(default_factory=list)
+    unchecked: set[str] = field(default_factory=set)
+    """The codes of comparisons that were asked for and could not be made."""
 
     @property
     def passed(self) -> list[str]:
@@ -31,13 +33,15 @@ class CheckReport:
         return sorted(set(self.tried) - others)
 
     def fails(self, strict: bool) -> bool:
-        return any(each.severity == "error" or (strict and each.severity == "warning") for each in self.findings)
+        severities = {each.severity for each in self.findings}
+        return "error" in severities or (strict and ("warning" in severities or bool(self.unchecked)))
 
     def as_json(self) -> dict[str, Any]:
         return {
             "version": 1,
             "findings": list(map(_finding_json, self.findings)),
             "skipped": [each._asdict() for each in self.skipped],
+            "unchecked": sorted(self.unchecked),
             "passed": self.passed,
         }
 
@@ -77,6 +81,8 @@ def run_probes(report: CheckReport, group: Group, *targets: object, skip: Collec
                 report.findings.append(replace(result, code=each.code))
             else:
                 report.skipped.append(Skipped(each.code, each.name, str(result)))
+                if each.is_required and each.code not in skip and not isinstance(result, NothingToCompare):
+                    report.unchecked.add(each.code)
     report.findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
     return report
 

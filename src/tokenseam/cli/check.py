@@ -22,9 +22,9 @@ def check(
         str | None, Option(metavar="NAME", help="Which of the server's models to probe, if it has several.")
     ] = None,
     fix: Annotated[
-        Path | None, Option(metavar="DIR", help="Write mended configs and a template to this new folder.")
+        Path | None, Option(metavar="DIR", help="Write mended configs, or a GGUF file's Modelfile, to this new folder.")
     ] = None,
-    strict: Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Exit with 1 on a warning or a skipped comparison too.")] = False,
     skip: Annotated[list[str] | None, Option(metavar="CODE", help="Leave out this code's probes. Repeatable.")] = None,
     revision: Revision = None,
     base: Base = None,
@@ -50,7 +50,8 @@ def check(
         check_destination(checked, fix := fix.expanduser())
     # What can be refused comes first.
     if against is not None:
-        run_probes(report, "against", checked, open_checked_model(against), skip=skipped)
+        source = open_checked_model(against)
+        run_probes(report, "against", checked.as_compared_with(source), source, skip=skipped)
     if server is not None:
         from tokenseam.audit.server.client import open_server
 

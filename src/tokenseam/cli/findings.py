@@ -27,6 +27,9 @@ def report_lines(report: CheckReport, fixed: FixResult | None, can_fix: bool) ->
     for reason, probes in by_reason.items():
         names = probes if len(probes) == 1 else dict.fromkeys(each.partition(" ")[0] for each in probes)
         yield _wrapped("skipped", f"{', '.join(names)}: {reason}"), None
+    if report.unchecked:
+        codes = ", ".join(sorted(report.unchecked))
+        yield _wrapped("unchecked", f"{codes}: asked for and not compared, so --strict fails"), "yellow"
     if report.passed:
         yield _wrapped("passed", ", ".join(report.passed)), "green"
     counts = [counted(sum(each.severity == name for each in report.findings), name) for name in _COLOURS]
