@@ -14,6 +14,7 @@ EosTokens = str | int | Sequence[str | int] | None
 
 MAX_OUTPUTS = 128
 MAX_LOGPROBS = 100
+MAX_SALT_LENGTH = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +92,8 @@ class SamplingParams:
 
     token_healing: bool = False
     """Let the model choose the prompt's last tokens again, among those that spell the same bytes."""
+    cache_salt: str | None = None
+    """Cached work is shared only between prompts with the same salt. The output does not depend on it."""
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -103,6 +106,9 @@ class SamplingParams:
             raise TokenseamError("top_p must be above 0; 1 turns it off")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise TokenseamError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}): lower it")
+        salt = self.cache_salt
+        if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_LENGTH):
+            raise TokenseamError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH:,} characters")
         self._freeze_lists()
         self._check_beams()
 

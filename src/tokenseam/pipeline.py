@@ -158,6 +158,7 @@ class Pipeline:
             request = Generation(prompt, sampling, completions, limits)
             request.can_rewind = rules.bans is not None
             request.stop_ids = [token for token in rules.stop_ids if token < self.vocab_size]
+        request.cache_salt = params.cache_salt
         if self.engine.needs_snapshots:
             markers = self.codec.table.control_ids | self.codec.stop_token_ids
             request.prompt_seq.snapshot_at.update(message_ends(prompt, markers, is_chat=reply.fresh))

@@ -74,7 +74,7 @@ def test_the_least_recently_used_prefix_is_forgotten_first():
     run(engine, generation(second))
     run(engine, generation(first[:9]))
     run(engine, generation(third))
-    assert engine._scheduler.tree.match(second) < engine._scheduler.tree.match(first)
+    assert engine._scheduler.tree.match(second, None) < engine._scheduler.tree.match(first, None)
 
 
 def test_a_long_prompt_runs_in_chunks_beside_a_stream():

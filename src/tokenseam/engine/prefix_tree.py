@@ -3,13 +3,15 @@
 Only a leaf holds a cache, which covers its whole path. A prefix is served by forking any leaf below it. A recurrent or
 sliding-window model resumes only where its state was saved, and that leaf may lack a state that another sequence saved.
 So for such a model each saved position has a cache too.
+
+The first id of a path is looked up together with a salt, so paths with different salts share no node.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from tokenseam.runtimes.interface import Cache, Logprob, Runtime
@@ -20,7 +22,9 @@ class _Node:
     ids: list[int]
     end: int
     parent: _Node | None
-    children: dict[int, _Node] = field(default_factory=dict)
+    key: Hashable = None
+    """What it is found by among its parent's children."""
+    children: dict[Hashable, _Node] = field(default_factory=dict)
     logprobs: list[Logprob | None] = field(default_factory=list)
     """The log-probabilities of `ids`, as far as they are known. A sequence's first token has None."""
     kept: dict[int, Cache] = field(default_factory=dict)
@@ -32,6 +36,10 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
         if a != b:
             return length
     return min(len(first), len(second))
+
+
+def _key(ids: list[int], position: int, salt: str | None) -> Hashable:
+    return ids[position] if position else (salt, ids[0])
 
 
 class PrefixTree:
@@ -46,25 +54,25 @@ class PrefixTree:
     def caches(self) -> list[Cache]:
         return [*self._leaves.values(), *(cache for node in self._keepers for cache in node.kept.values())]
 
-    def match(self, ids: list[int]) -> int:
+    def match(self, ids: list[int], salt: str | None) -> int:
         """The length of the longest prefix of `ids` that is cached."""
-        return self._walk(ids)[1]
+        return self._walk(ids, salt)[1]
 
-    def resumable(self, ids: list[int]) -> int:
+    def resumable(self, ids: list[int], salt: str | None) -> int:
         """The length of the longest prefix of `ids`, all of which must match, from which the model can go on."""
-        return self._best_start(ids)[1] if ids and self._runtime.needs_snapshots else len(ids)
+        return self._best_start(ids, salt)[1] if ids and self._runtime.needs_snapshots else len(ids)
 
-    def fork(self, ids: list[int]) -> Cache:
+    def fork(self, ids: list[int], salt: str | None) -> Cache:
         """A new cache of exactly `ids`, which must be resumable."""
         if not ids:
             return self._runtime.new_cache()
-        cache, _, leaf = self._best_start(ids)
+        cache, _, leaf = self._best_start(ids, salt)
         self._leaves.move_to_end(leaf)
         return self._runtime.fork(cache, len(ids))
 
-    def known_logprobs(self, ids: list[int], top: int) -> list[Logprob]:
+    def known_logprobs(self, ids: list[int], salt: str | None, top: int) -> list[Logprob]:
         """The log-probabilities of `ids[1:]`, as far as they are stored with at least `top` alternatives."""
-        path, length = self._walk(ids)
+        path, length = self._walk(ids, salt)
         stored: list[Logprob | None] = []
         for node in path:
             stored += node.logprobs
@@ -77,9 +85,9 @@ class PrefixTree:
             known.append(logprob._replace(top=logprob.top[:top]))
         return known
 
-    def insert(self, ids: list[int], cache: Cache, logprobs: Sequence[Logprob] = ()) -> None:
+    def insert(self, ids: list[int], salt: str | None, cache: Cache, logprobs: Sequence[Logprob] = ()) -> None:
         """Add `ids`, a prefix of what `cache` holds. `logprobs` are those of `ids[1:]`, as far as they are known."""
-        path, length = self._walk(ids)
+        path, length = self._walk(ids, salt)
         if length < len(ids):
             if length < path[-1].end:
                 path[-1] = self._split(path[-1], length)
@@ -87,7 +95,8 @@ class PrefixTree:
             if node in self._leaves:
                 self._runtime.release(self._leaves.pop(node))
             # Even a leaf that only grows gets a new node, so that an old output is evicted before its prompt.
-            leaf = node.children[ids[length]] = _Node(ids[length:], len(ids), node)
+            key = _key(ids, length, salt)
+            leaf = node.children[key] = _Node(ids[length:], len(ids), node, key)
             self._leaves[leaf] = self._runtime.store(cache, len(ids))
             path.append(leaf)
         elif path[-1] in self._leaves:
@@ -107,7 +116,7 @@ class PrefixTree:
         leaf, cache = self._leaves.popitem(last=False)
         parent = leaf.parent
         assert parent is not None
-        del parent.children[leaf.ids[0]]
+        del parent.children[leaf.key]
         self._keepers.pop(leaf, None)
         for kept in leaf.kept.values():
             self._runtime.release(kept)
@@ -119,9 +128,9 @@ class PrefixTree:
             self._leaves.move_to_end(parent, last=False)
         return True
 
-    def _best_start(self, ids: list[int]) -> tuple[Cache, int, _Node]:
+    def _best_start(self, ids: list[int], salt: str | None) -> tuple[Cache, int, _Node]:
         """The cache that can resume furthest into `ids`, how far that is, and a leaf below them."""
-        path = self._walk(ids)[0]
+        path = self._walk(ids, salt)[0]
         leaf = path[-1]
         while leaf.children:
             leaf = next(reversed(leaf.children.values()))
@@ -148,10 +157,10 @@ class PrefixTree:
             if position not in node.kept:
                 node.kept[position], self._keepers[node] = runtime.store(cache, position), None
 
-    def _walk(self, ids: list[int]) -> tuple[list[_Node], int]:
+    def _walk(self, ids: list[int], salt: str | None) -> tuple[list[_Node], int]:
         """The nodes that `ids` enters, from the root, and how many of the ids match."""
         path, length = [self._root], 0
-        while length < len(ids) and (node := path[-1].children.get(ids[length])):
+        while length < len(ids) and (node := path[-1].children.get(_key(ids, length, salt))):
             path.append(node)
             piece = ids[length : node.end]
             if piece != node.ids:
@@ -162,9 +171,10 @@ class PrefixTree:
     def _split(self, node: _Node, end: int) -> _Node:
         """Cut a node in two, and return the upper part."""
         cut = len(node.ids) - (node.end - end)
-        upper = _Node(node.ids[:cut], end, node.parent, {node.ids[cut]: node}, node.logprobs[:cut])
+        upper = _Node(node.ids[:cut], end, node.parent, node.key, {node.ids[cut]: node}, node.logprobs[:cut])
         assert node.parent is not None
-        node.parent.children[node.ids[0]] = upper
+        node.parent.children[node.key] = upper
+        node.key = node.ids[cut]
         node.ids, node.logprobs, node.parent = node.ids[cut:], node.logprobs[cut:], upper
         if node.kept:
             upper.kept = {position: node.kept.pop(position) for position in list(node.kept) if position <= end}

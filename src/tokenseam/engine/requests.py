@@ -10,6 +10,8 @@ from tokenseam.runtimes.interface import Cache, Logprob
 
 class Request:
     prompt_tokens: int
+    cache_salt: str | None = None
+    """It shares computed work only with requests that have the same salt."""
     done = False
     error: BaseException | None = None
 
@@ -49,6 +51,10 @@ class SequenceState:
     parent: Self | None = None
     """A parked sequence that holds the state from which this one will start."""
     waiting_children: int = 0
+
+    @property
+    def salt(self) -> str | None:
+        return self.request.cache_salt
 
     @property
     def pending(self) -> int:

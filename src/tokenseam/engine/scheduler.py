@@ -97,7 +97,7 @@ class Scheduler:
     def cache_prefix(self, seq: SequenceState) -> None:
         if seq.cache is not None:
             self.tree.insert(
-                seq.ids[: seq.computed], seq.cache, seq.target_logprobs if seq.wants_prompt_logprobs else ()
+                seq.ids[: seq.computed], seq.salt, seq.cache, seq.target_logprobs if seq.wants_prompt_logprobs else ()
             )
 
     def retire(self, seq: SequenceState, cache_prefix: bool = True) -> None:
@@ -133,11 +133,11 @@ class Scheduler:
                 break
             seq = self.waiting.popleft()
             matched = self._matched(seq)
-            reusable = self.tree.resumable(seq.ids[:matched]) if self.runtime.needs_snapshots else matched
+            reusable = self.tree.resumable(seq.ids[:matched], seq.salt) if self.runtime.needs_snapshots else matched
             if any(_saves_work(leader, seq, reusable, matched) for leader in prefilling):
                 deferred.append(seq)
                 continue
-            seq.cache, seq.computed, seq.replays_to = self.tree.fork(seq.ids[:reusable]), reusable, matched
+            seq.cache, seq.computed, seq.replays_to = self.tree.fork(seq.ids[:reusable], seq.salt), reusable, matched
             if matched - reusable >= MIN_GAP:
                 seq.snapshot_at.add(matched)
             # Room for the whole prompt is reserved now, since one that did not fit would only be preempted later.
@@ -159,9 +159,9 @@ class Scheduler:
     def _matched(self, seq: SequenceState) -> int:
         """How many of its ids need not run: the prefix tree has them, and any log-probabilities wanted of them."""
         if seq.wants_prompt_logprobs and len(seq.target_logprobs) < len(seq.targets):
-            known = self.tree.known_logprobs(seq.ids, seq.top)
+            known = self.tree.known_logprobs(seq.ids, seq.salt, seq.top)
             seq.target_logprobs += known[len(seq.target_logprobs) : len(seq.targets)]
-        return min(self.tree.match(seq.ids), seq.max_reusable_prefix)
+        return min(self.tree.match(seq.ids, seq.salt), seq.max_reusable_prefix)
 
     def _leave_parent(self, seq: SequenceState) -> None:
         parent, seq.parent = seq.parent, None
@@ -235,7 +235,7 @@ class ScheduledRequest(Request, ABC):
 
 def _saves_work(leader: SequenceState, seq: SequenceState, reusable: int, matched: int) -> bool:
     end = reusable + WORTH_WAITING_FOR
-    if end >= len(seq.ids) or leader.ids[reusable:end] != seq.ids[reusable:end]:
+    if end >= len(seq.ids) or leader.salt != seq.salt or leader.ids[reusable:end] != seq.ids[reusable:end]:
         return False
     shares_answers = seq.wants_prompt_logprobs and leader.wants_prompt_logprobs and leader.top >= seq.top
     if seq.targets and end > matched and not shares_answers:

@@ -131,6 +131,7 @@ class DraftModel(Speculator):
                 drafts[seq] = Generation(list(seq.ids), sampling, [completion], OutputOptions(length))
                 # The next draft's prompt goes on from this one's end, so no earlier state is of use.
                 drafts[seq].prompt_seq.snapshot_at.clear()
+                drafts[seq].cache_salt = seq.salt
                 self._engine.add(drafts[seq])
         while self._engine.busy:
             self._engine.step()

@@ -32,7 +32,7 @@ def branch_points(seq: SequenceState, first: int, last: int, others: Iterable[Se
     points = set()
     start = seq.ids[:first]
     for other in others:
-        if other.ids[first - 1 : first] == start[-1:] and other.ids[:first] == start:
+        if other.ids[first - 1 : first] == start[-1:] and other.ids[:first] == start and other.salt == seq.salt:
             shared = first + shared_length(seq.ids[first : last + 1], other.ids[first : last + 1])
             points.add(min(shared, other.max_reusable_prefix))
     return {point for point in points if first <= point <= last}

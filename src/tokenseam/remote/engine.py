@@ -151,6 +151,8 @@ class RemoteEngine(Engine):
         if body is None:
             self._finish(task)
             return
+        if task.request.cache_salt is not None:
+            body["cache_salt"] = task.request.cache_salt
         call, events = _Call(task, server, ResponseReader(body, self.vocab_size)), self._events
         call.future = self._transport.send(
             server.url, COMPLETIONS, body | {"model": server.model}, lambda each: events.put((call, each)), task.pause

@@ -20,7 +20,7 @@ class AuthMiddleware:
                 self._metrics.responses[message["status"]] += 1
             await send(message)
 
-        app = self._app if scope["type"] == "lifespan" or self._admits(scope) else _refusal()
+        app = self._app if scope["type"] == "lifespan" or self._admits(scope) else _refusal(scope)
         try:
             await app(scope, receive, counting)
         except Exception:
@@ -31,10 +31,12 @@ class AuthMiddleware:
     def _admits(self, scope: Scope) -> bool:
         if not self._keys or scope["path"] in self._open_paths:
             return True
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and any(compare_digest(given.strip(), key) for key in self._keys)
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
+        return any(compare_digest(given.strip(), key) for given in offered for key in self._keys)
 
 
-def _refusal() -> ASGIApp:
-    message = "the API key is missing or wrong: send the header Authorization: Bearer KEY"
+def _refusal(scope: Scope) -> ASGIApp:
+    message = "the API key is missing or wrong: send the header Authorization: Bearer KEY, or x-api-key: KEY"
     return ApiError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}).response()

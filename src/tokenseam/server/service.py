@@ -1,8 +1,9 @@
 """What all routes share: the model, its names, the engine's thread and the limit on open sequences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from tokenseam.pipeline import Pipeline
 from tokenseam.server.errors import ApiError
@@ -18,15 +19,18 @@ class ServerSettings:
     api_keys: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
     max_open_sequences: int = MAX_OPEN_SEQUENCES
+    max_output_tokens: int | None = None
+    """No output is longer, whatever its request asks for."""
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """Variables of the chat template, for requests that do not set them."""
 
 
 class Service:
     def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
-        self.pipeline = pipeline
+        self.pipeline, self.settings = pipeline, settings
         self.names = list(settings.model_names) or [pipeline.name]
         self.worker = EngineThread(pipeline.engine)
         self.metrics = Metrics()
-        self._max_open = settings.max_open_sequences
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self.names:
@@ -42,8 +46,8 @@ class Service:
                 f"the prompts times their outputs make {sequences} sequences, and a request may have "
                 f"{MAX_SEQUENCES_PER_REQUEST}: split it"
             )
-        if self.metrics.open_sequences + sequences > self._max_open:
-            message = f"the queue of {self._max_open} sequences is full: send the request again later"
+        if self.metrics.open_sequences + sequences > (most := self.settings.max_open_sequences):
+            message = f"the queue of {most} sequences is full: send the request again later"
             raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
         self.metrics.open_sequences += sequences
         try:
