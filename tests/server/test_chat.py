@@ -133,3 +133,35 @@ def test_a_reply_ends_at_the_templates_end_of_turn_though_no_config_names_it(tmp
     codec = Codec.load(tmp_path)
     with serve_pipeline(fake_pipeline(codec, Script(codec, "Yes<|end|><|user|>And then?"))) as served:
         assert chat(served.openai).choices[0].message.content == "Yes"
+
+
+def test_synonyms_and_hints_of_other_servers(random_server):
+    def choices(**fields):
+        request = {"messages": HI, "seed": 1, "max_tokens": 12} | fields
+        return random_server.http.post("/v1/chat/completions", json=request).raise_for_status().json()["choices"]
+
+    plain = choices()
+    assert choices(stop="", cache_prompt=True, keep_alive="5m", verbosity="low", typical_p=1) == plain
+    assert choices(stop=[""], max_tokens=None, n_predict=12, reasoning_effort="high") == plain
+    assert choices(repeat_penalty=0.01) == choices(repetition_penalty=0.01) != plain
+    assert choices(top_p=0) == choices(temperature=0) != plain
+    assert choices(max_tokens=-1, stop="a") == choices(max_tokens=None, stop="a")
+
+
+def test_a_refusal_that_is_sent_back_is_text(client):
+    refusal, text = ([{"type": kind, kind: "No."}] for kind in ("refusal", "text"))
+    given, plain = (prompt_of(client, [*HI, {"role": "assistant", "content": parts}, *HI]) for parts in (refusal, text))
+    assert given == plain
+
+
+def test_no_usage_is_streamed_without_include_usage(client):
+    chunks = chat(client, max_tokens=2, stream=True, stream_options={"continuous_usage_stats": True})
+    assert {chunk.usage for chunk in chunks} == {None}
+
+
+@pytest.mark.parametrize(("text", "limit", "count"), [("<think>Hm.</think>Yes.", 99, 18), ("<think>Hm.", 9, 9), ("<t>", 9, 0)])
+def test_usage_counts_the_reasoning_of_every_choice(served, model, text, limit, count):
+    model.says(text)
+    *_, last = chat(served.openai, max_tokens=limit, n=2, stream=True, stream_options={"include_usage": True})
+    for usage in (last.usage, chat(served.openai, max_tokens=limit, n=2).usage):
+        assert usage.completion_tokens_details.reasoning_tokens == 2 * count

@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 
 import numpy as np
+import threading
+
 import pytest
 from byte_model import BOS, END, LO, SIZE, USER
 from fakes import fake_llm, random_model
@@ -12,6 +14,8 @@ from serving import fake_pipeline, serve_pipeline
 
 from tokenseam import SamplingParams
 from tokenseam.params import StructuredOutputsParams
+
+from tokenseam.server import json_text, response
 
 LETTERS = list(b"abcde ")
 
@@ -225,3 +229,27 @@ def test_token_healing_with_echo(client, bias, tokens, offsets):
     for chunks in streamed(client, "é hel", token_healing=True, echo=True, **fields)[0]:
         assert "".join(chunk.text for chunk in chunks) == "é hel" + added
         assert [offset for chunk in chunks for offset in chunk.logprobs.text_offset][6:] == offsets
+
+
+def test_a_prompt_is_cut_as_asked_and_its_output_ends_with_the_window(random_server):
+    request = {"prompt": [97, 98] * 1500, "max_tokens": 99, "ignore_eos": True, "truncate_prompt_tokens": 2045}
+    reply = random_server.http.post("/v1/completions", json=request | {"echo": True}).json()
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (2045, 3)
+    assert (reply["choices"][0]["text"][:2], reply["choices"][0]["finish_reason"]) == ("ba", "length")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_reply_is_encoded_in_short_steps_off_the_event_loop(random_server, monkeypatch, stream):
+    """While the encoder runs, no other thread does, so one call for the whole reply would hold up /health."""
+    encode, steps = json_text.to_json, []
+
+    def recording(value):
+        steps.append((len(text := encode(value)), threading.current_thread().name.startswith("asyncio")))
+        return text
+
+    for module in (json_text, response):
+        monkeypatch.setattr(module, "to_json", recording)
+    request = {"prompt": [97, 98] * 600, "n": 2, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": stream}
+    size = len(random_server.http.post("/v1/completions", json=request).raise_for_status().content)
+    assert max(length for length, _ in steps) < size / 8
+    assert all(is_off_the_loop for length, is_off_the_loop in steps if length > 1000)

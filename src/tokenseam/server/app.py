@@ -13,14 +13,24 @@ from starlette.exceptions import HTTPException
 
 from tokenseam.errors import TokenseamError
 from tokenseam.pipeline import Pipeline
-from tokenseam.server import metrics, tokens
+from tokenseam.server import metrics
 from tokenseam.server.body import BoundedRoute
-from tokenseam.server.chat import ChatResponse
-from tokenseam.server.completions import CompletionResponse
-from tokenseam.server.errors import ApiError, ErrorBody, answer_error
+from tokenseam.server.conversation import encode_conversation
+from tokenseam.server.errors import ApiError
 from tokenseam.server.middleware import AuthMiddleware
 from tokenseam.server.playground import routes as playground
-from tokenseam.server.schema import ChatRequest, CompletionRequest, DetokenizeRequest, Object, TokenizeRequest
+from tokenseam.server.protocols import tokens
+from tokenseam.server.protocols.completions.chat import ChatResponse
+from tokenseam.server.protocols.completions.schema import ChatRequest, CompletionRequest
+from tokenseam.server.protocols.completions.text import CompletionResponse
+from tokenseam.server.protocols.errors import ErrorBody, answer_error
+from tokenseam.server.protocols.messages.reply import MessageResponse
+from tokenseam.server.protocols.messages.request import read_conversation
+from tokenseam.server.protocols.messages.schema import CountRequest, MessagesRequest
+from tokenseam.server.protocols.responses.reply import ItemsResponse
+from tokenseam.server.protocols.responses.schema import ResponsesRequest
+from tokenseam.server.protocols.responses.store import ResponseStore
+from tokenseam.server.schema import Object
 from tokenseam.server.service import ServerSettings, Service
 
 
@@ -37,11 +47,16 @@ def create_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
 
     # FastAPI's documentation pages are off, since they load scripts from other sites.
     app = FastAPI(title="tokenseam", version=version("tokenseam"), docs_url=None, redoc_url=None, lifespan=lifespan)
-    router = APIRouter(route_class=BoundedRoute, responses={"4XX": {"model": ErrorBody}})
-    _add_openai_routes(router, service)
-    _add_token_routes(router, service)
-    _add_status_routes(router, service)
-    app.include_router(router)
+    api, others = (APIRouter(route_class=BoundedRoute, responses={"4XX": {"model": ErrorBody}}) for _ in range(2))
+    _add_openai_routes(api, service)
+    _add_responses_routes(api, service)
+    _add_messages_routes(api, service)
+    _add_token_routes(others, service)
+    _add_status_routes(others, service)
+    app.include_router(api, prefix="/v1")
+    # As with llama-server, a client's base URL may lack /v1.
+    app.include_router(api, include_in_schema=False)
+    app.include_router(others)
     app.include_router(playground.router)
     for kind in (HTTPException, RequestValidationError, TokenseamError, Exception):
         app.add_exception_handler(kind, answer_error)
@@ -49,7 +64,11 @@ def create_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
     if settings.allowed_origins:
         # Added last so that it runs before the key check, since a browser's preflight request carries no key.
         app.add_middleware(
-            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id"],
         )
     return app
 
@@ -66,32 +85,64 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
             "max_model_len": pipeline.window,
         }
 
-    @router.get("/v1/models")
+    @router.get("/models")
     async def list_models() -> Object:
         return {"object": "list", "data": [card(name) for name in service.names]}
 
-    @router.get("/v1/models/{name:path}")
+    @router.get("/models/{name:path}")
     async def retrieve_model(name: str) -> Object:
         return card(service.model_name(name))
 
-    @router.post("/v1/completions")
+    @router.post("/completions")
     async def create_completion(request: CompletionRequest) -> Response:
         return CompletionResponse(service, request)
 
-    @router.post("/v1/chat/completions")
+    @router.post("/chat/completions")
     async def create_chat_completion(request: ChatRequest) -> Response:
         return ChatResponse(service, request)
 
 
-def _add_token_routes(router: APIRouter, service: Service) -> None:
-    @router.post("/tokenize")
-    async def tokenize(request: TokenizeRequest) -> Object:
+def _add_responses_routes(router: APIRouter, service: Service) -> None:
+    store = ResponseStore()
+
+    @router.post("/responses")
+    async def create_response(request: ResponsesRequest) -> Response:
+        return ItemsResponse(service, request, store)
+
+    @router.get("/responses/{response_id}")
+    async def retrieve_response(response_id: str, stream: bool = False) -> Response:
+        if stream:
+            raise ApiError("a stored response cannot be streamed again: leave stream out", "stream")
+        return Response(store.response_json(response_id), media_type="application/json")
+
+    @router.delete("/responses/{response_id}")
+    async def delete_response(response_id: str) -> Object:
+        store.delete(response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+
+def _add_messages_routes(router: APIRouter, service: Service) -> None:
+    @router.post("/messages")
+    async def create_message(request: MessagesRequest) -> Response:
+        return MessageResponse(service, request)
+
+    @router.post("/messages/count_tokens")
+    async def count_tokens(request: CountRequest) -> Object:
         service.model_name(request.model)
         with service.admitted():
-            return await asyncio.to_thread(tokens.tokenize, service.pipeline, request)
+            _, ids = await asyncio.to_thread(lambda: encode_conversation(service, read_conversation(request)))
+        return {"input_tokens": len(ids)}
+
+
+def _add_token_routes(router: APIRouter, service: Service) -> None:
+    @router.post("/tokenize")
+    async def tokenize(request: tokens.TokenizeRequest) -> Object:
+        service.model_name(request.model)
+        with service.admitted():
+            return await asyncio.to_thread(tokens.tokenize, service, request)
 
     @router.post("/detokenize")
-    async def detokenize(request: DetokenizeRequest) -> Object:
+    async def detokenize(request: tokens.DetokenizeRequest) -> Object:
         service.model_name(request.model)
         with service.admitted():
             return await asyncio.to_thread(tokens.detokenize, service.pipeline, request)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tokenseam.errors import TokenseamError
@@ -67,15 +68,21 @@ def encode_conversation(service: Service, conversation: Conversation) -> tuple[O
         "continue_final_message": conversation.continue_final_message,
         "template_kwargs": {**service.settings.template_kwargs, **switches, **conversation.variables} or None,
     }
+    chat, ids = _encode(pipeline, chat)
     if conversation.documents and _ignores_documents(pipeline, chat):
         raise ApiError("this model's template does not show documents: put them in a message", "documents")
+    return chat, ids
+
+
+def _encode(pipeline: Pipeline, chat: Object) -> tuple[Object, list[int]]:
+    """Agents put system messages anywhere, and send several user messages in a row. Some templates take neither."""
     try:
         return chat, pipeline.encode_chat(chat)
     except PromptTooLongError:
         raise
     except TokenseamError:
-        if (joined := chat | {"messages": _in_strict_order(conversation.messages)}) != chat:
-            with suppress(TokenseamError):
+        if (joined := chat | {"messages": _in_strict_order(chat["messages"])}) != chat:
+            with suppress(TokenseamError):  # The first error is about the chat as it was sent.
                 ids = pipeline.encode_chat(joined)
                 pipeline.warn_once(
                     "the chat template refuses a later system message or two user messages in a row, so these are "
@@ -101,7 +108,7 @@ def text_parts(content: Any, where: str) -> list[Object]:
     return parts
 
 
-def add_to_reply(messages: list[Object], *, parts: Sequence[Object] = (), thought: str = "", call: Any = None) -> None:
+def add_to_reply(messages: list[Object], *, parts: Sequence[Object] = (), thought: str = "", call: Object | None = None) -> None:
     """Add to the assistant's message that ends the chat, or start one. Protocols with blocks send a turn in pieces."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant"})
@@ -135,10 +142,10 @@ def _check(pipeline: Pipeline, conversation: Conversation) -> None:
 
 def _ignores_documents(pipeline: Pipeline, chat: Object) -> bool:
     """Tried on a chat of one word, since the real one may be long."""
-    small = chat | {"messages": [{"role": "user", "content": "Hi"}], "tools": None, "continue_final_message": False}
+    render = partial(pipeline.codec.render_chat, [{"role": "user", "content": "Hi"}])
+    variables = chat["template_kwargs"]
     with suppress(TokenseamError):  # A template that fails without the documents does read them.
-        without = pipeline.codec.render_chat(**small | {"documents": None})
-        return without == pipeline.codec.render_chat(**small | {"documents": chat["documents"][:1]})
+        return render(template_kwargs=variables) == render(template_kwargs=variables, documents=chat["documents"][:1])
     return False
 
 

@@ -12,6 +12,8 @@ MAX_TOP_LOGPROBS = 20
 # Prompts times outputs or beams.
 MAX_SEQUENCES_PER_REQUEST = 1024
 MAX_OPEN_SEQUENCES = 4096
+MAX_STORED_RESPONSES = 1000
+MAX_STORED_BYTES = 128 << 20
 # Bounds a reply that repeats its prompt. A cached prompt costs no time to run, so nothing else would.
 MAX_ECHOED_VALUES = 2_000_000
 # Bounds the cost of lists of ids and formats, which are checked again for each prompt of a batch.

@@ -7,6 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenseam.server.errors import ApiError
 from tokenseam.server.metrics import Metrics
+from tokenseam.server.protocols.errors import error_response
 
 
 class AuthMiddleware:
@@ -39,4 +40,5 @@ class AuthMiddleware:
 
 def _refusal(scope: Scope) -> ASGIApp:
     message = "the API key is missing or wrong: send the header Authorization: Bearer KEY, or x-api-key: KEY"
-    return ApiError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}).response()
+    error = ApiError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+    return error_response(error, scope)

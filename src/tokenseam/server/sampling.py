@@ -17,8 +17,8 @@ def sampling_params(
     options["stop"] = [each for each in ([request.stop] if isinstance(request.stop, str) else request.stop) if each]
     if request.top_p == 0:
         options |= {"top_p": None, "temperature": 0.0}
-    limits = {options["max_tokens"], settings.max_output_tokens} - {None, -1}
-    options["max_tokens"] = min(limits, default=None)
+    limits: list[Any] = [options["max_tokens"], settings.max_output_tokens]
+    options["max_tokens"] = min((limit for limit in limits if limit not in (None, -1)), default=None)
     if request.logit_bias:
         options["logit_bias"] = {int(token): bias for token, bias in request.logit_bias.items()}
     if request.structured_outputs:

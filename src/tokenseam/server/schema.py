@@ -156,8 +156,15 @@ class GenerationRequest(SamplingFields, ModelRequest):
         | {"cache_prompt", "id_slot", "timings_per_token", "return_progress", "keep_alive"}
     )
     off_values = {
-        **{"priority": 0, "spaces_between_special_tokens": False, "suffix": "", "n": 1},
-        **{"typical_p": 1, "mirostat": 0, "dry_multiplier": 0, "xtc_probability": 0, "dynatemp_range": 0},
+        "priority": 0,
+        "spaces_between_special_tokens": False,
+        "suffix": "",
+        "n": 1,
+        "typical_p": 1,
+        "mirostat": 0,
+        "dry_multiplier": 0,
+        "xtc_probability": 0,
+        "dynatemp_range": 0,
     }
     synonyms = {"repeat_penalty": "repetition_penalty"}
     logit_bias: Annotated[

@@ -10,7 +10,6 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _USUAL_EFFORTS = ("low", "medium", "high")
-_SWITCHES = ("enable_thinking", "thinking")
 
 
 def reasoning_variables(codec: Codec, thinks: bool | None, effort: Effort | None) -> dict[str, bool | str]:
@@ -27,19 +26,21 @@ def reasoning_variables(codec: Codec, thinks: bool | None, effort: Effort | None
 
 @lru_cache(maxsize=8)
 def _switches(codec: Codec) -> list[str]:
-    return [name for name in _SWITCHES if _prompt(codec, name, True) != _prompt(codec, name, False)]
+    """Many templates use the word `thinking` for a message's reasoning, so it is a switch only if it acts as one."""
+    names = ["enable_thinking"] if "enable_thinking" in (codec.chat_template or "") else []
+    return names + ["thinking"] * (_prompt(codec, "thinking", True) != _prompt(codec, "thinking", False))
 
 
 @lru_cache(maxsize=8)
 def _efforts(codec: Codec) -> list[Effort]:
     """The levels that the template takes. One that prints any value knows only the usual ones and those it names."""
     source = codec.chat_template
-    prompts = {
-        effort: _prompt(codec, "reasoning_effort", effort)
-        for effort in _EFFORTS
-        if source is None or effort in _USUAL_EFFORTS or f'"{effort}"' in source or f"'{effort}'" in source
-    }
-    return [effort for effort, prompt in prompts.items() if prompt] if len(set(prompts.values())) > 1 else []
+    if source is None:
+        return [effort for effort in _EFFORTS if _prompt(codec, "reasoning_effort", effort)]
+    if "reasoning_effort" not in source:
+        return []
+    named = [each for each in _EFFORTS if each in _USUAL_EFFORTS or f'"{each}"' in source or f"'{each}'" in source]
+    return [effort for effort in named if _prompt(codec, "reasoning_effort", effort)] or named
 
 
 def _prompt(codec: Codec, name: str, value: bool | str) -> str:

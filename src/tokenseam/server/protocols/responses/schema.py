@@ -20,14 +20,14 @@ class FunctionTool(NamedTool):
     strict: bool | None = None
 
 
-class InputFormat(StrictFields):
+class CustomFormat(StrictFields):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
 class CustomTool(NamedTool):
-    format: InputFormat = InputFormat()
+    format: CustomFormat = CustomFormat()
 
 
 class ToolNamespace(NamedTool):
@@ -38,7 +38,7 @@ class TextFormat(StrictFields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str | None = None
-    definition: Object | None = Field(None, alias="schema")
+    definition: Object | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 

@@ -12,7 +12,7 @@ from tokenseam.server.json_text import to_json
 from tokenseam.server.schema import Object
 
 
-class _Stored(NamedTuple):
+class _StoredResponse(NamedTuple):
     """All is kept as JSON, whose length is the memory that it takes."""
 
     response: str
@@ -29,14 +29,14 @@ class ResponseStore:
     """The response that was used longest ago is dropped first. Any thread may call it."""
 
     def __init__(self) -> None:
-        self._responses: OrderedDict[str, _Stored] = OrderedDict()
+        self._responses: OrderedDict[str, _StoredResponse] = OrderedDict()
         self._owners: dict[str, str] = {}
         self._size = 0
         self._lock = threading.Lock()
 
     def add(self, response: Object, history: list[Object]) -> None:
         items = {item["id"]: to_json(item) for item in response["output"]}
-        stored = _Stored(to_json(response), to_json(history), items)
+        stored = _StoredResponse(to_json(response), to_json(history), items)
         with self._lock:
             self._responses[response["id"]] = stored
             self._owners |= dict.fromkeys(items, response["id"])
@@ -72,7 +72,7 @@ class ResponseStore:
                 raise _missing(f"item {item_id!r}", f"input[{index}]", "item_not_found")
             return self._used(self._owners[item_id], "input").items[item_id]
 
-    def _used(self, response_id: str, param: str) -> _Stored:
+    def _used(self, response_id: str, param: str) -> _StoredResponse:
         if response_id not in self._responses:
             raise _missing(f"response {response_id!r}", param, f"{param.removesuffix('_id')}_not_found")
         self._responses.move_to_end(response_id)
