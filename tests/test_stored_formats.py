@@ -85,7 +85,10 @@ def test_a_released_folder_resumes_with_the_same_command(run, released_results):
         assert reused == {"questions": 2, "quiz": 3, "riddle": 1}
     assert results["results"] == released_results["results"]
     assert results["config"]["template_date"] == released_results["config"]["template_date"]
-    assert lines(Path("output/samples.jsonl")) == lines(RELEASED / "output" / "samples.jsonl")
+    samples = lines(Path("output/samples.jsonl"))
+    # That release stored no reason, so it is worked out from the ids.
+    assert samples[-1].pop("finish_reasons") == ["length"]
+    assert samples == lines(RELEASED / "output" / "samples.jsonl")
 
 
 def test_a_released_folder_takes_more_work_and_native_by_name(run, released_results):

@@ -69,7 +69,7 @@ def test_generation_is_greedy_ends_at_until_and_counts_a_cut_prompt(llm):
     adapter = TokenseamLM(llm, progress=False)
     requests = [request("ab", {"until": [stop], "max_gen_toks": 8}), request("0123456789", {"max_gen_toks": 8})]
     assert adapter.generate_until(requests) == [greedy("ab").partition(stop)[0], greedy([BOS, *b"3456789"])]
-    assert counts(adapter) == {"total": 2, "cut": 1, "bos": 1}
+    assert counts(adapter) == {"total": 2, "cut": 1, "bos": 1, "generated": 2, "hit_max_tokens": 1}
 
 
 def test_sampled_repeats_differ_from_each_other_and_not_between_runs(llm):

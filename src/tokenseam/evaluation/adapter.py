@@ -15,7 +15,8 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRunner
+from tokenseam.evaluation.execution.records import DocumentKey
+from tokenseam.evaluation.execution.request_runner import RequestRunner
 from tokenseam.evaluation.execution.work import codec_facts, local_model
 from tokenseam.evaluation.settings import read_date
 from tokenseam.llm import LLM

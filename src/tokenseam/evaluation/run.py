@@ -5,7 +5,7 @@ import logging
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from datetime import date
@@ -22,10 +22,11 @@ from tokenseam.evaluation.execution.answer_store import (
     weights_stamp,
 )
 from tokenseam.evaluation.execution.ray_workers import ray_model
+from tokenseam.evaluation.execution.records import DocumentKey, Records
 from tokenseam.evaluation.execution.request_runner import RequestRunner
 from tokenseam.evaluation.execution.work import local_model
 from tokenseam.evaluation.run_specs import RunSpec
-from tokenseam.evaluation.scores import ModelRun, Suite
+from tokenseam.evaluation.scores import ModelRun, Sample, Suite
 from tokenseam.evaluation.settings import EvalSettings
 from tokenseam.llm import LLM
 from tokenseam.runtimes.backends import AUTO_BEFORE_NATIVE
@@ -74,7 +75,18 @@ def grade(suites: Sequence[Suite], runner: RequestRunner, settings: EvalSettings
     results |= {"config": config, "date": started, "tokenseam_version": config.pop("tokenseam_version")}
     samples = {task: samples for each in suite_results for task, samples in each.samples.items()}
     measures = [measure for each in suite_results for measure in each.measures]
-    return ModelRun(results, samples, measures, config["model"], runner.records, runner.model.codec.table)
+    _add_finish_reasons(samples, runner.records)
+    divergences = [divergence for each in suite_results for divergence in each.divergences]
+    table = runner.model.codec.table
+    return ModelRun(results, samples, measures, config["model"], runner.records, table, divergences=divergences)
+
+
+def _add_finish_reasons(samples: Mapping[str, list[Sample]], records: Records) -> None:
+    for task, task_samples in samples.items():
+        for sample in task_samples:
+            requests = records.get(DocumentKey(task, sample["doc_id"]), ())
+            if reasons := [each.finish_reason for each in requests if each.finish_reason]:
+                sample["finish_reasons"] = reasons
 
 
 def _as_before_native(specs: Sequence[RunSpec]) -> list[RunSpec]:

@@ -4,20 +4,22 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRecord, RequestRunner
+from tokenseam.evaluation.divergence import Divergence
+from tokenseam.evaluation.execution.records import DocumentKey, RequestRecord
+from tokenseam.evaluation.execution.request_runner import RequestRunner
+from tokenseam.evaluation.ratios import Interval as Interval
+from tokenseam.evaluation.ratios import Ratio, Z, wilson
 from tokenseam.text.table import TokenTable
 
 Aggregate = Callable[[list[Any]], float]
 Sample = dict[str, Any]
-Interval = tuple[float, float]
 
-Z = 1.959964
 RESAMPLES = 1000
 # These metrics get fewer resamples, as in lm-eval, since they read every text again for each.
 _SLOW_RESAMPLES = dict.fromkeys(("bleu", "chrf", "chrfpp", "ter"), 100)
@@ -38,6 +40,11 @@ class TaskMetric:
     """Whether it is part of a group's score, and so is shown under that group."""
 
     @property
+    def key(self) -> str:
+        """Its name among a task's scores in lm-eval's results."""
+        return f"{self.metric},{self.filter}"
+
+    @property
     def title(self) -> str:
         return self.metric if self.filter == "none" else f"{self.metric} ({self.filter})"
 
@@ -48,6 +55,8 @@ class SuiteResult:
     """The scores and task configs, in the shape of lm-eval's results."""
     samples: dict[str, list[Sample]]
     measures: list[TaskMetric]
+    divergences: list[Divergence] = field(default_factory=list, kw_only=True)
+    """From the baseline, on each data set."""
 
 
 class Suite(Protocol):
@@ -65,10 +74,28 @@ class ModelRun(SuiteResult):
 
     label: str
     records: Mapping[DocumentKey, list[RequestRecord]]
-    table: TokenTable
+    table: TokenTable | None
+    """None for a run that was read from a folder."""
+
+    @property
+    def size_bytes(self) -> int | None:
+        return self.results.get("size_bytes")
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.results.get("tokens_per_second")
+
+    def documents(self, measure: TaskMetric) -> int:
+        scores = self.results["results"]
+        return sum(scores[task].get("sample_len") or len(self.values(measure, task)) for task in measure.tasks)
+
+    def shots(self, measure: TaskMetric) -> int | None:
+        """None where a group's tasks differ, and for a data set."""
+        shots = {self.results.get("n-shot", {}).get(task) for task in measure.tasks}
+        return shots.pop() if len(shots) == 1 else None
 
     def score(self, measure: TaskMetric) -> float:
-        return float(self.results["results"][measure.name].get(f"{measure.metric},{measure.filter}", "nan"))
+        return float(self.results["results"][measure.name].get(measure.key, "nan"))
 
     def stderr(self, measure: TaskMetric) -> float | None:
         value = self.results["results"][measure.name].get(f"{measure.metric}_stderr,{measure.filter}")
@@ -77,6 +104,8 @@ class ModelRun(SuiteResult):
     def interval(self, measure: TaskMetric) -> Interval | None:
         """Wilson's interval for a share of right answers, and otherwise one from the standard error."""
         values = [value for task in measure.tasks for value in self.values(measure, task).values()]
+        if isinstance(ratio := measure.tasks.get(measure.name), Ratio):
+            return ratio.interval(values)
         if measure.weight_by_size and not any(measure.tasks.values()) and is_binary(values):
             return wilson_interval(values)
         score, stderr = self.score(measure), self.stderr(measure)
@@ -91,7 +120,7 @@ class ModelRun(SuiteResult):
         """Each document's value of the measure, by its id."""
         return {
             sample["doc_id"]: sample[measure.metric]
-            for sample in self.samples[task]
+            for sample in self.samples.get(task, ())
             if sample["filter"] == measure.filter and measure.metric in sample["metrics"]
         }
 
@@ -110,10 +139,7 @@ def is_binary(values: Sequence[Any]) -> bool:
 
 def wilson_interval(values: Sequence[Any]) -> Interval:
     """Wilson's interval, which unlike the standard error does not shrink to nothing when every answer is right."""
-    count, right = len(values), float(sum(values))
-    middle = (right + Z**2 / 2) / (count + Z**2)
-    half = Z * math.sqrt(right * (count - right) / count + Z**2 / 4) / (count + Z**2)
-    return max(middle - half, 0.0), min(middle + half, 1.0)
+    return wilson(float(sum(values)) / len(values), len(values))
 
 
 def difference_interval(tasks: Sequence[Paired], weight_by_size: bool, difference: float) -> Interval | None:
@@ -133,6 +159,8 @@ def difference_interval(tasks: Sequence[Paired], weight_by_size: bool, differenc
 
 
 def _task_interval(task: Paired) -> Interval | None:
+    if isinstance(task.aggregate, Ratio):
+        return task.aggregate.difference_interval(task.before, task.after)
     if task.aggregate is None and is_binary(task.before + task.after):
         return _agresti_min_interval(task)
     if len(task.before) < 2:

@@ -17,25 +17,13 @@ from tqdm import tqdm
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.execution.answer_store import AnswerStore
 from tokenseam.evaluation.execution.auto_tokenizer import auto_encoder
+from tokenseam.evaluation.execution.records import DocumentKey, Records, RequestRecord
 from tokenseam.evaluation.execution.work import Answer, EncodedRequest, EvaluatedModel, Ids, compact
 from tokenseam.params import SamplingParams
 from tokenseam.text.eval_prompts import Deviation, PromptEncoder
 
 PAIR_ENCODINGS = ("joint", "separate")
-
-
-class DocumentKey(NamedTuple):
-    task: str
-    document: int | None
-
-
-class RequestRecord(NamedTuple):
-    """One request, as the model saw it."""
-
-    parts: list[tuple[Ids, Ids]]
-    """A context, and what was scored or generated after it. Only a rolling request has several."""
-    logprob: float | None
-    """None for a generation."""
+_COUNTS = ("total", "cut", "reused", "generated", "hit_max_tokens")
 
 
 class _EncodedText(NamedTuple):
@@ -62,7 +50,7 @@ class RequestRunner:
         self.pair_encoding = pair_encoding
         self.today = today or date.today()
         self.encoder = PromptEncoder(model.codec, self.today)
-        self.records: dict[DocumentKey, list[RequestRecord]] = defaultdict(list)
+        self.records = Records()
         self._store = store
         self.keep_samples = keep_samples
         self._progress = progress
@@ -90,19 +78,36 @@ class RequestRunner:
 
     def generate(self, prompts: Sequence[tuple[DocumentKey, str, SamplingParams]]) -> list[str]:
         work = [self._encode_generation(*prompt) for prompt in prompts]
-        answers = self._run_work("Generating", [source for source, _, _ in prompts], work)
-        for (source, _, _), each, (text, ids) in zip(prompts, work, answers, strict=True):
-            self._record(source, RequestRecord([(each.context, compact(ids))], None))
+        sources = [source for source, _, _ in prompts]
+        texts = [record.text or "" for record in self.generate_encoded(sources, work)]
+        for source, text in zip(sources, texts, strict=True):
             # lm-eval decodes an output as if it began a text, which takes a space off it.
             self._counts[source.task][Deviation.LEADING_SPACE] += self.model.codec.table.dummy_space and text[:1] == " "
-        return [text for text, _ in answers]
+        return texts
+
+    def generate_encoded(self, sources: Sequence[DocumentKey], work: Sequence[EncodedRequest]) -> list[RequestRecord]:
+        records = []
+        answers = self._run_work("Generating", sources, work)
+        for source, each, (text, ids, *stored) in zip(sources, work, answers, strict=True):
+            reason = stored[0] if stored else self._finish_reason(each.params, ids)
+            records.append(RequestRecord([(each.context, compact(ids))], None, text, reason))
+            self._record(source, records[-1])
+            self._counts[source.task].update(generated=1, hit_max_tokens=reason == "length")
+        return records
+
+    def _finish_reason(self, params: SamplingParams | None, ids: list[int]) -> str:
+        """For an answer of the first release, which stored none."""
+        assert params is not None
+        codec = self.model.codec
+        has_stopped = codec.stop_token_ids.intersection(ids[-1:]) or any(map(codec.decode(ids).count, params.stop))
+        return "length" if len(ids) == params.max_tokens and not has_stopped else "stop"
 
     def config(self) -> dict[str, Any]:
         settings = {"pair_encoding": self.pair_encoding, "template_date": self.today.isoformat()}
         return {"model": self.model.codec.files.model.name} | self.model.facts | settings
 
     def request_counts(self, with_deviations: bool = True) -> dict[str, dict[str, int | None]]:
-        """Count each task's requests since the last call: all, those cut to fit, and those reused from the store.
+        """Count each task's requests since the last call: all, and those cut to fit, reused, generated and cut short.
 
         `with_deviations` adds those whose ids differ on purpose from lm-eval's, for each `Deviation`.
         """
@@ -111,7 +116,7 @@ class RequestRunner:
         if encode:
             for request in encoded:
                 counts[request.task][Deviation.AUTO_TOKENIZER] += self._splits_differently(encode, request)
-        names = ["total", "cut", "reused", *(deviation.value for deviation in Deviation if with_deviations)]
+        names = [*_COUNTS, *(deviation.value for deviation in Deviation if with_deviations)]
         return {
             task: {name: None if name == Deviation.AUTO_TOKENIZER and not encode else each[name] for name in names}
             for task, each in counts.items()
@@ -174,7 +179,7 @@ class RequestRunner:
 
     def _record(self, source: DocumentKey, record: RequestRecord) -> None:
         if self.keep_samples:
-            self.records[source].append(record)
+            self.records.add(source, record)
 
     def _run_work(self, doing: str, sources: Sequence[DocumentKey], work: Sequence[EncodedRequest]) -> list[Answer]:
         """Take each answer from the store, or else run the model and store it."""

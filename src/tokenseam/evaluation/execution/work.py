@@ -31,7 +31,7 @@ class EncodedRequest(NamedTuple):
 
 
 Answer: TypeAlias = list[Any]
-"""An answer as it is stored: a [log-probability, is greedy] for each choice, or a generation's [text, ids]."""
+"""An answer as it is stored: a [log-probability, is greedy] for each choice, or [text, ids, finish reason]."""
 AnswerFunction: TypeAlias = Callable[[Sequence[EncodedRequest], Callable[[int], object]], Iterator[tuple[int, Answer]]]
 """Takes work of one kind, sorted by context, and a progress callback. Yields indexes and answers as they finish."""
 
@@ -89,4 +89,4 @@ def _answer(
                 answer[1] += output.token_ids
                 if output.finish_reason:
                     on_progress(1)
-                    yield piece.prompt_index, texts.pop(piece.prompt_index)
+                    yield piece.prompt_index, [*texts.pop(piece.prompt_index), output.finish_reason]

@@ -1,15 +1,13 @@
 """An evaluation's results as JSON, and the files of an output folder."""
 
 import json
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tokenseam.evaluation.execution.request_runner import DocumentKey
+from tokenseam.evaluation.execution.records import DocumentKey
+from tokenseam.evaluation.publishing import plain
 from tokenseam.evaluation.report.html_report import as_html
 from tokenseam.evaluation.run import FORMAT_VERSION, Evaluation
 from tokenseam.evaluation.saving import save
@@ -55,17 +53,4 @@ def _samples(run: ModelRun, task: str) -> Iterator[Sample]:
 
 
 def _dumps(value: Any, indent: int | None = None) -> str:
-    return json.dumps(_plain(value), indent=indent, ensure_ascii=False, allow_nan=False) + "\n"
-
-
-def _plain(value: Any) -> Any:
-    """Convert to JSON's types. Infinity, NaN and a task's functions become strings."""
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, np.generic | np.ndarray):
-        return _plain(value.tolist())
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set):
-        return [_plain(item) for item in value]
-    return value if isinstance(value, float) and math.isfinite(value) else str(value)
+    return json.dumps(plain(value), indent=indent, ensure_ascii=False, allow_nan=False) + "\n"

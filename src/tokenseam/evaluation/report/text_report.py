@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from tokenseam.evaluation.comparison import Change, Comparison, RequestToken
 from tokenseam.evaluation.run import Evaluation
 from tokenseam.evaluation.scores import Interval, ModelRun, TaskMetric
@@ -11,6 +13,10 @@ from tokenseam.text.eval_prompts import Deviation
 SEPARATE = (
     "Results marked SEPARATE encode each context and continuation apart, a known fault, on purpose. "
     "They are not the model's scores."
+)
+KL_NOTE = (
+    "KL divergence is in nats, over the whole vocabulary. The baseline's logits are kept to within 0.00025, which "
+    "moves a divergence D by at most 0.0005 × (D + √(2D)), and the percentiles are within 0.05%."
 )
 _CAUSES = {
     Deviation.MERGED_SEAM: "one token spans the seam between context and continuation",
@@ -121,6 +127,9 @@ def request_notes(run: ModelRun) -> Iterator[str]:
     cut, where = counted("cut")
     window = run.results["config"]["max_model_len"]
     yield f"{cut:,} of {total:,} requests were cut to fit the window of {window} tokens{where}."
+    if generated := counted("generated")[0]:
+        count, where = counted("hit_max_tokens")
+        yield f"{count:,} of {generated:,} generated answers reached the most tokens allowed, and were cut{where}."
     for cause, reason in _CAUSES.items():
         count, where = counted(cause)
         if count:
@@ -142,6 +151,36 @@ def ids_note(comparison: Comparison) -> str:
         f"after {_quoted(first.after)}: {_token(first.token, only_the_cut)} where the baseline has "
         f"{_token(first.baseline, only_the_cut)}."
     )
+
+
+def divergence_notes(comparison: Comparison) -> Iterator[str]:
+    for each in comparison.divergences:
+        if each.unpaired_documents:
+            yield (
+                f"{each.unpaired_documents:,} of {each.documents + each.unpaired_documents:,} rows of {each.task} are "
+                "left out of the KL divergence, as their learned ids are not the baseline's."
+            )
+
+
+def size(size_bytes: int | None) -> str:
+    if size_bytes is None:
+        return ""
+    unit, scale = ("GB", 1e9) if size_bytes >= 999.5e6 else ("MB", 1e6)
+    return f"{size_bytes / scale:.{3 if size_bytes < 999.5e9 else 4}g} {unit}"
+
+
+def speed(tokens_per_second: float | None) -> str:
+    return "" if tokens_per_second is None else f"{tokens_per_second:,.{1 if tokens_per_second < 100 else 0}f}"
+
+
+def small(value: float) -> str:
+    """Three significant digits, and no exponent."""
+    return np.format_float_positional(value, 3, unique=False, fractional=False, trim="-")
+
+
+def percent(share: float) -> str:
+    """It reads 100% only if it is."""
+    return f"{min(share, 0.9999) if share < 1 else share:.2%}"
 
 
 def number(value: float | None, sign: str = "") -> str:

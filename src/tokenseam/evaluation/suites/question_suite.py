@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenseam.errors import TokenseamError
-from tokenseam.evaluation.execution.request_runner import DocumentKey, RequestRunner
+from tokenseam.evaluation.execution.records import DocumentKey
+from tokenseam.evaluation.execution.request_runner import RequestRunner
 from tokenseam.evaluation.scores import Sample, SuiteResult, TaskMetric
 from tokenseam.evaluation.settings import EvalSettings
 from tokenseam.evaluation.suites.answer_key import READINGS
