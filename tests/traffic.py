@@ -72,10 +72,11 @@ def scoring(rng, stems):
 
 def run_and_check(rng, engine, arriving, cancel_chance):
     """Add and cancel the requests at random steps, and check each one that was not cancelled."""
-    checks = {}
+    checks, callers = {}, range(rng.choice([1, 3, 100]))
     for _ in range(20_000):
         while arriving and rng.random() < 0.4:
             request, checks[request] = arriving.pop()
+            request.caller = rng.choice(callers)
             engine.add(request)
         unfinished = [request for request in checks if not request.done]
         if unfinished and rng.random() < cancel_chance:

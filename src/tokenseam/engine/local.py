@@ -1,6 +1,7 @@
 """The decoding loop: schedule a step, run it, and hand each sequence's logits to its request."""
 
 from collections.abc import Iterable
+from time import perf_counter
 from typing import Protocol, cast
 
 from tokenseam.engine.interface import Engine, Load, Stats
@@ -46,7 +47,7 @@ class LocalEngine(Engine):
     def add(self, request: Request) -> None:
         self.stats.prompt_tokens += request.prompt_tokens
         seqs = cast(ScheduledRequest, request).first_sequences()
-        self._scheduler.waiting.extend(seqs)
+        self._scheduler.add(request, seqs)
         request.done |= not seqs
 
     def cancel(self, request: Request) -> None:
@@ -55,7 +56,7 @@ class LocalEngine(Engine):
 
     def reset(self, cause: Exception | None = None) -> None:
         old = self._scheduler
-        for seq in [*old.running, *old.parked, *old.waiting]:
+        for seq in [*old.running, *old.parked, *(seq for queue in old.queues.values() for seq in queue.waiting)]:
             seq.request.abort(cause)
         self.runtime.release_all()
         self._scheduler = Scheduler(self.runtime, self.stats, old.token_budget, old.max_sequences)
@@ -68,13 +69,16 @@ class LocalEngine(Engine):
 
     def load(self) -> Load:
         scheduler, capacity = self._scheduler, self.runtime.capacity
-        return Load(len(scheduler.running), len(scheduler.waiting), capacity - self.runtime.free_tokens, capacity)
+        waiting = sum(len(queue.waiting) for queue in scheduler.queues.values())
+        return Load(len(scheduler.running), waiting, capacity - self.runtime.free_tokens, capacity)
 
     def check_integrity(self) -> None:
         scheduler = self._scheduler
         seqs = [*scheduler.running, *scheduler.parked]
         if any(seq.request.done for seq in seqs):
             raise AssertionError("a finished request still holds a cache")
+        if scheduler.running.keys() != {seq for queue in scheduler.queues.values() for seq in queue.running}:
+            raise AssertionError("a running sequence is not in its caller's queue")
         self.runtime.check_integrity([*scheduler.tree.caches, *(seq.cache for seq in seqs)])
 
     def _step(self) -> list[Request]:
@@ -86,6 +90,7 @@ class LocalEngine(Engine):
             if self.busy:
                 raise TokenseamError("a sequence is longer than the whole cache: raise the cache size")
             return []
+        started, computed = perf_counter(), self.stats.computed_tokens
         results = self.runtime.forward([chunk for _, chunk in batch])
         self.stats.steps += 1
         for (seq, chunk), result in zip(batch, results, strict=True):
@@ -101,4 +106,5 @@ class LocalEngine(Engine):
                 except Exception as error:
                     seq.request.error = error
                     self.cancel(seq.request)
+        scheduler.sizer.record(self.stats.computed_tokens - computed, perf_counter() - started)
         return list(advanced)

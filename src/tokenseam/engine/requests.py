@@ -1,6 +1,6 @@
 """A request (sampling, beam search or scoring), and the sequences of ids that the scheduler runs for it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -10,6 +10,8 @@ from tokenseam.runtimes.interface import Cache, Logprob
 
 class Request:
     prompt_tokens: int
+    caller: Hashable = None
+    """The requests of one caller run in their order, and all of them together get one share of the engine."""
     cache_salt: str | None = None
     """It shares computed work only with requests that have the same salt."""
     done = False
@@ -48,6 +50,8 @@ class SequenceState:
     """The earliest position to which a banned phrase can rewind it, or None if nothing is banned."""
     replays_to: int = 0
     """The ids before this position have run before, and run again only because no state was saved."""
+    shared_to: int = 0
+    """How many of its ids were put in the prefix tree while it ran, for sequences that waited for them."""
     parent: Self | None = None
     """A parked sequence that holds the state from which this one will start."""
     waiting_children: int = 0

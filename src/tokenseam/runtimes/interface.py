@@ -1,7 +1,7 @@
 """What the engine asks of a runtime: one forward pass over any mix of sequences, and caches that fork."""
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -77,6 +77,9 @@ class Runtime(Protocol):
         """The log-sum-exp as this runtime's scoring computes it, so that generated and scored tokens agree exactly."""
 
     def new_cache(self) -> Cache: ...
+
+    def tokens_needed(self, lengths: Iterable[tuple[Cache, int]]) -> int:
+        """How much of the capacity these caches would take together, once each has grown to its length."""
 
     def reserve(self, cache: Cache, length: int) -> bool:
         """Make room for the cache to grow to `length`, or change nothing and return False."""

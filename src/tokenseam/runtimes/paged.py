@@ -77,6 +77,16 @@ class PagedRuntime(Runtime):
     def new_cache(self) -> Cache:
         return PagedCache()
 
+    def tokens_needed(self, lengths: Iterable[tuple[Cache, int]]) -> int:
+        shared: set[int] = set()
+        own = 0
+        for cache, length in lengths:
+            # Full blocks may be shared. A cache needs the rest to itself, since it writes to them.
+            full = cache.length // self.block_size
+            shared.update(cache.blocks[:full])
+            own += self.blocks_for(length) - full
+        return (len(shared) + own) * self.block_size
+
     def reserve(self, cache: Cache, length: int) -> bool:
         last, filled = divmod(cache.length, self.block_size)
         must_copy = filled > 0 and self._blocks.holders[cache.blocks[last]] > 1

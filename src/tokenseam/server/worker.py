@@ -102,7 +102,9 @@ class EngineThread:
 
     def _add(self, submission: Submission) -> None:
         self._open |= {job.request: (job, submission) for job in submission.jobs}
+        caller = object()
         for job in submission.jobs:
+            job.request.caller = caller
             self._engine.add(job.request)
         self._collect([job.request for job in submission.jobs if job.request.done])
 
