@@ -173,7 +173,7 @@ class Scheduler:
             if seq in self.running and self._reserve_or_preempt(seq, budget):
                 self._counts[seq] = min(seq.pending, budget)
                 budget -= self._counts[seq]
-        return budget if queue in self._preempted else self._admit(queue, budget)
+        return self._admit(queue, budget) if queue.waiting and queue not in self._preempted else budget
 
     def _fit_drafts(self, budget: int) -> None:
         """A draft gets only what is left of the step, and never preempts a sequence."""
@@ -248,22 +248,29 @@ class Scheduler:
     def _make_room(self, seq: SequenceState, budget: int, may_unpark: bool) -> bool:
         """Reserve the first chunk of a sequence. One whose ids would not all fit evicts and displaces nothing."""
         self._spare_tokens -= self.runtime.tokens_needed([(seq.cache, len(seq.ids))])
-        others = displaceable(self.queues.values(), self._queue(seq))
-        fewest = max(len(self.running) + 1 - self.max_sequences, 0)
         if self._spare_tokens < 0:
             self._spare_tokens = self._spare_beside(seq)
+
+        def reserve() -> bool:
+            return self._reserve_chunk(seq, budget, may_unpark) and self._reserve_ids(seq, budget)
+
+        fewest = int(len(self.running) >= self.max_sequences)
+        if self._spare_tokens >= 0 and not fewest and reserve():
+            return True
+        others = displaceable(self.queues.values(), self._queue(seq))
         if self._spare_tokens < 0:
             margin = None if self._queue(seq).running else BORROWING_MARGIN * seq.pending
             fewest = bisect_left(
                 range(len(others) + 1), True, fewest, key=lambda n: self._spare_beside(seq, others[:n], margin) >= 0
             )
-        for displaced, other in enumerate([*others, None]):
-            if displaced >= fewest and self._reserve_chunk(seq, budget, may_unpark) and self._reserve_ids(seq, budget):
+        if fewest > len(others):
+            return False
+        for displaced, other in enumerate(others):
+            # State slots and sliding blocks are not counted beforehand, so a lack of them displaces further ones.
+            if displaced >= fewest and reserve():
                 return True
-            if other is None or fewest > len(others):
-                break
             self._preempt(other)
-        return False
+        return reserve()
 
     def _spare_beside(
         self, seq: SequenceState, leaving: Sequence[SequenceState] = (), margin: int | None = None
