@@ -35,6 +35,13 @@ class Served:
         transport = DefaultHttpxClient(trust_env=False)
         return OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=transport)
 
+    @cached_property
+    def anthropic(self):
+        from anthropic import Anthropic, DefaultHttpxClient
+
+        transport = DefaultHttpxClient(trust_env=False)
+        return Anthropic(base_url=self.url, api_key="unused", max_retries=0, http_client=transport)
+
     def metrics(self):
         """Each sample by its name, without the common prefix."""
         lines = self.http.get("/metrics").raise_for_status().text.splitlines()

@@ -1,10 +1,11 @@
-"""Two real servers for the whole folder: one over a random model, one over a model that writes what it is told."""
+"""Real servers for the whole folder: over a random model, and over models that write what they are told."""
 
 import warnings
 
 import pytest
 from byte_model import SIZE, write_byte_model
 from fakes import random_model
+from server.tool_model import TEMPLATE, ToolModel
 from serving import Script, fake_pipeline, serve_pipeline
 
 from tokenseam import Codec
@@ -37,6 +38,25 @@ def scripted_server(byte_codec):
     script = Script(byte_codec)
     with serve_pipeline(fake_pipeline(byte_codec, script)) as served:
         yield served, script
+
+
+@pytest.fixture(scope="session")
+def tool_server(tmp_path_factory):
+    codec = Codec.load(write_byte_model(tmp_path_factory.mktemp("tool_model"), TEMPLATE))
+    model = ToolModel(codec)
+    with serve_pipeline(fake_pipeline(codec, model, window=4096)) as served:
+        yield served, model
+
+
+@pytest.fixture
+def model(tool_server):
+    """The model behind `served`, which can reason and call tools."""
+    return tool_server[1]
+
+
+@pytest.fixture
+def served(tool_server):
+    return tool_server[0]
 
 
 @pytest.fixture

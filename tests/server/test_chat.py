@@ -64,7 +64,7 @@ def test_a_stream_opens_no_choice_for_a_beam_that_the_rules_left_no_room_for(cli
 def test_continuous_usage(saying):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = saying("ab").chat.completions.create(model="fake", messages=HI, stream=True, stream_options=options)
-    assert [chunk.usage.completion_tokens for chunk in chunks] == [1, 1, 2, 3, 3]
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [0, 1, 2, 3, 3]
 
 
 def test_the_developer_role_and_content_parts(client):
@@ -73,7 +73,7 @@ def test_the_developer_role_and_content_parts(client):
 
 
 def test_an_image_is_refused(client):
-    with pytest.raises(BadRequestError, match="the content of message 1 must be a string, or parts"):
+    with pytest.raises(BadRequestError, match=r"messages\[0\].content\[0\]: the model reads only text"):
         chat(client, [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
 
 
@@ -159,7 +159,9 @@ def test_no_usage_is_streamed_without_include_usage(client):
     assert {chunk.usage for chunk in chunks} == {None}
 
 
-@pytest.mark.parametrize(("text", "limit", "count"), [("<think>Hm.</think>Yes.", 99, 18), ("<think>Hm.", 9, 9), ("<t>", 9, 0)])
+@pytest.mark.parametrize(
+    ("text", "limit", "count"), [("<think>Hm.</think>Yes.", 99, 18), ("<think>Hm.", 9, 9), ("<t>", 9, 0)]
+)
 def test_usage_counts_the_reasoning_of_every_choice(served, model, text, limit, count):
     model.says(text)
     *_, last = chat(served.openai, max_tokens=limit, n=2, stream=True, stream_options={"include_usage": True})

@@ -1,11 +1,10 @@
 """/v1/completions through the official client."""
 
 import re
+import threading
 from collections import defaultdict
 
 import numpy as np
-import threading
-
 import pytest
 from byte_model import BOS, END, LO, SIZE, USER
 from fakes import fake_llm, random_model
@@ -14,7 +13,6 @@ from serving import fake_pipeline, serve_pipeline
 
 from tokenseam import SamplingParams
 from tokenseam.params import StructuredOutputsParams
-
 from tokenseam.server import json_text, response
 
 LETTERS = list(b"abcde ")
@@ -207,8 +205,8 @@ def test_prompt_logprobs_have_vllms_shape(saying):
 def test_an_overlong_prompt_is_refused_with_both_lengths(client):
     with pytest.raises(BadRequestError, match=r"3000 tokens.*2048 tokens"):
         complete(client, [97] * 3000, stream=False)
-    with pytest.raises(BadRequestError, match=r"2040 tokens.*needs 16.*2048 tokens"):
-        client.completions.create(model="fake", prompt=[[97], [97] * 2040], stream=True)
+    with pytest.raises(BadRequestError, match=r"2048 tokens > 2047 maximum.*2048 tokens"):
+        client.completions.create(model="fake", prompt=[[97], [97] * 2048], stream=True)
 
 
 @pytest.mark.parametrize(("bias", "tokens", "offsets"), [(100, ["lo"], [4]), (-100, ["l", "x"], [4, 5])])

@@ -28,7 +28,11 @@ ROUND_TRIP = {
         "messages": [
             {"role": "system", "content": "Be brief."},
             *QUESTION,
-            {"role": "assistant", "reasoning": "Hm.", "tool_calls": [{"id": "abcdefghi", "type": "function", "function": CALL}]},
+            {
+                "role": "assistant",
+                "reasoning": "Hm.",
+                "tool_calls": [{"id": "abcdefghi", "type": "function", "function": CALL}],
+            },
             {"role": "tool", "tool_call_id": "abcdefghi", "content": "Snow"},
         ],
     },
@@ -50,7 +54,10 @@ ROUND_TRIP = {
         "messages": [
             *QUESTION,
             {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm.", "signature": "a"}]},
-            {"role": "assistant", "content": [{"type": "tool_use", "id": "abcdefghi", "name": "weather", "input": {"city": "Oslo"}}]},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "abcdefghi", "name": "weather", "input": {"city": "Oslo"}}],
+            },
             {"role": "user", "content": [RESULT]},
         ],
     },
@@ -99,9 +106,9 @@ def test_the_same_chat_gets_the_same_ids(served, model, prompts):
     assert f"<think>Hm.</think>{OSLO}" in model.prompt
 
 
-@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "openai-gpt-oss-120b", "mistralai-Mistral-Small-3.2-24B-Instruct-2506"])
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "openai-gpt-oss-120b", "Mistral-Small-3.2-24B-Instruct-2506"])
 def test_the_same_ids_under_real_templates(shared, byte_folder, prompts, name):
-    template = next(shared.glob(f"templates/**/*{name.partition('-')[2]}.jinja"))
+    template = shared / "templates" / f"{name}.jinja"
     with serve_pipeline(fake_pipeline(Codec.load(byte_folder, template), random_model(SIZE), 8192)) as served:
         for path in PATHS:
             served.http.post(path, json=round_trip(path)).raise_for_status()
@@ -165,7 +172,9 @@ def test_what_a_strict_template_refuses_is_joined(tmp_path, prompts, caplog, pat
         "{{ raise_exception('Roles must alternate.') }}{% endif %}[{{ m.content }}]{% endfor %}"
     )
     codec = Codec.load(write_byte_model(tmp_path, template))
-    messages = [{"role": role, "content": role[0] + str(at)} for at, role in enumerate(["system", "user", "user", "system"])]
+    messages = [
+        {"role": role, "content": role[0] + str(at)} for at, role in enumerate(["system", "user", "user", "system"])
+    ]
     with serve_pipeline(fake_pipeline(codec, random_model(SIZE))) as served:
         served.http.post(path, json=body(path, messages)).raise_for_status()
         assert "Roles must alternate" in served.http.post(path, json=body(path, messages[1:3])).text
@@ -184,13 +193,14 @@ def test_routes_work_without_v1(random_server, path):
 def test_a_stream_is_kept_alive_while_the_prompt_runs(byte_codec, monkeypatch, path, sign):
     monkeypatch.setattr(response, "KEEP_ALIVE_SECONDS", 0.01)
     released, script = threading.Event(), Script(byte_codec, "Hi")
-    with serve_pipeline(fake_pipeline(byte_codec, lambda ids: released.wait(PATIENCE_SECONDS) and script(ids))) as served:
-        with served.http.stream("POST", path, json=body(path, stream=True)) as reply:
-            lines = []
-            for line in reply.iter_lines():
-                lines.append(line)
-                if lines.count(sign) == 3:
-                    released.set()
+    with serve_pipeline(
+        fake_pipeline(byte_codec, lambda ids: released.wait(PATIENCE_SECONDS) and script(ids))
+    ) as served, served.http.stream("POST", path, json=body(path, stream=True)) as reply:
+        lines = []
+        for line in reply.iter_lines():
+            lines.append(line)
+            if lines.count(sign) == 3:
+                released.set()
     assert lines.count(sign) >= 3
     assert '"i"' in "".join(lines)
 

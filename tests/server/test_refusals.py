@@ -77,7 +77,11 @@ def test_bad_generation_options(random_server, path, fields, cause):
         (COMPLETIONS, {"prompt": "a" * 500_001}, "500,001 characters"),
         (COMPLETIONS, {"prompt": ["a"] * 1000, "allowed_token_ids": [1] * 4000}, "send fewer prompts"),
         (COMPLETIONS, {"prompt": ["a"] * 1000, "structured_outputs": {"regex": "a" * 8000}}, "send fewer prompts"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"text": "a" * 300_000}] * 2}]}, TOO_MUCH_TEXT),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "a" * 300_000}] * 2}]},
+            TOO_MUCH_TEXT,
+        ),
         (CHAT, {"messages": [{"role": "assistant", "reasoning_content": "a" * 500_000}]}, TOO_MUCH_TEXT),
         (CHAT, {"tools": [{"function": {"name": "f", "description": "a" * 500_000}}]}, TOO_MUCH_TEXT),
         (CHAT, {"documents": [{"text": "a" * 500_000}]}, TOO_MUCH_TEXT),

@@ -58,7 +58,11 @@ def test_events_come_in_order_and_fit_the_clients_own_types(served, model):
 
     def item(name, has_part):
         text = [f"{name}.delta", f"{name}.done"]
-        return ["output_item.added", *(["content_part.added", *text, "content_part.done"] if has_part else text), "output_item.done"]
+        return [
+            "output_item.added",
+            *(["content_part.added", *text, "content_part.done"] if has_part else text),
+            "output_item.done",
+        ]
 
     items = [*item("reasoning_text", True), *item("output_text", True)]
     items += [*item("function_call_arguments", False), *item("custom_tool_call_input", False)]

@@ -78,7 +78,7 @@ def test_the_key_guards_every_route_but_health_and_the_page(locked):
     paths = locked.http.get("/openapi.json", headers={"authorization": "bearer second"}).json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
     routes += [("get", path) for path in ("/openapi.json", "/", "/playground/playground.js", "/health/", "/nowhere")]
-    assert len(routes) == 14
+    assert len(routes) == 19
     unguarded = {path for method, path in routes if locked.http.request(method, path).status_code != 401}
     assert unguarded == {"/health", "/", "/playground/playground.js"}
 

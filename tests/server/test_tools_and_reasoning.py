@@ -6,27 +6,15 @@ from contextlib import contextmanager
 import pytest
 from byte_model import write_byte_model
 from openai import BadRequestError
+from server.tool_model import CITY, LIMA, OSLO, QUESTION, TEMPLATE
 from serving import Script, fake_pipeline, serve_pipeline
 
 from tokenseam import Codec
 
-TEMPLATE = (
-    "{% if tools %}<|system|>{{ tools | tojson }}<|end|>{% endif %}"
-    "{% for message in messages %}{{ '<|assistant|>' if message.role == 'assistant' else '<|user|>' }}"
-    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
-    "{{ message.content or '' }}{% for call in message.tool_calls or [] %}"
-    '<tool_call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}</tool_call>'
-    "{% endfor %}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% if thinking %}<think>{% endif %}{% endif %}"
-)
-CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": CITY | {"additionalProperties": False}}}
     for name in ("weather", "time")
 ]
-QUESTION = [{"role": "user", "content": "Oslo?"}]
-OSLO = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
-LIMA = '<tool_call>{"name": "time", "arguments": {"city": "Lima"}}</tool_call>'
 
 
 @contextmanager
@@ -75,7 +63,7 @@ def test_a_call_and_its_result_go_back_into_the_prompt(ask):
     messages = [*QUESTION, message.model_dump(), result]
     assert summary(ask("It snows.", messages, tools=TOOLS)) == (None, "It snows.", [], "stop")
     prompt = ask.http.post("/tokenize", json={"messages": messages, "tools": TOOLS, "return_token_strs": True}).json()
-    assert "".join(prompt["token_strs"]).endswith(f"<|assistant|>{OSLO}<|end|><|user|>Snow<|end|><|assistant|>")
+    assert "".join(prompt["token_strs"]).endswith(f"<|assistant|>{OSLO}<|end|><|user|>tool: Snow<|end|><|assistant|>")
 
 
 def test_tool_choice_none_leaves_the_text_alone(ask):

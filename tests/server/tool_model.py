@@ -6,7 +6,8 @@ from serving import Script
 
 TEMPLATE = (
     "{% if tools %}<|system|>{{ tools | tojson }}<|end|>{% endif %}{% for message in messages %}"
-    "{{ {'assistant': '<|assistant|>', 'system': '<|system|>', 'tool': '<|user|>tool: '}.get(message.role, '<|user|>') }}"
+    "{{ {'assistant': '<|assistant|>', 'system': '<|system|>'}.get(message.role, '<|user|>') }}"
+    "{{ 'tool: ' if message.role == 'tool' }}"
     "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
     "{{ message.content or '' }}{% for call in message.tool_calls or [] %}"
     '<tool_call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}</tool_call>'

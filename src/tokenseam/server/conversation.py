@@ -108,7 +108,9 @@ def text_parts(content: Any, where: str) -> list[Object]:
     return parts
 
 
-def add_to_reply(messages: list[Object], *, parts: Sequence[Object] = (), thought: str = "", call: Object | None = None) -> None:
+def add_to_reply(
+    messages: list[Object], *, parts: Sequence[Object] = (), thought: str = "", call: Object | None = None
+) -> None:
     """Add to the assistant's message that ends the chat, or start one. Protocols with blocks send a turn in pieces."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant"})

@@ -49,4 +49,6 @@ def test_each_kind_of_switch(tmp_path, reads, expected):
     ],
 )
 def test_real_templates(shared, tmp_path, name, expected):
-    assert variables(Codec.load(write_byte_model(tmp_path), next(shared.glob(f"templates/**/{name}.jinja")))) == expected
+    assert (
+        variables(Codec.load(write_byte_model(tmp_path), next(shared.glob(f"templates/**/{name}.jinja")))) == expected
+    )

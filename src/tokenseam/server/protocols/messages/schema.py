@@ -21,7 +21,7 @@ Blocks = Annotated[str | Items[Object], expecting("text, or a list of content bl
 
 
 class Turn(StrictFields):
-    ignored = frozenset({"cache_control"})
+    ignored = frozenset({"cache_control", "output_config"})
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
@@ -55,7 +55,7 @@ class CountRequest(ModelRequest):
     """The fields that make the prompt."""
 
     ignored = frozenset(
-        {"cache_control", "context_management", "diagnostics", "inference_geo", "speed", "betas"}
+        {"cache_control", "context_management", "diagnostics", "inference_geo", "speed", "safeguards"}
         | {"metadata", "max_tokens"}
     )
     off_values = {"mcp_servers": []}

@@ -67,9 +67,8 @@ def _add_items(messages: list[Object], items: Sequence[Object]) -> None:
                 call = tool_call(call_id, shown_name(name, item.get("namespace")), {CUSTOM_KEY: text})
                 add_to_reply(messages, call=call)
             case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": out}:
-                messages.append(
-                    {"role": "tool", "tool_call_id": call_id, "content": text_parts(out, f"{where}.output")}
-                )
+                result = text_parts(out, f"{where}.output")
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
             case {"type": kind}:
                 raise ApiError(
                     f"{where}: this item of type {kind!r} cannot be read: give a message with a role and content, "
