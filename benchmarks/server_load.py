@@ -1,4 +1,4 @@
-"""A bounded load run on loopback: many clients, of whom some leave midway and some send nonsense.
+"""A bounded load run on loopback: many clients of every protocol, of whom some leave midway and some send nonsense.
 
 The server runs in this process over a tiny random model, so that its blocks can be checked and its memory read. The
 clients run in another. The exit status is 1 if a reply is lost or wrong, a block leaks or memory keeps growing.
@@ -34,49 +34,76 @@ PARTS = 5
 MAX_GROWTH = 0.05
 # Small enough that sequences are preempted.
 CACHE_GIB = precision_of("16-bit").element_type.size / 2048
-MALFORMED = [
-    b'{"prompt": ',
-    b"[" * 100_000,
-    b'{"prompt": "\\ud800"}',
-    b'{"prompt": [1000000]}',
-    b'{"prompt": "a", "temperature": -1}',
-    b'{"prompt": "a", "bad_words": [""]}',
-    b'{"prompt": "a", "structured_outputs": {"regex": "("}}',
-    b'{"prompt": "a", "unheard_of": 1}',
-    b'{"prompt": "%s"}' % (b"a" * 5000),
+COMPLETIONS, CHAT, RESPONSES, MESSAGES = PATHS = (
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+)
+NOT_JSON = [b'{"prompt": ', b"[" * 100_000, b'{"prompt": "\\ud800"}']
+WRONG_FIELDS = [
+    {"allowed_token_ids": [1_000_000]},
+    {"temperature": -1},
+    {"bad_words": [""]},
+    {"structured_outputs": {"regex": "("}},
+    {"unheard_of": 1},
+    {"tools": [{"type": "function", "name": 1}]},
 ]
 EXTRAS = [
     {},
-    {"n": 3},
-    {"use_beam_search": True, "n": 2},
     {"bad_words": ["a", "b c"], "bad_words_match_inside": True},
-    {"prompt_logprobs": 2},
     {"top_p": 0.9, "repetition_penalty": 1.2},
+    {"cache_salt": "a tenant"},
 ]
+EXTRAS_WITH_CHOICES = [*EXTRAS, {"n": 3}, {"use_beam_search": True, "n": 2}, {"prompt_logprobs": 2}]
+
+
+def request_for(path, text, max_tokens):
+    if path == RESPONSES:
+        return {"input": text, "max_output_tokens": max_tokens}
+    prompt = {"prompt": text} if path == COMPLETIONS else {"messages": [{"role": "user", "content": text}]}
+    return prompt | {"max_tokens": max_tokens}
 
 
 def sound_request(rng, max_tokens):
+    path = rng.choice(PATHS)
     text = rng.choice(["", "A preamble that many requests share. " * 3]) + rng.randbytes(rng.randint(1, 40)).hex()
-    body = {"max_tokens": max_tokens, "ignore_eos": True, "return_token_ids": True, "stream": rng.random() < 0.5}
-    body |= rng.choice(EXTRAS)
-    if rng.random() < 0.5:
-        return "/v1/completions", body | {"prompt": text}
-    return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": text}]}
+    body = request_for(path, text, max_tokens) | {"ignore_eos": True, "stream": rng.random() < 0.5}
+    if path in (COMPLETIONS, CHAT):
+        return path, body | {"return_token_ids": True} | rng.choice(EXTRAS_WITH_CHOICES)
+    return path, body | rng.choice(EXTRAS)
+
+
+def read_reply(path, response, streams):
+    """How many tokens a reply has and which of its outputs ended, or None if a stream lacks its last event."""
+    texts = [line.removeprefix("data: ") for line in response.text.split("\n") if line.startswith("data: ")]
+    events = [json.loads(text) for text in texts if text != "[DONE]"] if streams else [response.json()]
+    if path == RESPONSES:
+        reply = events[-1].get("response", events[-1])
+        return (reply["usage"]["output_tokens"], [0]) if reply.get("status") == "incomplete" else None
+    if path == MESSAGES:
+        has_ended = not streams or events.pop()["type"] == "message_stop"
+        return (events[-1]["usage"]["output_tokens"], [0]) if has_ended else None
+    choices = [choice for event in events for choice in event.get("choices", ())]
+    tokens = sum(len(choice.get("token_ids", ())) for choice in choices)
+    ended = sorted(choice["index"] for choice in choices if choice["finish_reason"])
+    return (tokens, ended) if not streams or texts[-1] == "[DONE]" else None
 
 
 async def stay(http, rng):
-    path, body = sound_request(rng, rng.randint(1, 32))
+    path, body = sound_request(rng, max_tokens := rng.randint(1, 32))
     response = await http.post(path, json=body)
     if response.status_code != 200:
         return f"wrong status {response.status_code}"
-    events = [event.removeprefix("data: ") for event in response.text.split("\n\n") if event]
-    if body["stream"] and events.pop() != "[DONE]":
-        return "stream without an end"
-    choices = [choice for event in events for choice in json.loads(event).get("choices", ())]
-    tokens = sum(len(choice.get("token_ids", ())) for choice in choices)
-    ended = sorted(choice["index"] for choice in choices if choice["finish_reason"])
     outputs = body.get("n", 1)
-    return "answered" if (tokens, ended) == (outputs * body["max_tokens"], [*range(outputs)]) else "incomplete reply"
+    if read_reply(path, response, body["stream"]) != (outputs * max_tokens, [*range(outputs)]):
+        return f"incomplete reply from {path}"
+    if path == RESPONSES and not body["stream"]:
+        sequel = await http.post(
+            path, json=request_for(path, "And?", 1) | {"previous_response_id": response.json()["id"]}
+        )
+        return "answered" if sequel.status_code == 200 else f"wrong status {sequel.status_code}"
+    return "answered"
 
 
 async def leave(http, rng):
@@ -90,8 +117,10 @@ async def leave(http, rng):
 
 
 async def garble(http, rng):
-    headers = {"content-type": "application/json"}
-    response = await http.post("/v1/completions", content=rng.choice(MALFORMED), headers=headers)
+    path = rng.choice(PATHS)
+    bodies = [request_for(path, "a" * 5000, 1), *(request_for(path, "a", 1) | wrong for wrong in WRONG_FIELDS)]
+    content = rng.choice([*NOT_JSON, *map(json.dumps, bodies)])
+    response = await http.post(path, content=content, headers={"content-type": "application/json"})
     return "refused" if response.status_code == 400 else f"wrong status {response.status_code}"
 
 

@@ -66,8 +66,7 @@ def test_pydantic_ai_knows_an_overlong_prompt(provider):
         asyncio.run(run())
 
 
-@pytest.mark.parametrize("streams", [False, True])
-def test_openai_agents(model, weather, streams):
+def test_openai_agents(model, weather):
     from agents import Agent, Runner, function_tool, set_tracing_disabled
 
     set_tracing_disabled(True)
@@ -75,13 +74,11 @@ def test_openai_agents(model, weather, streams):
     agent = Agent("forecaster", model="fake", tools=[function_tool(weather)], output_type=Forecast)
 
     async def run():
-        if not streams:
-            return await Runner.run(agent, "Oslo?")
-        result = Runner.run_streamed(agent, "Oslo?")
-        assert [event async for event in result.stream_events()]
-        return result
+        whole, streamed = await Runner.run(agent, "Oslo?"), Runner.run_streamed(agent, "Oslo?")
+        assert [event async for event in streamed.stream_events()]
+        return [whole.final_output, streamed.final_output]
 
-    assert (asyncio.run(run()).final_output, weather.cities) == (Forecast(snow=True), ["Oslo"])
+    assert (asyncio.run(run()), weather.cities) == ([Forecast(snow=True)] * 2, ["Oslo"] * 2)
     assert f"{THOUGHT}{OSLO}<|end|><|user|>tool: Snow" in model.prompt
 
 

@@ -168,7 +168,7 @@ def test_hosted_tools_are_left_out_beside_others_and_refused_alone(ask, model):
     ],
 )
 def test_a_forced_call(ask, choice):
-    fields = {"tools": TOOLS, "tool_choice": choice, "max_output_tokens": 40, "extra_body": {"seed": 1}}
+    fields = {"tools": TOOLS, "tool_choice": choice, "max_output_tokens": 45, "extra_body": {"seed": 1}}
     assert ask(OSLO, **fields).output[0].name == "time"
 
 

@@ -10,8 +10,8 @@ SETTINGS = [(None, None), (False, "none"), (True, None), (True, "minimal"), (Tru
 MESSAGES = "{% for m in messages %}{{ m.thinking }}{{ m.content }}{% endfor %}"
 
 
-def switched(name):
-    return [{}, {name: False}, *[{name: True}] * 3]
+def switched(*names):
+    return [{}, dict.fromkeys(names, False), *[dict.fromkeys(names, True)] * 3]
 
 
 def levels(off, minimal, most):
@@ -42,7 +42,7 @@ def test_each_kind_of_switch(tmp_path, reads, expected):
     [
         ("Qwen-Qwen3-0.6B", switched("enable_thinking")),
         ("google-gemma-4-31B-it", switched("enable_thinking")),
-        ("deepseek-ai-DeepSeek-V3.2", switched("thinking")),
+        ("deepseek-ai-DeepSeek-V3.2", switched("enable_thinking", "thinking")),
         ("openai-gpt-oss-120b", levels("low", "low", "high")),
         ("upstage-Solar-Open-100B", levels("minimal", "minimal", "high")),
         ("Kimi-K2-Thinking", [{}] * 5),
