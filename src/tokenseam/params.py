@@ -19,7 +19,7 @@ MAX_SALT_LENGTH = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """The shape that the output must have. Give exactly one."""
+    """The shape that the output must have. Give exactly one kind."""
 
     json: Mapping[str, Any] | str | None = None
     """A JSON Schema, as an object or as its text."""
@@ -28,15 +28,19 @@ class StructuredOutputsParams:
     choice: Sequence[str] | None = None
     grammar: str | None = None
     """A Lark or GBNF grammar."""
+    strict: bool = False
+    """Refuse a JSON Schema with a part that cannot be enforced. Otherwise a warning names that part."""
 
     def __post_init__(self) -> None:
-        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        if not isinstance(self.strict, bool):
+            raise TokenseamError(f"structured_outputs.strict must be True or False, not {self.strict!r}")
+        kinds = {"json": Mapping | str, "json_object": bool, "regex": str, "choice": list | tuple, "grammar": str}
+        given = [name for name in kinds if (value := getattr(self, name)) is not None and value is not False]
         if len(given) != 1:
             raise TokenseamError(
                 "structured_outputs takes exactly one of json, json_object, regex, choice and grammar, "
                 f"not {' and '.join(given) or 'none'}"
             )
-        kinds = {"json": Mapping | str, "json_object": bool, "regex": str, "choice": list | tuple, "grammar": str}
         value = getattr(self, given[0])
         if not isinstance(value, kinds[given[0]]):
             raise TokenseamError(f"structured_outputs.{given[0]} cannot be a {type(value).__name__}")

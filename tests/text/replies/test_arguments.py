@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import numpy as np
@@ -160,11 +161,15 @@ def test_a_required_argument_cannot_be_left_out(form_codec, form):
         ({"type": "text"}, "unknown type"),
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_must_be(form_codec, schema, cause):
+def test_a_schema_that_cannot_be_enforced_is_refused_under_strict_and_else_named(form_codec, schema, cause, caplog):
     codec, schemas = form_codec("lines"), {"f": {"properties": {"a": schema}}}
     assert parsed(planned(codec, schemas), lines(a="b")) == ("", "", [("f", {"a": "b"})])
     with pytest.raises(TokenseamError, match=cause):
-        planned(codec, schemas, "required")
+        plan_reply(codec, [], tools_of(schemas, strict=True), "required")
+    assert not caplog.text
+    plan = planned(codec, schemas, "required")
+    assert re.search(f"the tool 'f' has .*{cause}", caplog.text)
+    assert watch(codec, [], plan.reply, structured_outputs=plan.structured_outputs).mask().any()
 
 
 @pytest.mark.parametrize("value", ["a", 2])
@@ -186,6 +191,18 @@ def test_only_json_may_spell_a_listed_value_with_escapes(form_codec, form, tool_
     watcher = watch(codec, [], plan.reply, 200, structured_outputs=plan.structured_outputs)
     ids = codec.encode(text.replace("X", r"Z\u00fcrich"), False)
     assert all(allows(watcher, token) and [watcher.push(token)] for token in ids) == (form != "lines")
+
+
+@pytest.mark.parametrize("spell", [json.dumps, ascii])
+@pytest.mark.parametrize("form", ["python", "dict"])
+def test_a_listed_value_in_pythons_notation_may_be_written_in_ascii(form_codec, form, spell):
+    codec, tools = form_codec(form), tools_of({"f": {"properties": {"s": {"enum": ["Zug", "Zürich 🦜"]}}}})
+    plan = plan_reply(codec, [], tools, "required")
+    text = codec.decode(prompt_and_reply(codec, turn_of([("f", {"s": "X"})]), None)[1])
+    watcher = watch(codec, [], plan.reply, 200, structured_outputs=plan.structured_outputs)
+    ids = codec.encode(re.sub("[\"']X[\"']", lambda _: spell("Zürich 🦜"), text), False)
+    assert all(allows(watcher, token) and [watcher.push(token)] for token in ids)
+    assert parsed(plan, watcher.take()[0]) == ("", "", [("f", {"s": "Zürich 🦜"})])
 
 
 @pytest.mark.parametrize("form", ["tags", "indented"])

@@ -143,9 +143,8 @@ def test_a_marker_is_forced_as_its_id_not_its_spelling(form_codec):
 
 
 @pytest.mark.parametrize("lenient", [{}, {"x-guidance": {"lenient": True}}])
-def test_a_schema_that_cannot_be_enforced_is_refused(form_codec, lenient):
+def test_a_schema_that_cannot_be_enforced_is_refused_under_strict(form_codec, lenient):
     codec = form_codec("tags")
     schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}, **lenient}
-    prompt, plan = planned(codec, "required", schemas={"f": schema})
-    with pytest.raises(TokenseamError, match="uniqueItems"):
-        watch(codec, prompt, plan.reply, structured_outputs=plan.structured_outputs)
+    with pytest.raises(TokenseamError, match="uniqueItems in 'a'"):
+        planned(codec, "required", schemas={"f": schema}, strict=True)

@@ -4,12 +4,13 @@ import random
 import jsonschema
 import numpy as np
 import pytest
-from watching import CALL, EOS, PAD, ToyCodec, allows, feed, stream, watch
+from llguidance import LLParserLimits
+from watching import CALL, EOS, MODES, PAD, Performance, ToyCodec, allows, feed, stream, watch
 
-from tokenseam import StructuredOutputsParams, TokenseamError
+from tokenseam import Codec, StructuredOutputsParams, TokenseamError
 from tokenseam.text.reply import Reply
+from tokenseam.text.schemas.compiler import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_PARTS
 from tokenseam.text.watch.grammar import GrammarCursor
-from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_PARTS
 from tokenseam.watcher import Verdict
 
 CODEC = ToyCodec()
@@ -53,8 +54,11 @@ def test_each_kind_of_shape(shape, good, bad):
         ({"json": "{"}, "JSON Schema"),
         ({"json": {"a": object()}}, "JSON Schema"),
         ({"json": '{"items":' * 500 + "{}" + "}" * 500}, "recursion limit"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json": {"type": "array", "uniqueItems": True}, "strict": True}, "uniqueItems"),
+        (
+            {"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "strict": True},
+            "uniqueItems",
+        ),
         ({"json": {"type": "integer", "minimum": 5, "maximum": 1}}, "minimum"),
         ({"json": {"name": "reply", "schema": {"type": "object"}}}, "not an example or a wrapper"),
         ({"json": {"title": "Dune", "year": 1965}}, "the key 'year'"),
@@ -83,6 +87,55 @@ def test_the_longest_chains_of_rules_and_references_compile():
     count //= 2
     chain = {str(each): {"type": "array", "items": {"$ref": f"#/$defs/{each + 1}"}} for each in range(count)}
     assert accepts("[[]]", json={"$ref": "#/$defs/0", "$defs": chain | {str(count): {}}})
+
+
+def optional(count, prefix="p"):
+    return {"type": "object", "properties": {f"{prefix}{number}": {"type": "null"} for number in range(count)}}
+
+
+def test_an_object_with_the_most_optional_properties_can_be_written():
+    assert accepts('{"p1": null, "p999": null}', json=optional(1000))
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [
+        ({"json": optional(5000)}, "5,000 optional properties, and the limit is 1,000"),
+        ({"json": {"allOf": [optional(600), {"$ref": "#/$defs/q"}], "$defs": {"q": optional(600, "q")}}}, "1,200 opt"),
+        ({"grammar": f"start: %json {json.dumps(optional(1001))}"}, "1,001 optional"),
+        ({"json": optional(300) | {"minProperties": 1}, "strict": True}, "minProperties"),
+        ({"json": {"patternProperties": {f"^{number}$": {} for number in range(101)}}}, "100 patternProperties"),
+        ({"json": {"required": list(map(str, range(10_001)))}}, "10,000 properties"),
+        ({"grammar": "start: " + " ".join(f'"{number}"' for number in range(20_001))}, "20,000 different strings"),
+        ({"regex": "a?" * 5001}, "5,000 of"),
+        ({"json": {"pattern": "a?" * 5001}}, "5,000 of"),
+        ({"grammar": f"start: /{'a?' * 5001}/"}, "5,000 of"),
+        ({"grammar": "root ::= " + '"a"? ' * 5001}, "5,000 of"),
+        ({"grammar": "".join(f'r{number} ::= "a"\n' for number in range(2001))}, "2,000 GBNF rules"),
+    ],
+)
+def test_what_would_take_long_to_compile_is_refused_before_the_compiler_sees_it(shape, cause, monkeypatch):
+    monkeypatch.setattr("tokenseam.text.watch.grammar._compile", None)
+    with pytest.raises(TokenseamError, match=cause):
+        shaped(**shape)
+
+
+WORDS = r"(\w+\s?){1,200}\."
+SENTENCE = "the quick brown fox jumps over the lazy dog and then " * 5 + "rests."
+
+
+def test_a_pattern_that_matches_in_many_ways_goes_on(smollm):
+    codec = Codec.load(smollm)
+    ids = [*codec.encode_literal(SENTENCE), *codec.stop_token_ids]
+    assert feed(shaped(codec, regex=WORDS), ids) is Verdict.STOP
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_limit_that_is_met_within_an_output_is_an_error_that_names_it(mode, monkeypatch):
+    monkeypatch.setattr("tokenseam.text.watch.grammar._LIMITS", LLParserLimits(max_items_in_row=30))
+    shape = StructuredOutputsParams(grammar='start: a "."\na: a a | "x"')
+    with pytest.raises(TokenseamError, match=r"too complex to follow any further .* max is 30"):
+        Performance(mode, ToyCodec(), "x" * 39, structured_outputs=shape)
 
 
 @pytest.mark.parametrize("options", [{"min_tokens": 1}, {"ignore_eos": True}])

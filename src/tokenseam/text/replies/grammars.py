@@ -1,7 +1,7 @@
 """Writes the Lark grammars that hold a reply to the model's own form, and its calls to each tool's schema."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from tokenseam.errors import TokenseamError
 from tokenseam.params import StructuredOutputsParams
 from tokenseam.text.chat.probe import TAG, leading_space
 from tokenseam.text.replies.arguments.json_object import JsonArguments
-from tokenseam.text.replies.arguments.schemas import tool_schema
+from tokenseam.text.replies.arguments.rule import arguments_rule
 from tokenseam.text.replies.forms import AnswerForm, CallForm, is_marker
 from tokenseam.text.replies.lark import ANY_TEXT, NOTHING, GrammarWriter, lacking, literal, loosely, one_of
 from tokenseam.text.replies.slots import Slot
@@ -23,6 +23,8 @@ class AllowedCalls:
     schemas: Mapping[str, Mapping[str, Any]]
     """The parameters of each tool that may be called, by its name."""
     parallel: bool
+    strict: Collection[str]
+    """The tools whose schemas must be enforced in full."""
 
 
 def call_grammar(calls: AllowedCalls, answer: AnswerForm, markers: Mapping[str, int], others: Sequence[int]) -> str:
@@ -102,8 +104,7 @@ def _call(grammar: GrammarWriter, calls: AllowedCalls, name: str) -> str:
 
 
 def _arguments(grammar: GrammarWriter, calls: AllowedCalls, name: str) -> str:
-    parameters = calls.schemas[name]
     try:
-        return calls.form.arguments.rule(grammar, tool_schema(parameters))
+        return arguments_rule(grammar, calls.form.arguments, name, calls.schemas[name], name in calls.strict)
     except RecursionError as error:
         raise TokenseamError(f"the schema of the tool {name[:80]!r} nests too deeply: flatten it") from error

@@ -95,13 +95,13 @@ def plan_reply(
         return plan
     held = {name: schemas[name] if choice.is_forced or name in strict else {} for name in choice.names}
     opening = form.after_text if start.is_in_answer and form.after_text else start.gap + form.opening
-    allowed = AllowedCalls(replace(form, opening=opening), held, parallel)
+    allowed = AllowedCalls(replace(form, opening=opening), held, parallel, strict)
     others = sorted(codec.table.control_ids - codec.stop_token_ids - {*format.markers.values()})
     calls = StructuredOutputsParams(grammar=call_grammar(allowed, answer, format.markers, others))
     if choice.is_forced:
         return replace(plan, structured_outputs=calls)
     if shape is None:
-        text = text_grammar(AllowedCalls(form, held, parallel), list(schemas), answer, format.markers)
+        text = text_grammar(AllowedCalls(form, held, parallel, strict), list(schemas), answer, format.markers)
         plan = replace(plan, structured_outputs=StructuredOutputsParams(grammar=text))
     return replace(plan, reply=replace(reply, calls=calls))
 

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from tokenseam.errors import TokenseamError
 from tokenseam.text.deep_stack import with_stack
 from tokenseam.text.formats.vocabulary import single_ids, spelled_out
+from tokenseam.text.schemas.compiler import COMPILER_STACK
 from tokenseam.text.table import TokenTable
-from tokenseam.text.watch.grammar_source import MAX_GRAMMAR_PARTS, holds_json, limits_strings
+from tokenseam.text.watch.grammar_source import holds_json, limits_strings
 from tokenseam.text.watch.json_escapes import ends_in_escape, rewritten, rewritten_tokens
 from tokenseam.text.watch.unicode_escapes import decoded, tokens_that_fit
 
@@ -23,9 +24,12 @@ Encode = Callable[[str], list[int]]
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that only its name or id can match. No UTF-8 holds this byte.
 _MAX_QUOTED_ERROR = 300
-# llguidance's compiler takes a few kilobytes of stack for each rule that it enters.
-# Python accepts stacks of under 256 MB on every system.
-_COMPILER_STACK = MAX_GRAMMAR_PARTS * 12 * 1024
+_DEAD_END = "NoExtensionBias"
+# These bound a token's work at about 0.15 s. The defaults fail at 500 optional properties, or at 40 words of a pattern
+# such as `(\w+\s?){1,200}`.
+_LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_max_items=1_000_000, step_lexer_fuel=2_000_000, verbose_errors=False
+)
 
 
 class _Vocabulary:
@@ -81,7 +85,7 @@ class Grammar:
 
 @lru_cache(maxsize=16)
 def compile_grammar(table: TokenTable, encode: Encode, source: str) -> Grammar:
-    return with_stack(_COMPILER_STACK, lambda: _compile(table, encode, source))
+    return with_stack(COMPILER_STACK, lambda: _compile(table, encode, source))
 
 
 def _compile(table: TokenTable, encode: Encode, source: str) -> Grammar:
@@ -93,20 +97,33 @@ def _compile(table: TokenTable, encode: Encode, source: str) -> Grammar:
 
 
 def _matcher(tokenizer: LLTokenizer, grammars: list[dict[str, object]]) -> LLMatcher:
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=limits)
+    matcher = LLMatcher(tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
     # A warning says that some part of the grammar would be ignored.
     problem = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
     if not problem:
         copied = matcher.deep_copy()
         copied.compute_bitmask()
-        problem = copied.get_error().replace("NoExtensionBias", "no text matches it").replace("<non-verbose/>", "")
+        problem = copied.get_error().replace(_DEAD_END, "no text matches it")
     if problem:
-        # Drop the indented lines, in which llguidance points to the place in the source.
-        lines = [line for line in problem.splitlines() if not line.startswith(" ")]
-        quoted = "".join(each if each.isprintable() else "?" for each in " ".join(lines)[:_MAX_QUOTED_ERROR])
-        raise TokenseamError(f"structured_outputs cannot be enforced ({quoted.strip()}): correct or remove that part")
+        raise TokenseamError(f"structured_outputs cannot be enforced ({_quoted(problem)}): correct or remove that part")
     return matcher
+
+
+def _quoted(problem: str) -> str:
+    # Drop the indented lines, in which llguidance points to the place in the source.
+    lines = [line for line in problem.replace("<non-verbose/>", "").splitlines() if not line.startswith(" ")]
+    return "".join(each if each.isprintable() else "?" for each in " ".join(lines)[:_MAX_QUOTED_ERROR]).strip()
+
+
+def _check(matcher: LLMatcher) -> None:
+    """llguidance raises nothing. A matcher that has failed just allows no id, as if the grammar had no way on."""
+    if (problem := matcher.get_error()) and _DEAD_END not in problem:
+        # Copies share one lexer, so one that ran out of room would fail every later request too.
+        compile_grammar.cache_clear()
+        raise TokenseamError(
+            f"structured_outputs is too complex to follow any further ({_quoted(problem)}): "
+            "make it simpler, as with fewer ways to match the same text"
+        )
 
 
 class GrammarCursor:
@@ -169,13 +186,17 @@ class GrammarCursor:
 
     def _spelled_if_valid(self, matcher: LLMatcher, data: bytes) -> list[int] | None:
         ids = spelled_out(data, _single_ids(self._grammar.table))
-        return ids if not ids or matcher.validate_tokens(ids) == len(ids) else None
+        if not ids or matcher.validate_tokens(ids) == len(ids):
+            return ids
+        _check(matcher)
+        return None
 
     def _take_bytes(self, matcher: LLMatcher, data: bytes) -> None:
         if (ids := self._accepted_ids(matcher, data)) is None:
             self._matcher = None
         else:
             matcher.consume_tokens(ids)
+            _check(matcher)
             self._in_escape = ends_in_escape(data, self._in_escape)
 
     def _catch_up(self, ids: Sequence[int], count: int) -> None:
@@ -199,7 +220,9 @@ class GrammarCursor:
                 self._take_decoded(before[0], before[1] + data)
 
     def _take_token(self, matcher: LLMatcher, token: int, data: bytes) -> None:
-        if matcher.try_consume_tokens([token]):
+        is_taken = matcher.try_consume_tokens([token])
+        _check(matcher)
+        if is_taken:
             self._in_escape = ends_in_escape(data, self._in_escape)
         elif token in rewritten_tokens(self._grammar.table, self._in_escape):
             self._take_bytes(matcher, data)
@@ -213,6 +236,7 @@ class GrammarCursor:
         if (begun or self._matcher is None) and (ids := self._spelled_if_valid(before, text)) is not None:
             matcher = before.deep_copy()
             matcher.consume_tokens(ids)
+            _check(matcher)
             self._begun = (matcher, begun) if begun else None
             if self._matcher is None:
                 self._matcher, self._is_shared, self._in_escape = matcher.deep_copy(), False, False
@@ -232,8 +256,7 @@ class GrammarCursor:
         size = len(self._grammar.table.token_bytes)
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little").view(bool)
         if matcher.is_error():
-            # Copies share one lexer, so one that ran out of room would fail every later request too.
-            compile_grammar.cache_clear()
+            _check(matcher)
             return np.zeros(size, bool), False
         if self._grammar.holds_json:
             for token, data in rewritten_tokens(self._grammar.table, self._in_escape).items():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tokenseam.text.replies.arguments.literals import AFTER_STRING, CONSTANTS, KEY_CHARACTER, Notation
-from tokenseam.text.replies.arguments.schemas import Schema, properties_of, unenforceable
+from tokenseam.text.replies.arguments.schemas import Schema, UnenforceableError, properties_of
 from tokenseam.text.replies.arguments.string_rules import allowed_text, closed_text, repeated
 from tokenseam.text.replies.lark import ANY_TEXT, NOTHING, GrammarWriter, literal, one_of
 
@@ -25,11 +25,12 @@ def entries_rule(
     """A rule for one or more of an object's entries, in any order, and with all that are required."""
     others, required = option.get("additionalProperties", True), option.get("required", [])
     if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
-        raise unenforceable("a 'required' that is no list of names")
+        raise UnenforceableError("a 'required' that is no list of names")
     if (needed := len(set(required))) > _TRACKED_KEYS:
-        raise unenforceable(f"more than {_TRACKED_KEYS} required properties")
+        raise UnenforceableError(f"more than {_TRACKED_KEYS} required properties")
     bodies = dict.fromkeys(required, others) | dict(properties_of(option))
-    known = [entry(key, schema.child(body)) for key, body in bodies.items() if body is not False or key in required]
+    values = {key: schema.child(body) for key, body in bodies.items()}
+    known = [entry(key, value) for key, value in values.items() if value.options or key in required]
     tracked, free = known[:_TRACKED_KEYS], known[_TRACKED_KEYS:]
     free += [] if others is False else [entry(None, schema.child(others))]
     if not tracked:
@@ -62,7 +63,7 @@ def literal_rule(grammar: GrammarWriter, notation: Notation, schema: Schema) -> 
 def checked_options(schema: Schema) -> list[dict[str, Any]]:
     if options := schema.enforceable_options():
         return options
-    raise unenforceable("a part that no value fits")
+    raise UnenforceableError("a part that no value fits")
 
 
 def option_rule(
@@ -98,13 +99,20 @@ def _quoted(
 ) -> str:
     if not notation.has_escapes:
         return f"{grammar.fixed(quote)} {closed_text(grammar, allowed_text(option), quote, followers)}"
-    if quote == '"' and allowed_text(option) != ANY_TEXT:
-        return grammar.json(option)
+    text = allowed_text(option)
+    if quote == '"' and text != ANY_TEXT:
+        # llguidance takes a listed value only with its characters as themselves.
+        listed = [each for each in option.get("enum", ()) if not each.isascii() and _is_only_listed(option)]
+        return one_of([grammar.json(option), *(literal(json.dumps(each)) for each in listed)])
     if "enum" in option:
-        return one_of(literal(repr(each)) for each in option["enum"])
-    plain, text = rf"[^{quote}\\\n]", allowed_text(option)
+        return one_of(literal(spell(each)) for each in option["enum"] for spell in (repr, ascii))
+    plain = rf"[^{quote}\\\n]"
     body = f"/({plain}|{_ESCAPE})*/" if text == ANY_TEXT else f"({text} & /{plain}*/)"
     return grammar.terminal(f"{literal(quote)} {body} {literal(quote)}")
+
+
+def _is_only_listed(option: Mapping[str, Any]) -> bool:
+    return option.keys().isdisjoint({"minLength", "maxLength", "pattern", "format"})
 
 
 def _array(grammar: GrammarWriter, notation: Notation, schema: Schema, option: Mapping[str, Any]) -> str:
@@ -112,7 +120,7 @@ def _array(grammar: GrammarWriter, notation: Notation, schema: Schema, option: M
     least, most = option.get("minItems", 0), option.get("maxItems")
     repeated(least, most)
     if not isinstance(first, list) or isinstance(others, list) or least < len(first):
-        raise unenforceable("items by position that may be left out")
+        raise UnenforceableError("items by position that may be left out")
     items = [literal_rule(grammar, notation, schema.child(each)) for each in first]
     body = f" {_COMMA} ".join(items)
     if others is not False and most != len(first):
@@ -120,7 +128,7 @@ def _array(grammar: GrammarWriter, notation: Notation, schema: Schema, option: M
         count = "" if most == given else repeated(max(least - given, 0), None if most is None else most - given)
         body = f"({body or item} {count and f'({_COMMA} {item}){count}'}){'' if least else '?'}"
     elif least > len(first):
-        raise unenforceable("a part that no value fits")
+        raise UnenforceableError("a part that no value fits")
     return f'"[" {body} "]"'
 
 

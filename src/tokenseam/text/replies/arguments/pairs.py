@@ -11,7 +11,7 @@ from tokenseam.text.chat.probe import VALUES, leading_space, shared_end, shared_
 from tokenseam.text.replies.arguments.interface import OpenCall, Sample
 from tokenseam.text.replies.arguments.literal_rules import checked_options, entries_rule, other_keys
 from tokenseam.text.replies.arguments.literals import KEY_CHARACTER, in_string
-from tokenseam.text.replies.arguments.schemas import Schema, properties_of, unenforceable
+from tokenseam.text.replies.arguments.schemas import Schema, UnenforceableError, properties_of
 from tokenseam.text.replies.lark import GrammarWriter, literal, one_of
 from tokenseam.text.replies.reader import Reading
 from tokenseam.text.replies.slots import KEY, Slot
@@ -113,7 +113,7 @@ class PairSyntax(ABC):
         frame, bodies = self.frame, []
         for option in checked_options(schema):
             if "enum" in option:
-                raise unenforceable("a constant for all its parameters")
+                raise UnenforceableError("a constant for all its parameters")
             if properties_of(option) and any(KEY in each.closer for each in self._wrappers()):
                 # No grammar can make a closer repeat a key that it does not know.
                 option = option | {"additionalProperties": False}

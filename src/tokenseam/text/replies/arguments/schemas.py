@@ -6,19 +6,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
 
 from tokenseam.errors import TokenseamError
+from tokenseam.text.schemas.references import referred
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 _NOTES = {"title", "description", "default", "examples", "$defs", "definitions"}
 _UNKNOWN_TYPE = "an unknown type"
 _CONSTRAINTS = {
-    *("allOf", "oneOf", "anyOf", "not", "if", "$ref", "$dynamicRef", "dependencies", "dependentRequired"),
-    *("dependentSchemas", "patternProperties", "propertyNames", "minProperties", "maxProperties", "contains"),
-    *("unevaluatedProperties", "unevaluatedItems", "uniqueItems", "additionalItems", _UNKNOWN_TYPE),
+    *("allOf", "oneOf", "anyOf", "$ref", "patternProperties", "minProperties", "maxProperties", "additionalItems"),
+    _UNKNOWN_TYPE,
 }
-"""The keywords that restrict a value, and that no grammar for these syntaxes enforces."""
+"""The keywords that llguidance enforces in JSON, and no grammar for these syntaxes does."""
 _REFERENCE = re.compile(r'(?<!\\)"\$ref": "#')
 _MAX_STEPS, _MAX_DEPTH = 2000, 32
 
@@ -63,17 +62,18 @@ class Schema:
 
     def enforceable_options(self) -> list[dict[str, Any]]:
         for option in self.options:
-            for keyword in sorted(_CONSTRAINTS & option.keys()):
-                if (keyword, option[keyword]) != ("uniqueItems", False):
-                    raise unenforceable(keyword)
+            if keywords := _CONSTRAINTS & option.keys():
+                raise UnenforceableError(min(keywords))
         return self.options
 
 
-def unenforceable(what: str) -> TokenseamError:
-    return TokenseamError(
-        f"a tool's schema has {what}, which cannot be enforced in the form in which this model writes calls: "
-        "correct or remove it"
-    )
+class UnenforceableError(TokenseamError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"a tool's schema has {what}, which cannot be enforced in the form in which this model writes calls: "
+            "remove that, or turn strict off"
+        )
+        self.what = what
 
 
 def type_of(value: Any) -> str:
@@ -106,11 +106,7 @@ def _alternatives(body: Any, root: Mapping[str, Any], steps: Iterator[int], dept
 def _branches(keyword: str, body: Mapping[str, Any], root: Mapping[str, Any]) -> list[Any] | None:
     value = body[keyword]
     if keyword == "$ref":
-        start, *path = str(value).split("/")
-        target: Any = root if start == "#" else None
-        for step in path:
-            key = unquote(step).replace("~1", "/").replace("~0", "~")
-            target = target.get(key) if isinstance(target, Mapping) else None
+        target = referred(root, value)
         return None if target is None else [target]
     if not isinstance(value, list):
         return None
@@ -120,7 +116,11 @@ def _branches(keyword: str, body: Mapping[str, Any], root: Mapping[str, Any]) ->
 
 
 def _are_disjoint(branches: list[Any]) -> bool:
-    """Whether no value fits two branches, as each has a type or a constant of its own."""
+    """Whether no value fits two branches, as each has a type or a constant of its own, itself or in a property."""
+    if branches and all(isinstance(each, Mapping) and each.get("type") == "object" for each in branches):
+        required = [each["required"] if isinstance(each.get("required"), list) else [] for each in branches]
+        shared = [key for key in properties_of(branches[0]) if all(key in each for each in required)]
+        return any(_are_disjoint([properties_of(each).get(key) for each in branches]) for key in shared)
     for keyword in ("type", "const"):
         values = [each.get(keyword) if isinstance(each, Mapping) else None for each in branches]
         if all(isinstance(each, str | int) for each in values):

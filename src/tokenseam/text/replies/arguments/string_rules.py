@@ -1,33 +1,13 @@
 """Grammar rules for strings that are not written as JSON, and so have no escapes."""
 
-import re
 from collections.abc import Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
-from tokenseam.text.replies.arguments.schemas import unenforceable
+from tokenseam.text.replies.arguments.schemas import UnenforceableError
 from tokenseam.text.replies.lark import ANY_TEXT, SPACES, GrammarWriter, escaped, lacking, literal, loosely, one_of
 from tokenseam.text.replies.slots import KEY
-
-_DAY = "((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|[12][0-9]))"
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_CLOCK})"
-_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
-_BYTE, _HEX = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])", "[0-9a-fA-F]"
-_SPAN = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
-_FORMATS = {
-    "date": f"[0-9]{{4}}-{_DAY}",
-    "time": _TIME,
-    "date-time": f"[0-9]{{4}}-{_DAY}[tT]{_TIME}",
-    "duration": f"P(([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)({_SPAN})?|{_SPAN}|[0-9]+W)",
-    "email": rf"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})+",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
-    "ipv6": f"{_HEX}{{1,4}}(:{_HEX}{{1,4}}){{7}}",
-    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:([a-zA-Z0-9._~:\x2f?#@!$&'()*+,;=-]|%{_HEX}{{2}})*",
-    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-}
-_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+from tokenseam.text.schemas.strings import FORMATS, PATTERN_PART
 
 
 def allowed_text(option: Mapping[str, Any]) -> str:
@@ -38,15 +18,15 @@ def allowed_text(option: Mapping[str, Any]) -> str:
     if "pattern" in option:
         parts.append(_matching(str(option["pattern"])))
     if "format" in option:
-        if str(option["format"]) not in _FORMATS:
-            raise unenforceable(f"the format {str(option['format'])[:40]!r}")
-        parts.append(f"/{_FORMATS[option['format']]}/")
+        if str(option["format"]) not in FORMATS:
+            raise UnenforceableError(f"the format {str(option['format'])[:40]!r}")
+        parts.append(f"/{FORMATS[option['format']]}/")
     return f"({' & '.join(parts)})" if parts else ANY_TEXT
 
 
 def repeated(least: object, most: object) -> str:
     if not (type(least) is int and least >= 0 and (most is None or (type(most) is int and most >= least))):
-        raise unenforceable("bounds on a length that no value meets")
+        raise UnenforceableError("bounds on a length that no value meets")
     return f"{{{least},{'' if most is None else most}}}"
 
 
@@ -81,8 +61,8 @@ def _matching(pattern: str) -> str:
     from llguidance import regex_to_lark
 
     branches, depth = [list[str]()], 0
-    for part in _PATTERN_PART.findall(pattern):
-        depth += (part == "(") - (part == ")")
+    for part in PATTERN_PART.findall(pattern):
+        depth += part.startswith("(") - (part == ")")
         if part == "|" and not depth:
             branches.append([])
         else:
@@ -92,6 +72,6 @@ def _matching(pattern: str) -> str:
         start, end = parts[:1] == ["^"], parts[-1:] == ["$"]
         inner = parts[start : len(parts) - end]
         if {"^", "$", "\\"} & set(inner):
-            raise unenforceable(f"the pattern {pattern[:40]!r}")
+            raise UnenforceableError(f"the pattern {pattern[:40]!r}")
         searches.append(f"{'' if start else '(?s:.*)'}({''.join(inner)}){'' if end else '(?s:.*)'}")
     return f"/{regex_to_lark('|'.join(searches), 'dw')}/"

@@ -1,0 +1,1 @@
+"""Fits a JSON Schema to what a grammar can enforce."""
