@@ -52,7 +52,7 @@ ENFORCED = {
     "SecretStr": (of_type(pydantic.SecretStr), "a", 1),
     "UUID4": (of_type(pydantic.UUID4), UUID4, UUID1),
     "Base64Str": (of_type(pydantic.Base64Str), "YQ==", "YQ"),
-    "Decimal": (of_type(Decimal), "1.5", []),
+    "Decimal": (of_type(Decimal), 1.5, []),
     "Decimal with look-ahead": (holding(STRING | {"pattern": DECIMAL}), "-.5", "."),
     "dict of Literal": (of_type(dict[Literal["a", "b"], int]), {"b": 1}, {"c": 1}),
     "dict of Enum": (of_type(dict[Side, list[int]]), {"left": [1], "right": []}, {"left": 1}),
