@@ -1,6 +1,7 @@
 """/v1/chat/completions through the official client."""
 
 import json
+from functools import partial
 
 import pytest
 from byte_model import ASSISTANT, BOS, END, SIZE, SYSTEM, USER, write_byte_model
@@ -155,7 +156,10 @@ def test_a_refusal_that_is_sent_back_is_text(client):
 
 
 def test_no_usage_is_streamed_without_include_usage(client):
-    chunks = chat(client, max_tokens=2, stream=True, stream_options={"continuous_usage_stats": True})
+    options = {"continuous_usage_stats": True}
+    chunks = client.chat.completions.create(
+        model="fake", messages=HI, max_tokens=2, stream=True, stream_options=options
+    )
     assert {chunk.usage for chunk in chunks} == {None}
 
 
@@ -164,6 +168,7 @@ def test_no_usage_is_streamed_without_include_usage(client):
 )
 def test_usage_counts_the_reasoning_of_every_choice(served, model, text, limit, count):
     model.says(text)
-    *_, last = chat(served.openai, max_tokens=limit, n=2, stream=True, stream_options={"include_usage": True})
-    for usage in (last.usage, chat(served.openai, max_tokens=limit, n=2).usage):
+    create = partial(served.openai.chat.completions.create, model="fake", messages=HI, max_tokens=limit, n=2)
+    *_, last = create(stream=True, stream_options={"include_usage": True})
+    for usage in (last.usage, create().usage):
         assert usage.completion_tokens_details.reasoning_tokens == 2 * count

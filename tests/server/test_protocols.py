@@ -193,9 +193,12 @@ def test_routes_work_without_v1(random_server, path):
 def test_a_stream_is_kept_alive_while_the_prompt_runs(byte_codec, monkeypatch, path, sign):
     monkeypatch.setattr(response, "KEEP_ALIVE_SECONDS", 0.01)
     released, script = threading.Event(), Script(byte_codec, "Hi")
-    with serve_pipeline(
-        fake_pipeline(byte_codec, lambda ids: released.wait(PATIENCE_SECONDS) and script(ids))
-    ) as served, served.http.stream("POST", path, json=body(path, stream=True)) as reply:
+    with (
+        serve_pipeline(
+            fake_pipeline(byte_codec, lambda ids: released.wait(PATIENCE_SECONDS) and script(ids))
+        ) as served,
+        served.http.stream("POST", path, json=body(path, stream=True)) as reply,
+    ):
         lines = []
         for line in reply.iter_lines():
             lines.append(line)
