@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from tokenseam.checkpoint.files import Checkpoint
@@ -13,10 +13,15 @@ from tokenseam.params import EosTokens, Location
 from tokenseam.text.chat.declared import declared_reasoning
 from tokenseam.text.chat.escaping import MarkerEscaper, control_ids
 from tokenseam.text.chat.messages import Chat, Message, checked_text, read_chat
-from tokenseam.text.chat.mistral import encode_mistral_chat
+from tokenseam.text.chat.mistral import encode_mistral_chat, mistral_turns
 from tokenseam.text.chat.sources import HOW_TO_SUPPLY, given_templates, own_templates
 from tokenseam.text.chat.template import ChatTemplate
 from tokenseam.text.chat.turns import TurnSamples, closes_reasoning, end_of_turn, render_samples, turn_ids
+from tokenseam.text.chat.marked_text import TextMarker
+from tokenseam.text.chat.training import ChatEncoders, TrainingEncoder
+from tokenseam.text.chat.turn_texts import TurnEnds, TurnWriter
+from tokenseam.text.examples import TrainingExample, joined_examples
+from tokenseam.text.markers import Markers, Part
 from tokenseam.text.control import control_markers, markers_left_to_code, special_ids, written_ids
 from tokenseam.text.formats.vocabulary import PartsEncoder
 from tokenseam.text.model_files import ModelFiles, check_vocabulary_fits, read_model_files
@@ -31,8 +36,9 @@ _Input = TypeVar("_Input")
 class Codec:
     """One model's vocabulary, special tokens and chat format. Any number of threads may share it.
 
-    Public: `load`, `encode`, `decode`, `encode_pair`, `encode_choices`, `encode_chat`, `stop_token_ids` and
-    `bad_words_token_ids`. The constructor and the other members serve tokenseam's own layers, and may change.
+    Public: `load`, `encode`, `decode`, `encode_pair`, `encode_choices`, `encode_chat`, `encode_training_chat`,
+    `stop_token_ids` and `bad_words_token_ids`. The constructor and the other members serve tokenseam's own layers,
+    and may change.
     """
 
     def __init__(
@@ -54,7 +60,7 @@ class Codec:
         self.chat_template_origin = "mistral-common" if self._mistral else template.origin if template else None
 
         self.stop_sources = declared_stop_sources(files, eos_token)
-        samples = render_samples(template) if template else TurnSamples()
+        self.samples = samples = render_samples(template) if template else TurnSamples()
         self._unknown_markers = markers_left_to_code(files, samples.texts()) if chat_template is None else []
         special = special_ids(files)
         written = written_ids(files, [*sources.values(), *samples.texts()]) if template else frozenset()
@@ -71,6 +77,7 @@ class Codec:
         self.table = TokenTable(vocabulary.token_bytes, special, control, vocabulary.dummy_space)
         self._guarded_ids = frozenset(self._control.ids.values())
         turns = turn_ids(samples, self._control) | {*self.stop_sources, *files.role_ids, *vocabulary.prefix_ids}
+        self._turn_ids = turns
         self._escaper = MarkerEscaper(self._control, turns, sources.values())
 
     @classmethod
@@ -135,20 +142,30 @@ class Codec:
         chat = read_chat(messages, tools, add_generation_prompt, documents, continue_final_message, template_kwargs)
         if self._mistral:
             return self._encode_mistral(self._mistral, chat)
-        template = self._require_template()
-        chat, text = template.render_whole(chat)
-        self._refuse_unknown_markers(chat, text)
-        if self.allow_control_text:
-            parts = self._control.split(text)
-        else:
-            parts = self._escaper.split(chat, text, template.render)
-        # Where no content spells a marker, the whole text is encoded at once. With role ids, each content goes alone.
-        if not self.files.role_ids and parts == self._control.split(text):
-            ids = _run(self._vocabulary.encode, text)
-            # A normalizer can still turn content into a marker, such as one in full-width brackets, so count them.
-            if self.allow_control_text or sum(token in self._guarded_ids for token in ids) <= len(control_ids(parts)):
-                return ids
-        return _run(self._chat_encoder, parts)
+        chat, text = self._require_template().render_whole(chat)
+        return self._encode_rendered(self._split_rendered(chat, text), text)
+
+    def encode_training_chat(
+        self, messages: Objects, tools: Objects | None = None, *, template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[TrainingExample]:
+        """Examples in which each assistant's turn is labelled once, after the very ids that `encode_chat` serves it."""
+        chat = read_chat(messages, tools, False, template_kwargs=template_kwargs)
+        if self._mistral:
+            return joined_examples(mistral_turns(chat, partial(self._encode_mistral, self._mistral)))
+        return joined_examples(self._training_encoder.encode(chat))
+
+    def encode_training_text(self, text: str, prompt: str = "") -> TrainingExample:
+        """An example that learns the text and a stop id after a raw prompt, or else all but its first id."""
+        joint = self._encode_without_suffix(checked_text(prompt) + checked_text(text))
+        start = self._encode_without_suffix(prompt) if prompt else joint[:1]
+        rest = joint[len(start) :] if joint[: len(start)] == start else self.encode_literal(text)
+        ending = [] if rest and rest[-1] in self.stop_token_ids else [self._end_of_text]
+        return joined_examples([(start, rest + ending)])[0]
+
+    def spelled_marker(self, text: str, is_assistants: bool = False) -> str | None:
+        """The first marker in a message's text that `encode_chat` keeps as text, and other encoders do not."""
+        found = (self._turn_markers if is_assistants else self._control).pattern.search(text)
+        return found[0] if found else None
 
     def render_chat(
         self,
@@ -204,6 +221,21 @@ class Codec:
             raise TokenseamError(self._why_no_template)
         return self._template
 
+    def _split_rendered(self, chat: Chat, text: str) -> list[Part]:
+        self._refuse_unknown_markers(chat, text)
+        if self.allow_control_text:
+            return self._control.split(text)
+        return self._escaper.split(chat, text, self._require_template().render)
+
+    def _encode_rendered(self, parts: list[Part], text: str) -> list[int]:
+        # Where no content spells a marker, the whole text is encoded at once. With role ids, each content goes alone.
+        if not self.files.role_ids and parts == self._control.split(text):
+            ids = _run(self._vocabulary.encode, text)
+            # A normalizer can still turn content into a marker, such as one in full-width brackets, so count them.
+            if self.allow_control_text or sum(map(self._guarded_ids.__contains__, ids)) <= len(control_ids(parts)):
+                return ids
+        return _run(self._chat_encoder, parts)
+
     def _refuse_unknown_markers(self, chat: Chat, text: str) -> None:
         # Those that the chat itself spells are text anyway.
         if written := [each for each in self._unknown_markers if text.count(each) > str(chat).count(each)]:
@@ -230,6 +262,28 @@ class Codec:
         """The id that stands in for an empty context."""
         options = (self.bos_token_id, self.files.id_of(self.files.named.get("eos_token")), *self.stop_sources)
         return next((token for token in options if token is not None), None)
+
+    @cached_property
+    def _end_of_text(self) -> int:
+        eos_id, stop_ids = self.files.id_of(self.files.named.get("eos_token")), self.require_stop_ids()
+        return eos_id if eos_id in stop_ids else next(iter(self.stop_sources))
+
+    @cached_property
+    def _turn_markers(self) -> Markers:
+        return self._control.without(self._guarded_ids - self._turn_ids)
+
+    @cached_property
+    def _training_encoder(self) -> TrainingEncoder:
+        template, marker = self._require_template(), TextMarker(self._control)
+        # GLM's turns have no end of their own: the marker that opens the next turn is the stop id.
+        between = (self._control.find("".join(each[2:3])) for each in (self.samples.followed_up, self.samples.tool_answered))
+        after_answer, after_call = ([token for token in ids if token in self.stop_token_ids] for ids in between)
+        after_answer.append(self._end_of_text)
+        ends = TurnEnds(self.stop_token_ids, self.end_of_answer, after_answer[0], (after_call or after_answer)[0])
+        plain = None if self.files.role_ids else partial(_run, self._vocabulary.encode)
+        encoders = ChatEncoders(self._encode_rendered, lambda parts: _run(self._literal_encoder, parts), plain)
+        writer = TurnWriter(template, marker, self._split_rendered, ends)
+        return TrainingEncoder(template, writer, self._control, marker, encoders)
 
     @cached_property
     def _literal_encoder(self) -> PartsEncoder:

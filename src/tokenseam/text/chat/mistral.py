@@ -1,13 +1,14 @@
 """Chats for Mistral's own vocabularies, which mistral-common turns into ids without passing through text."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from tokenseam.errors import TokenseamError
 from tokenseam.text.chat.messages import REASONING_KEYS, Chat, Message, with_functions
 from tokenseam.text.chat.parts import ROLES, messages_with_parts
+from tokenseam.text.chat.turn_texts import first_messages, learned_turns
 
 
 def encode_mistral_chat(tokenizer: Any, chat: Chat, encode_literal: Callable[[str], list[int]]) -> list[int]:
@@ -41,6 +42,17 @@ def encode_mistral_chat(tokenizer: Any, chat: Chat, encode_literal: Callable[[st
         raise TokenseamError(f"mistral-common refuses this chat, as a message or tool lacks {error}: add it") from error
     except Exception as error:
         raise TokenseamError(f"mistral-common refuses this chat: {' '.join(str(error).split())[:300]}") from error
+
+
+def mistral_turns(chat: Chat, encode: Callable[[Chat], list[int]]) -> Iterator[tuple[list[int], list[int]]]:
+    """The ids of each learned turn's prompt and reply."""
+    for index in learned_turns(chat):
+        prompt, finished = encode(first_messages(chat, index, True)), encode(first_messages(chat, index + 1, False))
+        if finished[: len(prompt)] != prompt:
+            raise TokenseamError(
+                f"mistral-common does not write message {index + 1} after its prompt: join it to the message before"
+            )
+        yield prompt, finished[len(prompt) :]
 
 
 def _refuse_what_would_be_lost(chat: Chat, version: str) -> None:

@@ -52,6 +52,11 @@ def compile_template(source: str) -> Template:
         _budget.reset(reset)
 
 
+def parse_template(source: str) -> nodes.Template:
+    """The syntax tree of a template that compiles."""
+    return _ENVIRONMENT.parse(source)
+
+
 def render_template(template: Template, variables: Mapping[str, Any], now: datetime, seconds: float) -> str:
     """Render within the limits. As in `compile_template`, the caller puts the template's name before an error."""
 

@@ -23,6 +23,8 @@ from tokenseam.text.chat.sources import Templates
 from tokenseam.text.chat.tags import new_tag
 from tokenseam.text.reply import Reasoning
 
+_DEVELOPER = re.compile("""['"]developer['"]""")
+
 log = logging.getLogger(__name__)
 
 
@@ -36,6 +38,7 @@ class ChatTemplate:
         self._compiled: dict[str, Template] = {}
         self._layouts: dict[bool, TurnLayout] = {}
         self._warned: set[str] = set()
+        self._with_developer = {name for name, source in self.sources.items() if _DEVELOPER.search(source)}
 
     def render(self, chat: Chat, seconds: float | None = None) -> str:
         """The template's output, unchecked. If the last message is to be continued, it ends with that content."""
@@ -70,16 +73,19 @@ class ChatTemplate:
             content = joined.removeprefix(start) if joined.startswith(start) else content
         if last["role"] != "assistant":
             return start + content
+        thought = checked_text(last.get("reasoning_content", ""), "the last message's reasoning")
+        return with_prefill(start, thought, content, self.layout(chat))
+
+    def layout(self, chat: Chat) -> TurnLayout:
         has_tools = bool(chat.tools)
         if has_tools not in self._layouts:
             probe, source = TemplateProbe(self.render_sample, has_tools), self.sources[self._name_for(chat)]
             self._layouts[has_tools] = learn_layout(probe, source, self._declared)
-        thought = checked_text(last.get("reasoning_content", ""), "the last message's reasoning")
-        return with_prefill(start, thought, content, self._layouts[has_tools])
+        return self._layouts[has_tools]
 
     def _run(self, chat: Chat, seconds: float | None) -> str:
         name, messages = self._name_for(chat), chat.messages
-        if not re.search("""['"]developer['"]""", self.sources[name]):
+        if name not in self._with_developer:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         messages = messages_with_parts(replace(chat, messages=messages))
         given = {"messages": messages, "tools": chat.tools, "documents": chat.documents}
@@ -104,23 +110,24 @@ class ChatTemplate:
                 raise TokenseamError(f"the chat template ({self.origin}) {error}") from error
         return self._compiled[name]
 
-    def render_whole(self, chat: Chat) -> tuple[Chat, str]:
-        """Render the first variant of the chat from which the template drops no message. Returns it and its text."""
-        variant, text = self._first_whole(chat)
-        self._warn_of_unread(variant, text)
+    def render_whole(self, chat: Chat, start: int = 0) -> tuple[Chat, str]:
+        """The first variant of the chat from which the template drops no message from `start` on, and its text."""
+        variant, text = self._first_whole(chat, start)
+        if not start:
+            self._warn_of_unread(variant, text)
         pairs = zip(chat.messages, variant.messages, strict=True)
         if "words" not in self._warned and any(given.get("content") and not kept["content"] for given, kept in pairs):
             self._warned.add("words")
             log.warning("the chat template (%s) refuses words beside a tool call, so they are left out", self.origin)
         return variant, text
 
-    def _first_whole(self, chat: Chat) -> tuple[Chat, str]:
+    def _first_whole(self, chat: Chat, start: int = 0) -> tuple[Chat, str]:
         errors = []
         for variant in _variants(chat):
             try:
                 variant = keeping_parts(variant, self.render)
                 text = self.render(variant)
-                self._require_every_message(variant)
+                self._require_every_message(variant, start)
             except LimitError:
                 raise
             except TokenseamError as error:
@@ -140,7 +147,7 @@ class ChatTemplate:
             )
         return "default"
 
-    def _require_every_message(self, chat: Chat) -> None:
+    def _require_every_message(self, chat: Chat, start: int) -> None:
         """Render again with a label on each content and call. Their own text could be empty, changed or common."""
         tag = new_tag()
         wanted: list[str] = []
@@ -157,7 +164,8 @@ class ChatTemplate:
             own = label(f"message {number}, whose role is {message['role'][:40]!r}")
             return message | {"content": own + message["content"] + own}
 
-        text = self.render(replace(chat, messages=list(starmap(labelled, enumerate(chat.messages, 1)))))
+        required = starmap(labelled, enumerate(chat.messages[start:], start + 1))
+        text = self.render(replace(chat, messages=[*chat.messages[:start], *required]))
         if missing := set(range(len(wanted))) - set(map(int, re.findall(tag + "([0-9]{7})", text))):
             raise self._dropped(wanted[min(missing)])
 

@@ -1,0 +1,1 @@
+"""Reads users' files of rows: data sets for training, evaluation and generation."""

@@ -1,0 +1,153 @@
+"""The rows of a data set. Whatever form they have, each becomes a chat, a raw text or a list of ids."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tokenseam.dataset.chats import alpaca_messages, chat_messages, decoded, text_of, tool_list
+from tokenseam.dataset.csv_records import Header
+from tokenseam.dataset.record import Record, column_key
+from tokenseam.dataset.records import naming, place, read_records
+from tokenseam.dataset.tokenized import TOKENIZED_COLUMNS, ids_and_labels
+from tokenseam.errors import TokenseamError
+
+_CHATS = ("messages", "conversations", "conversation")
+_QUESTIONS = ("instruction", "prompt", "question", "input")
+_ANSWERS = ("completion", "output", "response", "answer")
+_READ = {*_CHATS, *_QUESTIONS, *_ANSWERS, *TOKENIZED_COLUMNS, "text", "system", "history", "tools", "chattemplatekwargs"}
+_COLUMNS = "name the columns messages; instruction and output; question and answer; prompt and completion; or text"
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    place: str
+    """The file and the line, for a message."""
+    fields: Mapping[str, Any]
+    """The row as it stands in the file."""
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] | None = None
+    prompt: str | None = None
+    """Raw text, which no template changes."""
+    completion: str | None = None
+    text: str | None = None
+    input_ids: list[int] | None = None
+    """A tokenized row may still hold the messages that it was made from."""
+    labels: list[int] | None = None
+    lengths: list[int] | None = None
+    """The length of each example that is packed into `input_ids`."""
+
+    @property
+    def answer(self) -> str | None:
+        """The completion, or the content of a last message from the assistant that calls no tool."""
+        last = self.messages[-1] if self.messages else {}
+        if last.get("role") != "assistant" or last.get("tool_calls"):
+            return self.completion
+        return text_of(last)
+
+    def without_answer(self) -> "Row":
+        if self.messages and self.messages[-1].get("role") == "assistant":
+            return replace(self, messages=self.messages[:-1], input_ids=None, labels=None, lengths=None)
+        return replace(self, completion=None)
+
+
+def read_dataset(path: Path, on_error: Callable[[int, TokenseamError], None] | None = None) -> Iterator[Row]:
+    """`on_error` takes the line and the fault of a row that cannot be used. Broken JSON or CSV always ends the rows."""
+    for record in _records(path):
+        row = Row(record.line, place(path, record.line), dict(zip(record.names, record.values, strict=True)))
+        try:
+            row = _filled(row, _columns(record))
+        except TokenseamError as error:
+            if on_error is None:
+                raise TokenseamError(f"{row.place}: {error}") from error
+            on_error(row.line, TokenseamError(f"{row.place}: {error}"))
+        else:
+            yield row
+
+
+def _records(path: Path) -> Iterator[Record]:
+    with naming(path):
+        records = read_records(path, Header(_needed_columns, _COLUMNS))
+        if (first := next(records, None)) is None:
+            raise TokenseamError("holds no rows: add some")
+        yield first
+        yield from records
+
+
+def _needed_columns(line: int, names: Sequence[str]) -> list[int]:
+    keys = list(map(column_key, names))
+    if {*_CHATS, *_QUESTIONS, "inputids", "text"}.isdisjoint(keys):
+        return []
+    return [at for at, key in enumerate(keys) if key in (*_CHATS, *_QUESTIONS, *_ANSWERS, "inputids", "text")]
+
+
+def _columns(record: Record) -> dict[str, Any]:
+    """The values that a data set's form can use, by their columns' keys. A null is as good as no column."""
+    columns: dict[str, Any] = {}
+    for name, value in zip(record.names, record.values, strict=True):
+        if (key := column_key(name)) in _READ and value is not None:
+            if key in columns:
+                raise TokenseamError(f"two columns are named {name.strip()!r}: rename or delete one")
+            columns[key] = value
+    return columns
+
+
+def _filled(row: Row, columns: dict[str, Any]) -> Row:
+    if "inputids" in columns:
+        ids, labels, lengths = ids_and_labels(columns)
+        row = replace(row, input_ids=ids, labels=labels, lengths=lengths)
+    if (messages := _messages(columns)) is not None:
+        if (system := _text(columns, "system")) and messages[0].get("role") != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        variables = decoded(columns.get("chattemplatekwargs"), "chat_template_kwargs")
+        return replace(row, messages=messages, tools=tool_list(columns.get("tools")), template_kwargs=variables)
+    if row.input_ids is not None:
+        return row
+    if "prompt" in columns:
+        return replace(row, prompt=_required(columns, "prompt"), completion=_text(columns, "completion"))
+    if "text" in columns:
+        return replace(row, text=_required(columns, "text"))
+    given = [name[:30] for name, value in row.fields.items() if value is not None][:10]
+    raise TokenseamError(f"its columns ({', '.join(given)}) are not a data set's: {_COLUMNS}")
+
+
+def _messages(columns: dict[str, Any]) -> list[dict[str, Any]] | None:
+    if key := next((key for key in _CHATS if key in columns), None):
+        return chat_messages(columns[key], key)
+    if _is_listed(columns.get("prompt")):
+        # Only the completion is learned, as in TRL.
+        asked = chat_messages(columns["prompt"], "prompt")
+        asked = [each | {"weight": 0} if each.get("role") == "assistant" else each for each in asked]
+        return asked + (chat_messages(columns["completion"], "completion") if columns.get("completion") else [])
+    question = next((key for key in _QUESTIONS if key in columns), None)
+    answers = [key for key in _ANSWERS if key in columns]
+    is_raw = question == "prompt" and answers[:1] in ([], ["completion"])
+    if question is None or is_raw or (question != "prompt" and not answers and "text" in columns):
+        return None
+    if len(answers) > 1 and not is_raw:
+        raise TokenseamError(f"both {answers[0]} and {answers[1]} could be the answer: rename or delete one")
+    asked_in = [_required(columns, question), _text(columns, "input") if question != "input" else None]
+    answer = _text(columns, answers[0]) if answers else None
+    return alpaca_messages("\n\n".join(filter(None, asked_in)), answer, columns.get("history"))
+
+
+def _is_listed(prompt: Any) -> bool:
+    return isinstance(prompt, list) or (isinstance(prompt, str) and prompt.startswith(('[{"role"', '[{"content"')))
+
+
+def _text(columns: dict[str, Any], key: str) -> str | None:
+    value = columns.get(key)
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    if not isinstance(value, str | None):
+        raise TokenseamError(f"the {key} is a {type(value).__name__}: give text")
+    return value
+
+
+def _required(columns: dict[str, Any], key: str) -> str:
+    if not (text := _text(columns, key)) or text.isspace():
+        raise TokenseamError(f"the {key} is empty: fill it in, or delete the row")
+    return text
