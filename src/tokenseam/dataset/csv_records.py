@@ -1,6 +1,7 @@
 """Streams a CSV file as spreadsheets save it: with any common separator, title rows and empty rows."""
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from tokenseam.errors import TokenseamError
 
 MAX_ROWS_BEFORE_HEADER = 20
 _MAX_LINES_BEFORE_HEADER = 200
+
+_DELIMITERS = ",;\t|"
 
 _Cells = tuple[int, list[str]]
 
@@ -47,9 +50,25 @@ def csv_records(lines: Iterator[str], header: Header) -> Iterator[Record]:
         yield Record(line, names, (cells + [""] * len(names))[: len(names)])
 
 
+def guess_header(lines: Iterator[str]) -> tuple[str, int]:
+    """The separator and the header's line where the columns may have any names."""
+    head = list(islice(lines, _MAX_LINES_BEFORE_HEADER))
+
+    def header(delimiter: str) -> tuple[int, int]:
+        rows = list(islice(_rows(head, delimiter, True, 1, strict=False), MAX_ROWS_BEFORE_HEADER)) or [(1, [])]
+        # Text in a cell may hold another separator, but then the rows have no common width.
+        width, count = Counter(len(cells) for _, cells in rows).most_common(1)[0]
+        full = (line for line, cells in rows if len(cells) == width and sum(map(bool, cells)) > 1)
+        line = next(full, 0)
+        return (count if line else 0), line or rows[0][0]
+
+    delimiter = max(_DELIMITERS, key=lambda each: header(each)[0])
+    return delimiter, header(delimiter)[1]
+
+
 def _find_header(head: list[str], header: Header) -> tuple[str, int, Sequence[int]]:
     """The first separator that gives a header, with the header's line and its needed columns."""
-    for delimiter in ",;\t|":
+    for delimiter in _DELIMITERS:
         rows = list(islice(_rows(head, delimiter, True, 1, strict=False), MAX_ROWS_BEFORE_HEADER))
         for count, (start, names) in enumerate(rows):
             if not (needed := header.needed_columns(start, names)):

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
-from tokenseam.dataset.csv_records import Header, csv_records
+from tokenseam.dataset.csv_records import Header, csv_records, guess_header
 from tokenseam.dataset.json_records import json_records
 from tokenseam.dataset.record import MAX_ROW_CHARACTERS, Record
 from tokenseam.errors import TokenseamError, first_line
@@ -40,6 +40,12 @@ def read_records(path: Path, header: Header, numbers_as_text: bool = False) -> I
                 yield from csv_records(_lines(chunks), header)
     except OSError as error:
         raise TokenseamError(f"cannot be read: {error.strerror or first_line(error)}") from error
+
+
+def csv_layout(path: Path) -> tuple[str, int]:
+    """A CSV file's separator and its header's line, for a library that reads the file itself."""
+    with naming(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        return guess_header(_lines(_chunks(file)))
 
 
 def place(path: Path, line: int) -> str:

@@ -1,6 +1,7 @@
 """The rows of a data set. Whatever form they have, each becomes a chat, a raw text or a list of ids."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,9 @@ _QUESTIONS = ("instruction", "prompt", "question", "input")
 _ANSWERS = ("completion", "output", "response", "answer")
 _READ = {*_CHATS, *_QUESTIONS, *_ANSWERS, *TOKENIZED_COLUMNS, "text", "system", "history", "tools", "chattemplatekwargs"}
 _COLUMNS = "name the columns messages; instruction and output; question and answer; prompt and completion; or text"
+_MAX_NAMED = 20
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,16 +60,27 @@ class Row:
 
 def read_dataset(path: Path, on_error: Callable[[int, TokenseamError], None] | None = None) -> Iterator[Row]:
     """`on_error` takes the line and the fault of a row that cannot be used. Broken JSON or CSV always ends the rows."""
+    unread: set[str] = set()
     for record in _records(path):
         row = Row(record.line, place(path, record.line), dict(zip(record.names, record.values, strict=True)))
         try:
-            row = _filled(row, _columns(record))
+            row = _filled(row, columns := _columns(record))
         except TokenseamError as error:
             if on_error is None:
                 raise TokenseamError(f"{row.place}: {error}") from error
             on_error(row.line, TokenseamError(f"{row.place}: {error}"))
         else:
+            # Beside a question, another column may well be a part of it, such as its context.
+            if row.input_ids is None and row.text is None and columns.keys().isdisjoint(_CHATS):
+                _warn_of_unread(path, record.names, unread)
             yield row
+
+
+def _warn_of_unread(path: Path, names: Sequence[str], warned: set[str]) -> None:
+    unread = [name for name in names if column_key(name) not in (*_READ, "id", "") and name not in warned]
+    if unread and len(warned) < _MAX_NAMED:
+        warned.update(unread)
+        log.warning("%s: these columns are not read: %s", path, ", ".join(name[:40] for name in unread[:_MAX_NAMED]))
 
 
 def _records(path: Path) -> Iterator[Record]:
@@ -127,7 +142,7 @@ def _messages(columns: dict[str, Any]) -> list[dict[str, Any]] | None:
     is_raw = question == "prompt" and answers[:1] in ([], ["completion"])
     if question is None or is_raw or (question != "prompt" and not answers and "text" in columns):
         return None
-    if len(answers) > 1 and not is_raw:
+    if len(answers) > 1:
         raise TokenseamError(f"both {answers[0]} and {answers[1]} could be the answer: rename or delete one")
     asked_in = [_required(columns, question), _text(columns, "input") if question != "input" else None]
     answer = _text(columns, answers[0]) if answers else None

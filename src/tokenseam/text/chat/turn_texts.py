@@ -3,15 +3,19 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from tokenseam.errors import TokenseamError
-from tokenseam.text.chat.layout import TurnLayout, reply_header
+from tokenseam.text.chat.layout import TurnLayout
 from tokenseam.text.chat.marked_text import TextMarker, unescaped
 from tokenseam.text.chat.messages import Chat, Message
+from tokenseam.text.chat.probe import shared_start, trailing_space, units
 from tokenseam.text.chat.tags import new_tag
 from tokenseam.text.chat.template import ChatTemplate
 from tokenseam.text.markers import Part
+
+_LONGEST_HEADER = 200
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,18 @@ def learned_turns(chat: Chat) -> list[int]:
 def first_messages(chat: Chat, count: int, prompted: bool) -> Chat:
     lines = {index: counts for index, counts in chat.part_lines.items() if index < count}
     return replace(chat, messages=chat.messages[:count], add_generation_prompt=prompted, part_lines=lines)
+
+
+def _after_header(asked: str, answered: str) -> str:
+    """The finished turn from where the prompt leaves off. They may share only their start, or only the prompt's end."""
+    start = answered[: len(asked) + _LONGEST_HEADER]
+    endings = accumulate(reversed(units(asked.rstrip()[-_LONGEST_HEADER:])), lambda rest, unit: unit + rest)
+    header = max((each for each in endings if each in start), key=len, default="")
+    shared, after_header = len(shared_start(asked, start)), start.find(header) + len(header)
+    if shared >= len(asked) or shared > after_header:
+        return answered[shared:]
+    reply, space = answered[after_header:], trailing_space(asked)
+    return reply.removeprefix(space) if reply.startswith(space) else reply.lstrip()
 
 
 class TurnWriter:
@@ -93,10 +109,7 @@ class TurnWriter:
                 f"the chat template ({self._template.origin}) does not show where message {index + 1} begins: "
                 "change the chat, or the --chat-template"
             )
-        if answered.startswith(asked):
-            return answered.removeprefix(asked)
-        reply = answered.removeprefix(reply_header(asked, answered[: 2 * len(asked)]))
-        return reply.lstrip() if asked[-1].isspace() else reply
+        return _after_header(asked, answered)
 
     def _with_reasoning(self, prompt: str, reply: str, message: Message, layout: TurnLayout, index: int) -> str:
         """The reply with the reasoning block that its prompt calls for. Many templates leave it out of any turn."""
