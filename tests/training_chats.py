@@ -5,7 +5,21 @@ from tokenseam.text.examples import IGNORED, learned_spans
 NOW = {"now": "2025-01-31"}
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "description": "Weather", "parameters": CITY}}]
-_PIECES = ["Hello", " there", "a list:\n\n1. one", "写一首诗", "🙂", ".", '"x"', "1 < 2", "  ", "\n", "42", "<|im_", "end|>"]
+_PIECES = [
+    "Hello",
+    " there",
+    "a list:\n\n1. one",
+    "写一首诗",
+    "🙂",
+    ".",
+    '"x"',
+    "1 < 2",
+    "  ",
+    "\n",
+    "42",
+    "<|im_",
+    "end|>",
+]
 _MARKERS = ["<|im_end|>", "</s>", "<|end|>", "<|eot_id|>", "<s>", "[INST]", "/no_think"]
 _EDGES = ["", "", "", "", " ", "\n", "\n\n"]
 

@@ -39,7 +39,9 @@ FORMS = {
     "array": json.dumps(MESSAGES),
     "indented array": json.dumps(MESSAGES, indent=2),
     "indented objects": "".join(json.dumps(each, indent=2) for each in MESSAGES),
-    "sharegpt": lines(*({"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS)),
+    "sharegpt": lines(
+        *({"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS)
+    ),
     "alpaca": lines(*({"instruction": q, "input": "", "output": a, "text": "unused"} for q, a in PAIRS)),
     "listed prompt": lines(*({"prompt": chat[:1], "completion": chat[1:]} for chat in CHATS)),
     "a number": lines({"question": PAIRS[0][0], "answer": PAIRS[0][1]}, {"question": "1+1?", "answer": 2}),
@@ -64,7 +66,9 @@ def test_every_form_gives_the_same_chats(read, form, chunk, monkeypatch, caplog)
 def test_parquet_is_read_and_its_rows_are_numbered(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     parquet.write_table(pyarrow.Table.from_pylist(MESSAGES), path := tmp_path / "set.parquet")
-    assert [(row.place, row.messages) for row in read_dataset(path)] == [(f"{path}, row {n}", CHATS[n - 1]) for n in (1, 2)]
+    assert [(row.place, row.messages) for row in read_dataset(path)] == [
+        (f"{path}, row {n}", CHATS[n - 1]) for n in (1, 2)
+    ]
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(TokenseamError, match="is not valid Parquet"):
         list(read_dataset(path))
@@ -79,7 +83,9 @@ def test_alpacas_input_system_and_history_are_kept(read):
 def test_sharegpts_calls_and_tools_become_openais(read):
     function, call = {"name": "now", "parameters": {}}, {"name": "now", "arguments": {}}
     turns = [("human", "When?"), ("function_call", json.dumps(call)), ("observation", "noon")]
-    (row,) = read(lines({"conversations": [{"from": f, "value": v} for f, v in turns], "tools": json.dumps([function])}))
+    (row,) = read(
+        lines({"conversations": [{"from": f, "value": v} for f, v in turns], "tools": json.dumps([function])})
+    )
     calling = {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]}
     assert row.messages == [*user("When?"), calling, said("tool", "noon")]
     assert row.tools == [{"type": "function", "function": function}]
@@ -148,12 +154,14 @@ def test_a_column_beside_a_question_is_named_once(read, caplog):
     assert caplog.text.count("not read: context") == 1
 
 
-@pytest.mark.parametrize("write", [lambda rows: lines(*rows), json.dumps, lambda rows: table(["text"], map(dict.values, rows))])
+@pytest.mark.parametrize(
+    "write", [lambda rows: lines(*rows), json.dumps, lambda rows: table(["text"], map(dict.values, rows))]
+)
 def test_a_file_is_never_held_whole(tmp_path, write):
-    (path := tmp_path / "set.txt").write_text(write([{"text": "word " * 2000}] * 600))
+    (path := tmp_path / "set.txt").write_text(write([{"text": "word " * 400}] * 3000))
     tracemalloc.start()
     count = sum(1 for _ in read_dataset(path))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert count == 600
+    assert count == 3000
     assert peak < path.stat().st_size / 2

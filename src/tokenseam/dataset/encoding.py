@@ -16,7 +16,9 @@ def examples_of(codec: Codec, row: Row) -> list[TrainingExample]:
         if row.input_ids is not None and row.labels is not None:
             ids, labels = _known(codec, row.input_ids), row.labels
             bounds = pairwise(accumulate(row.lengths or [len(ids)], initial=0))
-            return [{"input_ids": ids[start:end], "labels": [IGNORED, *labels[start + 1 : end]]} for start, end in bounds]
+            return [
+                {"input_ids": ids[start:end], "labels": [IGNORED, *labels[start + 1 : end]]} for start, end in bounds
+            ]
         if row.messages is not None:
             return codec.encode_training_chat(row.messages, row.tools, template_kwargs=row.template_kwargs)
         if row.text is not None:
@@ -37,7 +39,9 @@ def prompt_ids(codec: Codec, row: Row) -> list[int]:
 
 def _known(codec: Codec, ids: list[int]) -> list[int]:
     if (largest := max(ids)) >= (size := len(codec.table.token_bytes)):
-        raise TokenseamError(f"the id {largest} is beyond this model's {size:,} tokens: tokenize the row for this model")
+        raise TokenseamError(
+            f"the id {largest} is beyond this model's {size:,} tokens: tokenize the row for this model"
+        )
     return ids
 
 

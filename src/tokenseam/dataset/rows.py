@@ -17,7 +17,17 @@ from tokenseam.errors import TokenseamError
 _CHATS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "prompt", "question", "input")
 _ANSWERS = ("completion", "output", "response", "answer")
-_READ = {*_CHATS, *_QUESTIONS, *_ANSWERS, *TOKENIZED_COLUMNS, "text", "system", "history", "tools", "chattemplatekwargs"}
+_READ = {
+    *_CHATS,
+    *_QUESTIONS,
+    *_ANSWERS,
+    *TOKENIZED_COLUMNS,
+    "text",
+    "system",
+    "history",
+    "tools",
+    "chattemplatekwargs",
+}
 _COLUMNS = "name the columns messages; instruction and output; question and answer; prompt and completion; or text"
 _MAX_NAMED = 20
 

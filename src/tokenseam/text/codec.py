@@ -12,18 +12,18 @@ from tokenseam.errors import TokenseamError, first_line
 from tokenseam.params import EosTokens, Location
 from tokenseam.text.chat.declared import declared_reasoning
 from tokenseam.text.chat.escaping import MarkerEscaper, control_ids
+from tokenseam.text.chat.marked_text import TextMarker
 from tokenseam.text.chat.messages import Chat, Message, checked_text, read_chat
 from tokenseam.text.chat.mistral import encode_mistral_chat, mistral_turns
 from tokenseam.text.chat.sources import HOW_TO_SUPPLY, given_templates, own_templates
 from tokenseam.text.chat.template import ChatTemplate
-from tokenseam.text.chat.turns import TurnSamples, closes_reasoning, end_of_turn, render_samples, turn_ids
-from tokenseam.text.chat.marked_text import TextMarker
 from tokenseam.text.chat.training import ChatEncoders, TrainingEncoder
 from tokenseam.text.chat.turn_texts import TurnEnds, TurnWriter
-from tokenseam.text.examples import TrainingExample, joined_examples
-from tokenseam.text.markers import Markers, Part
+from tokenseam.text.chat.turns import TurnSamples, closes_reasoning, end_of_turn, render_samples, turn_ids
 from tokenseam.text.control import control_markers, markers_left_to_code, special_ids, written_ids
+from tokenseam.text.examples import TrainingExample, joined_examples
 from tokenseam.text.formats.vocabulary import PartsEncoder
+from tokenseam.text.markers import Markers, Part
 from tokenseam.text.model_files import ModelFiles, check_vocabulary_fits, read_model_files
 from tokenseam.text.pairs import cut_choices, fit_context
 from tokenseam.text.stop_ids import END_OF_TURN, NONE_FOUND, declared_stop_sources
@@ -276,7 +276,9 @@ class Codec:
     def _training_encoder(self) -> TrainingEncoder:
         template, marker = self._require_template(), TextMarker(self._control)
         # GLM's turns have no end of their own: the marker that opens the next turn is the stop id.
-        between = (self._control.find("".join(each[2:3])) for each in (self.samples.followed_up, self.samples.tool_answered))
+        between = (
+            self._control.find("".join(each[2:3])) for each in (self.samples.followed_up, self.samples.tool_answered)
+        )
         after_answer, after_call = ([token for token in ids if token in self.stop_token_ids] for ids in between)
         after_answer.append(self._end_of_text)
         ends = TurnEnds(self.stop_token_ids, self.end_of_answer, after_answer[0], (after_call or after_answer)[0])

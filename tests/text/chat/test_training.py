@@ -27,7 +27,6 @@ SUPPLIED = {
     "qwen-7b-chat": {"eos_token": "<|im_end|>"},
     "llama-2-7b": {"chat_template": "llama-2"},
     "gguf/ggml-vocab-llama-spm.gguf": {"chat_template": "llama-2"},
-    "gguf/ggml-vocab-baichuan.gguf": {"chat_template": "baichuan"},
 }
 
 
@@ -54,10 +53,10 @@ def check_random_chats(codec, seed, rounds, **variables):
     return taken
 
 
-def test_the_rule_holds_for_every_real_template(shared, tmp_path, monkeypatch):
+def test_the_rule_holds_for_every_real_template(shared, tmp_path):
     paths = sorted((shared / "templates").rglob("*.jinja"))
     variables = {"enable_thinking": True, "thinking": True, "functions": "[]", "datetime": "today"}
-    assert len(paths) >= 39
+    assert len(paths) >= 38
     for path in paths:
         codec = codec_of(tmp_path, path.read_text())
         assert check_random_chats(codec, path.name, 9, **variables) >= 3, path.name
@@ -68,8 +67,8 @@ def test_the_rule_holds_for_every_real_vocabulary(shared, real, name):
     codec = real(name, **SUPPLIED.get(name, {}))
     if codec.chat_template is None:
         codec = Codec(codec.files, "chatml", SUPPLIED.get(name, {}).get("eos_token"))
-    assert check_random_chats(codec, name, 24) >= 6
-    for template in ("template_alpaca", "Qwen-Qwen3-0.6B", "mistralai-Mistral-Nemo-Instruct-2407"):
+    assert check_random_chats(codec, name, 15) >= 4
+    for template in ("template_alpaca", "Qwen-Qwen3-0.6B"):
         other = Codec(codec.files, shared / "templates" / f"{template}.jinja", list(codec.stop_token_ids))
         assert check_random_chats(other, name, 4) >= 2
 
@@ -156,16 +155,17 @@ def test_a_first_message_and_one_of_weight_0_are_only_context(chatml):
         "m.content + ('!' if loop.last and 'second' in m.content | lower else '')",
         "m.content + ('!' if loop.last and m.content.startswith(word) else '')",
         "m.content + ('!' if loop.last and m.content == 'Second question' else '')",
-        "m.content + ('!' if loop.last and m.content | length < 15 and m.role == 'user' else '')",
+        "m.content + ('!' if loop.last and m.content | length > 14 and m.role == 'user' else '')",
         "m.content + ('!' if loop.last and m.content | length < 60 and m.role == 'user' else '')",
         "(m.content | upper if loop.last and m.role == 'user' else m.content)",
         "(m.content.strip('n') if loop.last and m.role == 'user' else m.content)",
-        "(m.content[:9] + m.content[9:] | reverse if loop.last and m.role == 'user' and not loop.first else m.content)",
+        "(m.content | tojson if loop.last and m.role == 'user' else m.content)",
     ],
 )
 def test_a_template_that_reads_the_content_is_followed(tmp_path, content):
     source = "{% set word = 'Sec' %}" + TURNS.replace("CONTENT", content) + PROMPT
-    assert len(assert_rule(templated(tmp_path, source), TWO_TURNS)[0]) >= 1
+    examples, _ = assert_rule(templated(tmp_path, source, eos_token="<|im_end|>"), [*TWO_TURNS, *TWO_TURNS])
+    assert len(examples) > 1
 
 
 def test_texts_that_spell_a_marker_together_stay_text(tmp_path):

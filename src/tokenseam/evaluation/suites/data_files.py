@@ -20,7 +20,9 @@ def csv_options(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
     files = [each for each in map(Path, _names(options.get("data_files"))) if each.is_file()] if path == "csv" else []
     # A folder's README may declare its own options, and other formats outrank CSV.
     if Path(path).is_dir() and not any(Path(path).glob("README.md")):
-        found = [each for each in Path(path).rglob("*") if each.suffix.lower() in (".csv", ".parquet", ".json", ".jsonl")]
+        found = [
+            each for each in Path(path).rglob("*") if each.suffix.lower() in (".csv", ".parquet", ".json", ".jsonl")
+        ]
         files = found if all(each.suffix.lower() == ".csv" for each in found) else []
     layouts = {csv_layout(each) for each in files}
     if len(layouts) > 1:

@@ -64,7 +64,9 @@ class TrainingEncoder:
         if not texts or (plan := self._plan(outline)) is None:
             return None
         fill = self._outliner.fill
-        turns = [TurnText(joins, fill(prompt, texts), fill(reply, texts), stop) for joins, prompt, reply, stop in plan.turns]
+        turns = [
+            TurnText(joins, fill(prompt, texts), fill(reply, texts), stop) for joins, prompt, reply, stop in plan.turns
+        ]
         # Texts that the template joins or cuts can spell a marker together.
         if self._marker_count(turns) != plan.marker_count:
             return None

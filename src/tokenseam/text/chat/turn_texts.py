@@ -117,7 +117,9 @@ class TurnWriter:
         if (block := layout.reasoning) is None:
             if thought not in unescaped(reply) and not self._has_warned:
                 self._has_warned = True
-                log.warning("the chat template (%s) has no place for reasoning, so none is learned", self._template.origin)
+                log.warning(
+                    "the chat template (%s) has no place for reasoning, so none is learned", self._template.origin
+                )
             return reply
         if not thought and block.closer in content:
             thought = content.partition(block.closer)[0].rpartition(block.opener)[2].strip()
