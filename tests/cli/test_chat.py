@@ -1,4 +1,6 @@
 import json
+from collections import Counter
+from itertools import pairwise
 
 from byte_model import ASSISTANT, BOS, END, SYSTEM, TEMPLATE, USER, write_byte_model
 from serving import Script, fake_pipeline
@@ -30,6 +32,24 @@ def test_old_turns_are_dropped_aloud_and_the_system_message_stays(command, byte_
     assert prompts[4][4:11] == [USER, *b"turn 2"]
     assert outcome.err.count("dropped") == 1
     assert "dropped the oldest 2 turns to fit the window of 64 tokens" in outcome.err
+
+
+def test_a_turn_renders_its_history_at_most_three_times(command, byte_model, monkeypatch):
+    renders, encode_chat = Counter(), Codec.encode_chat
+
+    def counting(codec, messages, *arguments, **options):
+        renders[messages[-1]["content"]] += len(messages) > 1
+        return encode_chat(codec, messages, *arguments, **options)
+
+    monkeypatch.setattr(Codec, "encode_chat", counting)
+    lines = b"".join(b"%d%b\n" % (number, b"x" * (number % 7)) for number in range(60))
+    outcome = command("chat", byte_model, "--max-model-len", 256, *FOUR_AS, stdin=lines)
+    lengths = [len(turn["prompt_token_ids"]) for turn in turns(outcome)]
+    trimmed = [after for before, after in pairwise(lengths) if after < before]
+    assert len(trimmed) == outcome.err.count("dropped") > 3
+    assert Counter(renders.values()) == {0: 2, 2: 59 - len(trimmed), 3: len(trimmed)}
+    # Each time, just enough goes to come under three quarters of the room. No turn has more than 16 tokens.
+    assert all(189 - 16 < length <= 189 for length in trimmed)
 
 
 def test_a_message_longer_than_the_window_is_refused(command, byte_model):

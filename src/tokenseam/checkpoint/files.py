@@ -2,13 +2,19 @@
 
 import json
 import os
+import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenseam.checkpoint.gguf_names import is_gguf, is_gguf_model, shards, tagged
+from tokenseam.checkpoint.lfs import refuse_lfs_pointer
 from tokenseam.errors import TokenseamError, first_line
+
+_WEIGHTS = re.compile(r"(\w*model)(?:\.safetensors)?(?:-\d+-of-(\d+))?\.(safetensors|bin)")
 
 
 @dataclass(frozen=True)
@@ -75,11 +81,10 @@ def _on_the_hub(name: str, revision: str | None) -> Checkpoint:
     repository, choice = split_hub_name(name)
     if choice.startswith(":") and ("/" not in repository or choice == ":"):
         raise TokenseamError(f"no model at '{name}': give an existing folder, or a Hub id such as owner/name:Q4_K_M")
-    files, fetch, commit = open_hub_model(repository, revision)
+    files, fetch, commit = open_hub_model(repository, revision, partial(_is_whole, choice))
     if not choice:
         return Checkpoint(name, files, fetch, commit)
-    is_tag, wanted = choice.startswith(":"), choice[1:]
-    found = tagged(files, wanted) if is_tag else sorted(files & {wanted})
+    is_tag, wanted, found = choice.startswith(":"), choice[1:], _chosen(choice, files)
     if len(found) == 1:
         return Checkpoint(name, files.intersection(shards(found[0])), fetch, commit)
     held = f"{len(found)} files for {wanted}" if found else f"no file for {wanted}" if is_tag else f"no {wanted}"
@@ -87,6 +92,20 @@ def _on_the_hub(name: str, revision: str | None) -> Checkpoint:
     if not offered:
         raise TokenseamError(f"{repository} has {held}: name a model that has GGUF files")
     raise TokenseamError(f"{repository} has {held}: name one of {', '.join(offered[:30])}, as {repository}/FILE")
+
+
+def _chosen(choice: str, files: frozenset[str]) -> list[str]:
+    return tagged(files, choice[1:]) if choice.startswith(":") else sorted(files & {choice[1:]})
+
+
+def _is_whole(choice: str, files: frozenset[str]) -> bool:
+    """Whether these files of a repository include all shards of some weights, and a config where those need one."""
+    for file in _chosen(choice, files) if choice else filter(is_gguf_model, files):
+        if files.issuperset(shards(file)):
+            return True
+    counts = Counter((found[1], int(found[2] or 1), found[3]) for found in map(_WEIGHTS.fullmatch, files) if found)
+    is_complete = any(count == wanted for (_, wanted, _), count in counts.items())
+    return is_complete and not choice and not files.isdisjoint(("config.json", "adapter_config.json"))
 
 
 def given_path(given: str | os.PathLike[str], what: str) -> Path:
@@ -105,15 +124,27 @@ def given_path(given: str | os.PathLike[str], what: str) -> Path:
 def read_text(path: Path) -> str:
     """A UTF-8 file's text, without a byte-order mark and with plain newlines."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise TokenseamError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8") from error
     except OSError as error:
         raise TokenseamError(f"cannot read {path}: {error.strerror}") from error
+    refuse_lfs_pointer(path, "the file itself", text[:100].encode())
+    return text
+
+
+def refuse_blank(path: Path, text: str) -> None:
+    """For a file that must hold text, and that a broken download may have left empty or filled up with zeros."""
+    if not text.strip():
+        raise TokenseamError(f"{path} is empty: restore the file")
+    if "\0" in text:
+        raise TokenseamError(f"{path} holds zero bytes, so it is damaged or not UTF-8: restore it, or save it as UTF-8")
 
 
 def read_json(path: Path) -> Any:
+    text = read_text(path)
+    refuse_blank(path, text)
     try:
-        return json.loads(read_text(path))
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise TokenseamError(f"{path} is not valid JSON ({error}): correct or restore the file") from error

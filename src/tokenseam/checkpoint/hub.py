@@ -32,14 +32,26 @@ class _Outage(NamedTuple):
 _UNREACHABLE = _Outage("the Hub cannot be reached", "go online once")
 
 
-def open_hub_model(name: str, revision: str | None) -> tuple[frozenset[str], Callable[[str], Path], str]:
-    """The files, the function that fetches one, and the commit. Where the Hub fails, the cache answers."""
+def open_hub_model(
+    name: str, revision: str | None, is_whole: Callable[[frozenset[str]], bool]
+) -> tuple[frozenset[str], Callable[[str], Path], str]:
+    """The files, the function that fetches one, and the commit. Where the Hub fails, the cache answers.
+
+    `is_whole` says whether some files are enough to run the model.
+    """
     with _explained(name, name, None):
         outage = _outage(name, revision)
     with _explained(name, name, outage):
         commit = resolve_revision(name, revision=revision, local_files_only=bool(outage)).resolved
+        earlier = _earlier_whole_commit(name, commit, is_whole) if outage and revision in (None, "main") else None
+        latest, commit = commit, earlier or commit
         files = _list_files(name, commit, bool(outage))
-    if outage and not constants.HF_HUB_OFFLINE:
+    if outage and earlier:
+        log.warning(
+            "%s, and the weights of %s are not cached for its commit %s, so the last whole snapshot, %s, is used.",
+            *(outage.cause, name, latest[:12], earlier[:12]),
+        )
+    elif outage and not constants.HF_HUB_OFFLINE:
         log.warning("%s, so the cached copy of %s is used.", outage.cause, name)
 
     def fetch(file: str) -> Path:
@@ -67,6 +79,21 @@ def _outage(name: str, revision: str | None) -> _Outage | None:
     return None
 
 
+def _earlier_whole_commit(name: str, commit: str, is_whole: Callable[[frozenset[str]], bool]) -> str | None:
+    """The last one cached in full, if this one is not. Reading only a tokenizer moves a branch on in the cache."""
+    cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
+    if is_whole(_files_in(cache / "snapshots" / commit)):
+        return None
+    # What another branch points to may be another model, such as an early step of training.
+    taken = {(cache / "refs" / ref).read_text(errors="replace").strip() for ref in _files_in(cache / "refs")}
+    whole = [each for each in cache.glob("snapshots/*") if each.name not in taken and is_whole(_files_in(each))]
+    return max(whole, key=lambda snapshot: snapshot.stat().st_mtime).name if whole else None
+
+
+def _files_in(folder: Path) -> frozenset[str]:
+    return frozenset(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+
+
 def _list_files(name: str, commit: str, offline: bool) -> frozenset[str]:
     try:
         return frozenset(file.path for file in get_cached_repo_tree(name, revision=commit))
@@ -82,7 +109,7 @@ def _list_files(name: str, commit: str, offline: bool) -> frozenset[str]:
         return frozenset(file.path for file in get_cached_repo_tree(name, revision=commit))
     except errors.CachedRepoTreeNotFoundError:
         # Offline, with a cache that another program filled file by file.
-        return frozenset(file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file())
+        return _files_in(snapshot)
 
 
 @contextmanager

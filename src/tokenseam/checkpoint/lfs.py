@@ -7,7 +7,10 @@ from tokenseam.errors import TokenseamError
 _POINTER = b"version https://git-lfs"
 
 
-def refuse_lfs_pointer(path: Path, wanted: str) -> None:
-    with path.open("rb") as file:
-        if file.read(len(_POINTER)) == _POINTER:
-            raise TokenseamError(f"{path} is a Git LFS pointer, not {wanted}: run git lfs pull")
+def refuse_lfs_pointer(path: Path, wanted: str, data: bytes | None = None) -> None:
+    """`data` is the file's start, where that has been read already."""
+    if data is None:
+        with path.open("rb") as file:
+            data = file.read(len(_POINTER))
+    if data.startswith(_POINTER):
+        raise TokenseamError(f"{path} is a Git LFS pointer, not {wanted}: run git lfs pull")

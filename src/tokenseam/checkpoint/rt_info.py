@@ -3,6 +3,7 @@
 from xml.etree import ElementTree
 
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.lfs import refuse_lfs_pointer
 from tokenseam.errors import TokenseamError, first_line
 
 TOKENIZER_XML = "openvino_tokenizer.xml"
@@ -14,6 +15,7 @@ def read_rt_info(checkpoint: Checkpoint) -> dict[str, str]:
         return {}
     path = checkpoint.path(TOKENIZER_XML)
     try:
+        refuse_lfs_pointer(path, "the tokenizer")
         entries = ElementTree.parse(path).findall("rt_info/*[@value]")
     except (OSError, ElementTree.ParseError) as error:
         raise TokenseamError(f"{path} is not valid XML ({first_line(error)}): export the tokenizer again") from error

@@ -3,7 +3,8 @@
 import json
 import mmap
 import zipfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.lfs import refuse_lfs_pointer
+from tokenseam.checkpoint.zero_tail import check_safetensors_tail
 from tokenseam.errors import TokenseamError, first_line, import_extra
 
 # The first that a model has is read. Each may instead be split into shards, which `NAME.index.json` lists.
@@ -99,6 +101,16 @@ def has_weights(checkpoint: Checkpoint) -> bool:
 
 def weight_paths(checkpoint: Checkpoint, names: Sequence[str] = MODEL_FILES) -> list[Path]:
     """The files of one set of weights, fetched."""
+    paths = _fetched(checkpoint, names)
+    for path in paths:
+        with _explained(path):
+            refuse_lfs_pointer(path, "the weights")
+        if path.suffix == ".safetensors":
+            check_safetensors_tail(path)
+    return paths
+
+
+def _fetched(checkpoint: Checkpoint, names: Sequence[str]) -> list[Path]:
     for name in names:
         if name in checkpoint.files:
             return [checkpoint.path(name)]
@@ -113,10 +125,14 @@ def weight_paths(checkpoint: Checkpoint, names: Sequence[str] = MODEL_FILES) -> 
 
 
 def _read(path: Path) -> dict[str, _Stored]:
+    with _explained(path), path.open("rb") as opened:
+        return _unpickle(path) if path.suffix == ".bin" else _map(path, opened.fileno())
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        refuse_lfs_pointer(path, "the weights")
-        with path.open("rb") as opened:
-            return _unpickle(path) if path.suffix == ".bin" else _map(path, opened.fileno())
+        yield
     except OSError as error:
         raise TokenseamError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
 

@@ -48,7 +48,7 @@ def chat(loading: ModelOptions, sampling: SamplingOptions, system: System = None
             notify("stopped")
             if not any(piece.text for piece in reply):
                 continue
-        history.turns.append((question, _as_message(reply)))
+        history.add(question, _as_message(reply))
 
 
 def _as_message(reply: list[Output]) -> Message:

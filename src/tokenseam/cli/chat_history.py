@@ -24,33 +24,45 @@ class ChatHistory:
     window: int
     params: SamplingParams
     system: str | None = None
-    turns: list[tuple[str, Message]] = field(default_factory=list)
+    _turns: list[tuple[str, Message]] = field(default_factory=list, init=False)
+    _starts: list[int] = field(default_factory=list, init=False)
+    """How many tokens of history came before each turn, when it was asked."""
+    _end: int = field(default=0, init=False)
+
+    def add(self, question: str, reply: Message) -> None:
+        """Keep the turn that `messages_for` began."""
+        self._turns.append((question, reply))
+        self._starts.append(self._end)
 
     def messages_for(self, question: str) -> list[Message]:
         """The history and the question. Old turns are dropped if the reply would not fit; the system message stays."""
         least = max(self.params.max_tokens or 0, self.params.min_tokens, 1)
-        alone = self._length(question, len(self.turns))
+        alone = self._length(question, [])
         if alone + least > self.window:
             raise TokenseamError(
                 f"the message takes {alone} tokens and the reply needs {least}, but the window is {self.window}: "
                 f"shorten the message{' or lower --max-tokens' if self.params.max_tokens else ''}"
             )
         budget = self.window - (self.params.max_tokens or max(least, min(_REPLY_ROOM, self.window // 4)))
-        if self.turns and self._length(question, 0) > budget:
+        length, before = self._length(question, self._turns) if self._turns else alone, len(self._turns)
+        while self._turns and length > budget:
             # Dropping anything empties the prefix cache, so free enough for the next few turns as well.
-            dropped = bisect_left(
-                range(len(self.turns)), True, 1, key=lambda first: self._length(question, first) <= budget * 3 // 4
-            )
-            del self.turns[:dropped]
+            self._drop(length - budget * 3 // 4)
+            length = self._length(question, self._turns)
+        if dropped := before - len(self._turns):
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             notify(f"dropped the oldest {turns} to fit the window of {self.window} tokens")
-        return self._messages(question, 0)
+        self._end = length - alone
+        return as_messages(self.system, question, self._turns)
 
-    def _length(self, question: str, first_turn: int) -> int:
-        return len(self.codec.encode_chat(self._messages(question, first_turn)))
+    def _drop(self, tokens: int) -> None:
+        """Drop the fewest turns that took so many tokens. Their lengths are known, so nothing is rendered."""
+        count = bisect_left(self._starts, tokens, 1)
+        self._turns, kept = self._turns[count:], self._starts[count:]
+        self._starts = [start - kept[0] for start in kept]
 
-    def _messages(self, question: str, first_turn: int) -> list[Message]:
-        return as_messages(self.system, question, self.turns[first_turn:])
+    def _length(self, question: str, turns: list[tuple[str, Message]]) -> int:
+        return len(self.codec.encode_chat(as_messages(self.system, question, turns)))
 
 
 def as_messages(system: str | None, question: str, turns: Iterable[tuple[str, Message]] = ()) -> list[Message]:

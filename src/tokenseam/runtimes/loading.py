@@ -7,10 +7,13 @@ from functools import partial
 from numbers import Integral, Real
 
 from tokenseam.checkpoint.files import Checkpoint
+from tokenseam.checkpoint.gguf_header import read_gguf
+from tokenseam.checkpoint.gguf_metadata import require_gguf_file
 from tokenseam.checkpoint.gguf_names import is_gguf
 from tokenseam.checkpoint.ir import MODEL_XML
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG, check_base_is_whole
 from tokenseam.checkpoint.weights import has_weights
+from tokenseam.checkpoint.zero_tail import check_gguf_tails
 from tokenseam.errors import TokenseamError, UnsupportedError
 from tokenseam.params import check_number
 from tokenseam.runtimes.backends import AUTOS, BACKENDS, GGUF, IR, WEIGHTS, LoadOptions, backends_for, backends_named
@@ -139,6 +142,7 @@ def _load(name: str, checkpoint: Checkpoint, kind: str, options: LoadOptions, re
         backend.check_config(checkpoint, options.max_model_len)
     elif kind == GGUF:
         backend.check_header(checkpoint, options.max_model_len)
+        check_gguf_tails(read_gguf(checkpoint, require_gguf_file(checkpoint)))
     try:
         load = backend.import_loader(kind, options)
     except TokenseamError as error:

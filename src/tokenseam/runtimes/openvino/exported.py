@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.ir import MODEL_BIN, MODEL_XML
+from tokenseam.checkpoint.lfs import refuse_lfs_pointer
 from tokenseam.errors import TokenseamError
 from tokenseam.runtimes.interface import Chunk
 from tokenseam.runtimes.openvino.nodes import Node, parameter
@@ -65,6 +66,8 @@ class ExportedGraph:
 
 def _read(checkpoint: Checkpoint) -> Any:
     paths = checkpoint.path(MODEL_XML), checkpoint.path(MODEL_BIN)
+    for path in paths:
+        refuse_lfs_pointer(path, "the model")
     try:
         model = ov.Core().read_model(*paths)
     except RuntimeError as error:

@@ -4,9 +4,10 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from tokenseam.checkpoint.files import Checkpoint, given_path, read_text
+from tokenseam.checkpoint.files import Checkpoint, given_path, read_text, refuse_blank
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import TokenseamError
 from tokenseam.params import Location
@@ -16,6 +17,9 @@ from tokenseam.text.model_files import ModelFiles
 HOW_TO_SUPPLY = f"give a Jinja file or one of {', '.join(NAMES)} with --chat-template or chat_template="
 # This matches neither the templates of a checkpoint in a subfolder, nor macOS's hidden files.
 _NAMED_FILE = re.compile(r"additional_chat_templates/([^./][^/]*)\.jinja")
+_SAVED_PAGE = re.compile(r"\s*<(!doctype html|html\b)", re.IGNORECASE)
+# A config, or a template that was copied from one with its quotes and escapes.
+_JSON_WRAPPER = re.compile(r'\s*(\{\s*)?"(\w+"\s*:|\{[{%#])')
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,7 @@ def given_templates(files: ModelFiles, given: Location) -> Templates:
     if isinstance(given, str) and name in NAMES:
         return Templates({"default": builtin_template(name, files)}, f"built-in {name}")
     if name and path.exists():
-        source = read_text(path)
-        if not source.strip():
-            raise TokenseamError(f"the chat template {name} is empty: {HOW_TO_SUPPLY}")
-        return Templates({"default": source}, name)
+        return Templates({"default": _read_template(path)}, name)
     if isinstance(given, str) and name.lower() in NAMES:
         return given_templates(files, name.lower())
     if (own := own_templates(files)) and name in own.by_name:
@@ -67,7 +68,17 @@ def _jinja_files(holder: Checkpoint) -> dict[str, str]:
     names = {found[1]: file for file in sorted(holder.files) if (found := _NAMED_FILE.fullmatch(file))}
     if "chat_template.jinja" in holder.files:
         names["default"] = "chat_template.jinja"
-    return {name: read_text(holder.path(file)) for name, file in names.items()}
+    return {name: _read_template(holder.path(file)) for name, file in names.items()}
+
+
+def _read_template(path: Path) -> str:
+    source = read_text(path)
+    refuse_blank(path, source)
+    if _SAVED_PAGE.match(source):
+        raise TokenseamError(f"{path} is a web page, not a chat template: download the raw file")
+    if _JSON_WRAPPER.match(source):
+        raise TokenseamError(f"{path} is JSON, not a chat template: save the template's own text in a file")
+    return source
 
 
 def _by_name(value: Any, origin: str) -> dict[str, str]:
