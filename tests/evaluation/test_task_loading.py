@@ -147,3 +147,26 @@ def test_seeds_are_read_as_lm_eval_reads_them():
     for wrong in ("", "1,2", "-1", "4294967296", "one"):
         with pytest.raises(TokenseamError, match="is no seed"):
             read_seeds(wrong)
+
+
+def quiz_in_csv(folder, text):
+    task = write_quiz(folder, doc_to_choice="{{[A, B]}}", training_split=None)
+    for file in (folder / "example" / "quiz").iterdir():
+        file.unlink()
+    (folder / "example" / "quiz" / "test.csv").write_text(text, encoding="utf-8-sig")
+    return list(load_tasks([str(task)], EvalSettings(data=folder))["tasks"]["quiz"].eval_docs)
+
+
+@pytest.mark.parametrize(("separator", "title"), [(",", ""), (";", ""), ("\t", ""), (";", "Our quiz, week 1;;;\n")])
+def test_a_data_set_in_csv_is_read_with_any_separator(tmp_path, separator, title, caplog):
+    text = 'question;A;B;answer\n"Ice, once warm, is";wet;None;0\nBees make;silk;honey;1\n'
+    assert quiz_in_csv(tmp_path, title + text.replace(";", separator)) == [
+        {"question": "Ice, once warm, is", "A": "wet", "B": "None", "answer": 0},
+        {"question": "Bees make", "A": "silk", "B": "honey", "answer": 1},
+    ]
+    assert "empty cell" not in caplog.text
+
+
+def test_an_empty_cell_of_a_data_set_is_named(tmp_path, caplog):
+    quiz_in_csv(tmp_path, "question,A,B,answer\nIce is,wet,dry,0\n,silk,honey,1\n")
+    assert "example/quiz has an empty cell under 'question' in 1 of its test rows, first in row 2" in caplog.text

@@ -24,10 +24,17 @@ class QuestionRow(NamedTuple):
     answer: str
     first_number: int | None
     """The number of the first choice, where the file says it."""
+    labelled: int | None = None
+    """The choice whose own label is the answer, where the file labels its choices."""
 
 
 def find_answers(rows: Sequence[QuestionRow], answers_as: str | None = None) -> list[int]:
     """Each row's right choice. A reading that fits the whole file wins, and two that disagree are an error."""
+    read = iter(_read_answers([row for row in rows if row.labelled is None], answers_as))
+    return [next(read) if row.labelled is None else row.labelled for row in rows]
+
+
+def _read_answers(rows: Sequence[QuestionRow], answers_as: str | None) -> list[int]:
     if answers_as is not None:
         readings = [{name: at for name, at in _readings(row, None).items() if name == answers_as} for row in rows]
     else:

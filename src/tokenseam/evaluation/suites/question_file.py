@@ -1,21 +1,20 @@
-"""Reads a user's multiple-choice questions from CSV, as spreadsheets save it, or from JSON Lines."""
+"""Reads a user's multiple-choice questions from CSV, as spreadsheets save it, or from JSON or Parquet."""
 
-import csv
-import io
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenseam.checkpoint.files import read_text
+from tokenseam.dataset.csv_records import Header
+from tokenseam.dataset.record import column_key
+from tokenseam.dataset.records import naming, read_records
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.suites.answer_key import QuestionRow, find_answers
 
 MAX_BYTES = 64 * 2**20
-MAX_ROWS_BEFORE_HEADER = 20
 
 _QUESTION = ("question", "questiontext", "prompt")
 _ANSWER = ("answer", "correct", "correctanswer", "correctchoice", "correctoption", "answerkey", "answernumber", "label")
@@ -46,110 +45,48 @@ class _Columns(NamedTuple):
 
 
 def read_questions(path: Path, answers_as: str | None = None) -> list[Question]:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise TokenseamError(f"{path} is a workbook: save its sheet as CSV in UTF-8")
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise TokenseamError(f"{path} is larger than {MAX_BYTES // 2**20} MiB: split it, and give --questions each")
-    text = read_text(path)
     unread: dict[str, None] = {}
-    try:
-        if "\0" in text:
-            raise TokenseamError("holds zero bytes, as UTF-16 does: save it as UTF-8")
-        rows = []
-        is_json = path.suffix.lower() in (".jsonl", ".json", ".ndjson") or text.lstrip().startswith("{")
-        for line, columns, cells in _json_records(text) if is_json else _csv_records(text):
+    rows = []
+    with naming(path):
+        for line, names, cells in read_records(path, Header(_needed_columns, _HEADER), numbers_as_text=True):
+            names, cells, labels = _without_nesting(names, cells)
+            columns = _columns(line, names)
             unread |= dict.fromkeys(columns.unread)
-            rows.append(_row(line, columns, cells))
+            rows.append(_row(line, columns, cells, labels))
         if not rows:
             raise TokenseamError("holds no questions: add a row for each")
         answers = find_answers(rows, answers_as)
-    except TokenseamError as error:
-        raise TokenseamError(f"{path}{',' if str(error).startswith('line ') else ''} {error}") from error
     if unread:
         log.warning("%s: these columns are not read: %s", path, ", ".join(name[:40] for name in islice(unread, 20)))
     return [Question(row.line, row.question, row.choices, answer) for row, answer in zip(rows, answers, strict=True)]
 
 
-def _csv_records(text: str) -> Iterator[tuple[int, _Columns, Sequence[Any]]]:
-    if not text.strip():
-        return
-    # Try each separator until one gives a header.
-    for delimiter in ",;\t|":
-        rows = _csv_rows(text, delimiter, strict=False)
-        if found := next((row for row in islice(rows, MAX_ROWS_BEFORE_HEADER) if _is_header(row[1])), None):
-            break
-    else:
-        raise TokenseamError(f"has no header in its first {MAX_ROWS_BEFORE_HEADER} rows: {_HEADER}")
-    start, header = found
-    columns = _columns(start, header)
-    # Refuse questions above the header, which sorting a sheet can cause. A title row is fine.
-    needed = (columns.question, columns.answer, *columns.choices[:2])
-    for line, cells in takewhile(lambda row: row[0] < start, _csv_rows(text, delimiter, strict=False)):
-        if all(at < len(cells) and cells[at].strip() for at in needed):
-            raise TokenseamError(
-                f"line {line}: this looks like a question, but the header comes later, on line {start}: "
-                "move the header to the top, or delete this row"
-            )
-    for line, cells in _csv_rows(text, delimiter, strict=True, first=start):
-        if cells == header:
-            continue
-        # A cell under no heading usually means that an unquoted separator has shifted the row.
-        if any(cell.strip() and not "".join(header[at : at + 1]).strip() for at, cell in enumerate(cells) if at):
-            raise TokenseamError(
-                f"line {line}: a cell is under no column's name: name it, or put quotes around text with {delimiter!r}"
-            )
-        if len(cells) <= max(columns.question, columns.answer):
-            raise TokenseamError(
-                f"line {line}: the row ends before its answer, after {len(cells)} of {len(header)} cells: "
-                "fill it in, with empty cells for missing choices, or delete it"
-            )
-        yield line, columns, cells + [""] * (len(header) - len(cells))
+def _needed_columns(line: int, names: Sequence[str]) -> list[int]:
+    keys = set(map(column_key, names))
+    if len(keys) <= 2 or keys.isdisjoint(_QUESTION):
+        return []
+    columns = _columns(line, names)
+    return [columns.question, columns.answer, *columns.choices[:2]]
 
 
-def _csv_rows(text: str, delimiter: str, strict: bool, first: int = 1) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold something, each with the line on which it starts."""
-    lines = islice(io.StringIO(text), first - 1, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = first
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = first + reader.line_num
-    except csv.Error as error:
-        if strict:
-            raise TokenseamError(
-                f"line {line}: not valid CSV ({error}): close each quote, and double a quote inside quotes"
-            ) from error
-
-
-def _json_records(text: str) -> Iterator[tuple[int, _Columns, Sequence[Any]]]:
-    for line, written in enumerate(text.split("\n"), 1):
-        if not written.strip():
-            continue
-        try:
-            # A number stays as it was written, since it may be a choice's text.
-            record = json.loads(written, parse_float=str, parse_int=str)
-        except (ValueError, RecursionError) as error:
-            cause = error.msg if isinstance(error, json.JSONDecodeError) else "it is nested too deeply"
-            raise TokenseamError(f"line {line}: not valid JSON ({cause}): write one object on each line") from error
-        if not isinstance(record, dict):
-            raise TokenseamError(f"line {line}: not a JSON object: write one object on each line")
-        yield line, _columns(line, list(record)), list(record.values())
-
-
-def _key(name: str) -> str:
-    # "Question #" numbers the questions, and does not hold them.
-    return re.sub(r"[\W_]", "", re.sub(r"#\s*$", "number", name.casefold()))
-
-
-def _is_header(cells: Sequence[str]) -> bool:
-    keys = set(map(_key, cells))
-    return len(keys) > 2 and not keys.isdisjoint(_QUESTION)
+def _without_nesting(names: Sequence[str], cells: Sequence[Any]) -> tuple[Sequence[str], Sequence[Any], list[Any]]:
+    """ARC nests its choices in the question, each with a label. The Hub's copy has a list of each."""
+    fields = dict(zip(names, cells, strict=True))
+    if isinstance(question := fields.get("question"), dict) and "stem" in question:
+        fields |= {"question": question["stem"], "choices": question.get("choices")}
+    choices = fields.get("choices")
+    if isinstance(choices, list) and choices and all(isinstance(each, dict) and "text" in each for each in choices):
+        choices = {key: [each.get(key) for each in choices] for key in ("text", "label")}
+    if not (isinstance(choices, dict) and "text" in choices):
+        return names, cells, []
+    fields["choices"], labels = choices["text"], choices.get("label")
+    return list(fields), list(fields.values()), labels if isinstance(labels, list) else []
 
 
 def _columns(line: int, names: Sequence[str]) -> _Columns:
-    keys = list(map(_key, names))
+    keys = list(map(column_key, names))
 
     def only(wanted: Sequence[str]) -> int:
         # The first wanted name wins over the others, as when a file has both `answer` and a topic's `label`.
@@ -178,7 +115,7 @@ def _columns(line: int, names: Sequence[str]) -> _Columns:
     return _Columns(question, answer, choices, first_number, is_listed, unread)
 
 
-def _row(line: int, columns: _Columns, cells: Sequence[Any]) -> QuestionRow:
+def _row(line: int, columns: _Columns, cells: Sequence[Any], labels: list[Any]) -> QuestionRow:
     given = cells[columns.choices[0]] if columns.is_listed else [cells[at] for at in columns.choices]
     if not isinstance(given, list):
         raise TokenseamError(f"line {line}: the choices are not a list: in CSV, give each a column, A, B and so on")
@@ -187,16 +124,17 @@ def _row(line: int, columns: _Columns, cells: Sequence[Any]) -> QuestionRow:
     )
     while choices and not choices[-1]:
         choices.pop()
+    labelled = labels.index(answer) if answer in labels[: len(choices)] else None
     faults = {
         "the question is empty: fill it in, or delete the row": not question,
         "there are fewer than two choices: add some": len(choices) < 2,
         "a choice before the last is empty: fill it in, or close the gap": not all(choices),
-        "two choices are the same: change one": len(set(choices)) < len(choices),
+        "two choices are the same: change one": len(set(choices)) < len(choices) and labelled is None,
         "the answer is empty: give its letter, number or text": not answer,
     }
     if fault := next((fault for fault, applies in faults.items() if applies), None):
         raise TokenseamError(f"line {line}: {fault}")
-    return QuestionRow(line, question, choices, answer, columns.first_number)
+    return QuestionRow(line, question, choices, answer, columns.first_number, labelled)
 
 
 def _text(line: int, cell: Any) -> str:
