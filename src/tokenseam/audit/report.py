@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from tokenseam.audit.probes import Abort, Finding, NothingToCompare, Probe, Severity, Skip, Tokens
 from tokenseam.errors import TokenseamError
 
-Group = Literal["model", "against", "server"]
+Group = Literal["model", "against", "server", "dataset"]
 
 
 class Skipped(NamedTuple):

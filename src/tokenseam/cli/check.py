@@ -21,6 +21,10 @@ def check(
     server_model: Annotated[
         str | None, Option(metavar="NAME", help="Which of the server's models to probe, if it has several.")
     ] = None,
+    dataset: Annotated[Path | None, Option(metavar="FILE", help="Check this data set for training the model.")] = None,
+    max_length: Annotated[
+        int | None, Option(metavar="N", min=1, help="The length in tokens at which the trainer cuts a row.")
+    ] = None,
     fix: Annotated[
         Path | None, Option(metavar="DIR", help="Write mended configs, or a GGUF file's Modelfile, to this new folder.")
     ] = None,
@@ -33,7 +37,9 @@ def check(
     eos_token: EosToken = None,
     as_json: Json = False,
 ) -> None:
-    """Find token faults in a model's folder, a GGUF file or a running server. Needs no weights."""
+    """Find token faults in a model's folder, a GGUF file, a running server or a data set. Needs no weights."""
+    if max_length is not None and dataset is None:
+        raise TokenseamError("--max-length is the length of a data set's rows: add --dataset FILE")
     if server_model is not None and server is None:
         raise TokenseamError("--server-model names one of a server's models: add --server URL")
 
@@ -57,6 +63,10 @@ def check(
 
         with open_server(server, checked, server_model) as opened:
             run_probes(report, "server", opened, skip=skipped)
+    if dataset is not None:
+        from tokenseam.audit.dataset.scan import DatasetScan
+
+        run_probes(report, "dataset", DatasetScan(checked, dataset.expanduser(), max_length), skip=skipped)
     run_probes(report, "model", checked, skip=skipped)
     fixed = None if fix is None else write_fixed(checked, report, fix, eos_token, skipped)
 

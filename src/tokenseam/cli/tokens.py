@@ -1,4 +1,4 @@
-"""`tokenseam tokens`: the ids of a text, a pair or a chat, and the ids that stop a generation."""
+"""`tokenseam tokens`: the ids of a text, a pair, a chat or a data set, and the ids that stop a generation."""
 
 import json
 from collections.abc import Iterator
@@ -27,6 +27,7 @@ from tokenseam.text.table import text_or_bytes
 if TYPE_CHECKING:
     from tokenseam.text.codec import Codec
 
+_ROWS_SHOWN = 3
 # From the keys of a chat request to the arguments of `encode_chat`.
 _REQUEST_KEYS = {
     **{key: key for key in ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message")},
@@ -47,6 +48,11 @@ def tokens(
     messages: Annotated[
         Path | None, Option(metavar="FILE", help="A chat in JSON: a list of messages, or a whole chat request.")
     ] = None,
+    dataset: Annotated[
+        Path | None, Option(metavar="FILE", help="A data set: show what is learned from it, and its lengths.")
+    ] = None,
+    rows: Annotated[int | None, Option(metavar="N", min=0, help="Show this many of its rows; 3 by default.")] = None,
+    output: Annotated[Path | None, Option(metavar="FILE", help="Write its rows, tokenized for a trainer.")] = None,
     revision: Revision = None,
     base: Base = None,
     tokenizer: Tokenizer = None,
@@ -55,7 +61,11 @@ def tokens(
     allow_control_text: AllowControlText = False,
     as_json: Json = False,
 ) -> None:
-    """Show the tokens of a text, a pair or a chat, and the stop ids with their sources. Needs no weights."""
+    """Show the tokens of a text, a pair, a chat or a data set, and the stop ids. Needs no weights."""
+    if dataset is not None and (chat or continuation or (text, system, messages) != (None, None, None)):
+        raise TokenseamError("--dataset is the whole input: drop the text, --chat, --system, --messages and --continuation")
+    if dataset is None and (output is not None or rows is not None):
+        raise TokenseamError("--output and --rows are for a data set: add --dataset FILE")
     if messages is not None and (text is not None or continuation or system is not None):
         raise TokenseamError("--messages is the whole chat: drop the text, --system and --continuation")
     if system is not None and not chat:
@@ -73,6 +83,9 @@ def tokens(
 
     options: dict[str, Any] = {"revision": revision, "base": base, "tokenizer": tokenizer, "eos_token": eos_token}
     codec = Codec.load(model, chat_template, allow_control_text=allow_control_text, **options)
+    if dataset is not None:
+        _show_dataset(codec, dataset, output, _ROWS_SHOWN if rows is None else rows, as_json)
+        return
     ids: list[int] | None = None
     choices: list[list[int]] = []
     if request is not None:
@@ -85,9 +98,40 @@ def tokens(
         write_coloured((f"{line}\n", colour) for line, colour in _listing(codec, ids, choices))
 
 
+def _show_dataset(codec: "Codec", path: Path, output: Path | None, rows: int, as_json: bool) -> None:
+    from tokenseam.cli.tokens_dataset import summary_spans, tokenize_dataset
+
+    summary = tokenize_dataset(codec, path.expanduser(), output and output.expanduser(), rows)
+    if as_json:
+        write(json.dumps(_report(codec, None, []) | {"dataset": summary.as_json()}) + "\n")
+    else:
+        write_coloured((f"{line}\n", colour) for line, colour in _listing(codec, None, []))
+        write_coloured(summary_spans(codec, summary, output))
+
+
+def _refuse_dataset(path: Path) -> None:
+    from tokenseam.dataset.rows import read_dataset
+
+    try:
+        next(read_dataset(path))
+    except TokenseamError:
+        return
+    raise TokenseamError(f"{path} is a data set, and --messages takes one chat: give it with --dataset")
+
+
 def _read_request(path: Path) -> dict[str, Any]:
-    value = read_json(path)
+    try:
+        value = read_json(path)
+    except TokenseamError:
+        _refuse_dataset(path)
+        raise
     request = value if isinstance(value, dict) else {"messages": value}
+    listed = request.get("messages")
+    first = listed[0] if listed and isinstance(listed, list) and isinstance(listed[0], dict) else {}
+    if "role" not in first:
+        _refuse_dataset(path)
+        if "from" in first:
+            raise TokenseamError(f'{path} is in ShareGPT\'s form: put it under "conversations", and give --dataset')
     if request.get("messages") is None:
         raise TokenseamError(f'{path} holds no chat: give a list of messages, or an object with "messages"')
     if request.get("chat_template"):

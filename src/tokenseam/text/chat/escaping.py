@@ -76,7 +76,7 @@ class MarkerEscaper:
 
     def _tag(self, value: Any, tag: str) -> Any:
         if isinstance(value, str):
-            return self._risky.sub(rf"\g<0>{tag}", value)
+            return self._risky.sub(lambda found: found[0] + tag, value)
         if isinstance(value, list):
             return [self._tag(item, tag) for item in value]
         if isinstance(value, dict):

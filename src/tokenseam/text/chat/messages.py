@@ -14,6 +14,7 @@ MAX_DEPTH = 64
 MAX_SIZE = 16_000_000
 """A chat's largest size in characters. Each value counts for at least `_VALUE_SIZE`."""
 _VALUE_SIZE = 64
+_LISTS = (list, tuple)
 
 Message = dict[str, Any]
 
@@ -109,12 +110,15 @@ class _Copier:
             raise TokenseamError(f"the chat is larger than {MAX_SIZE:,} characters: shorten it")
         if depth > MAX_DEPTH:
             raise TokenseamError(f"the chat nests deeper than {MAX_DEPTH} levels: flatten its tools or arguments")
+        if isinstance(value, str):
+            return value if type(value) is str and value.isascii() else checked_text(str.__str__(value), "the chat")
         if value is None or type(value) in (bool, int, float):
             return value
-        if isinstance(value, str):
-            return checked_text(str.__str__(value), "the chat")
-        if isinstance(value, list | tuple):
+        if isinstance(value, _LISTS):
             return [self.copy(item, depth + 1) for item in value]
+        if type(value) is dict and set(map(type, value)) <= {str} and "".join(value).isascii():
+            self._size += max(_VALUE_SIZE * len(value), sum(map(len, value)))
+            return {key: self.copy(item, depth + 1) for key, item in value.items()}
         if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
             return {self.copy(key): self.copy(item, depth + 1) for key, item in value.items()}
         if not isinstance(value, type) and hasattr(value, "model_dump"):  # A reply from the OpenAI client, passed back.
@@ -129,6 +133,9 @@ def _objects(what: str, value: Any) -> list[dict[str, Any]] | None:
 
 
 def _message(what: str, given: Message, copy: Callable[[Any], Any]) -> Message:
+    # Most messages are only a role and its words.
+    if len(given) == 2 and type(given.get("content")) is type(given.get("role")) is str and given["role"]:
+        return given
     message = {key: value for key, value in given.items() if value is not None}
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise TokenseamError(f"{what} needs a role, such as system, user, assistant or tool")

@@ -53,7 +53,9 @@ class Outliner:
             return piece.replace(core, f"{self._tag}_{numbers.setdefault(core, len(numbers))}{_CANARY}{self._tag}")
 
         def outlined(text: str) -> str:
-            return "".join(piece if at % 2 else hidden(piece) for at, piece in enumerate(self._kept.split(text)))
+            pieces = self._kept.split(text)
+            pieces[::2] = map(hidden, pieces[::2])
+            return "".join(pieces)
 
         messages = [each | {key: outlined(each[key]) for key in _text_keys(each)} for each in chat.messages]
         return replace(chat, messages=messages), list(numbers)
@@ -70,7 +72,7 @@ class Outliner:
 
 
 def _text_keys(message: Message) -> list[str]:
-    return [key for key in _TEXT_KEYS if isinstance(message.get(key), str)]
+    return [key for key in message if key in _TEXT_KEYS and isinstance(message[key], str)]
 
 
 def _operations(tree: nodes.Template) -> Iterator[tuple[str, Sequence[nodes.Node]]]:

@@ -13,7 +13,7 @@ from jinja2 import Template, TemplateSyntaxError, Undefined, nodes
 from jinja2.exceptions import SecurityError, UndefinedError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, is_internal_attribute
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -25,6 +25,7 @@ from tokenseam.text.chat.limits import Budget, GrowingList, LimitError
 MAX_SOURCE = 200_000
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset(["first", "last", "index", "index0"])
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
@@ -44,7 +45,10 @@ def compile_template(source: str) -> Template:
     reset = _budget.set(Budget(None, limits.MAX_SECONDS))
     try:
         tree = _Metering().visit(_ENVIRONMENT.parse(source))
-        return _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))
+        template = _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))
+        # Each rendering copies the globals, which takes far longer from Jinja's ChainMap.
+        template.globals = dict(template.globals)
+        return template
     except Exception as error:
         line = f"line {error.lineno}: " if isinstance(error, TemplateSyntaxError) else ""
         raise TokenseamError(
@@ -194,6 +198,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # Jinja reaches a message's field only after a failed look for an attribute, which is slow.
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:

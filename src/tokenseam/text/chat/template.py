@@ -87,7 +87,8 @@ class ChatTemplate:
         name, messages = self._name_for(chat), chat.messages
         if name not in self._with_developer:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-        messages = messages_with_parts(replace(chat, messages=messages))
+        if chat.part_lines:
+            messages = messages_with_parts(replace(chat, messages=messages))
         given = {"messages": messages, "tools": chat.tools, "documents": chat.documents}
         variables = {
             **self._named_tokens,

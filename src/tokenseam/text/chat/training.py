@@ -71,7 +71,9 @@ class TrainingEncoder:
         if self._marker_count(turns) != plan.marker_count:
             return None
         # One real rendering confirms that the template did with the texts what it did with the placeholders.
-        messages = [self._outliner.fill_message(each, texts) for each in plan.finished.messages]
+        messages = chat.messages[: len(plan.finished.messages)]
+        if plan.finished.messages != outline.messages[: len(messages)]:
+            messages = [self._outliner.fill_message(each, texts) for each in plan.finished.messages]
         with suppress(TokenseamError):
             if self._template.render(replace(plan.finished, messages=messages, now=chat.now)) == fill(
                 plan.finished_text, texts

@@ -1,0 +1,1 @@
+"""Probes of a data set, as a trainer would learn it."""
