@@ -27,6 +27,7 @@ class Served:
     url: str
     http: httpx.Client
     process: subprocess.Popen | None = None
+    log: Path | None = None
 
     @cached_property
     def openai(self):
@@ -91,7 +92,7 @@ def serve_model(*arguments):
         try:
             url = wait_for(announced_url)
             with _client(url) as http:
-                yield Served(url, http, process)
+                yield Served(url, http, process, Path(log.name))
         finally:
             process.kill()
             print(Path(log.name).read_text(), end="", file=sys.stderr)

@@ -3,6 +3,7 @@
 import logging
 import secrets
 from functools import lru_cache
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.gguf_metadata import own_gguf_file, read_gguf_metadata
 from tokenseam.engine.sampling import Sampling
 from tokenseam.errors import TokenseamError
-from tokenseam.params import SamplingParams
+from tokenseam.params import SamplingParams, check_number
 from tokenseam.text.model_files import GENERATION_CONFIG, read_generation_config
 
 _NEUTRAL = {
@@ -44,6 +45,7 @@ _NOT_APPLIED = {
     "penalty_last_n": -1,
     "sequence": "",
 }
+_PENALTIES = ("presence_penalty", "frequency_penalty")
 _GGUF_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
 log = logging.getLogger(__name__)
@@ -56,14 +58,30 @@ def read_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
         raise TokenseamError(f"{origin} of {checkpoint.name}: do_sample must be true or false, not {samples!r}")
     if not samples:
         defaults["temperature"] = 0.0
-    try:
-        SamplingParams(**{name: value for name, value in defaults.items() if name != "length_penalty"})
-        SamplingParams(num_beams=2, length_penalty=defaults["length_penalty"])
-    except TokenseamError as error:
-        raise TokenseamError(f"{origin} of {checkpoint.name}: {error}") from error
+    _check_defaults(defaults, f"{origin} of {checkpoint.name}")
     if ignored := [name for name, off in _NOT_APPLIED.items() if config.get(name, off) != off]:
         log.warning("%s of %s sets %s, which is not applied.", origin, checkpoint.name, ", ".join(ignored))
     return defaults
+
+
+def read_overrides(config: dict[str, Any], origin: str) -> tuple[dict[str, Any], dict[str, float], int | None]:
+    """An operator's generation config: sampling defaults, the penalties that no model sets, and a cap on outputs."""
+    defaults = {name: value for name, value in config.items() if value is not None}
+    if unknown := defaults.keys() - (known := [*_NEUTRAL, *_PENALTIES, "max_new_tokens"]):
+        raise TokenseamError(f"{origin} cannot set {', '.join(sorted(unknown))}: use {', '.join(known)}")
+    if (cap := defaults.pop("max_new_tokens", None)) is not None:
+        check_number(f"{origin}: max_new_tokens", cap, Integral, 1)
+    _check_defaults(defaults, origin)
+    penalties = {name: defaults.pop(name) for name in _PENALTIES if name in defaults}
+    return defaults, penalties, cap
+
+
+def _check_defaults(defaults: dict[str, Any], origin: str) -> None:
+    try:
+        SamplingParams(**{name: value for name, value in defaults.items() if name != "length_penalty"})
+        SamplingParams(num_beams=2, length_penalty=defaults.get("length_penalty"))
+    except TokenseamError as error:
+        raise TokenseamError(f"{origin}: {error}") from error
 
 
 def _read_settings(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:

@@ -27,6 +27,7 @@ class StandIn(ThreadingHTTPServer):
         self.cards = [{"id": "served", "max_model_len": window}]
         self.key = None
         self.max_listed = 1024
+        self.speculates = False
         self.bodies = []
         self.connections = 0
         self.is_down = False
@@ -90,6 +91,7 @@ class StandIn(ThreadingHTTPServer):
             (max(body["prompt"]) >= self.size, "an id is out of vocabulary"),
             (body["max_tokens"] < 1, "max_tokens is too low"),
             (listed > self.max_listed, "too many ids are listed"),
+            (self.speculates and (body.get("logit_bias") or body["min_p"]), "no min_p or logit_bias while speculating"),
             (not -(2**63) <= body["seed"] < 2**63, "the seed is out of range"),
             (max(body.get("logprobs") or 0, body.get("prompt_logprobs") or 0) > 20, "at most 20 logprobs"),
             (body["stream"] and body.get("prompt_logprobs"), "prompt_logprobs do not stream"),

@@ -4,9 +4,11 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 
+import httpx
 import pytest
 from byte_model import QUESTIONS, write_quiz
 from sentencepiece import SentencePieceProcessor
@@ -39,6 +41,65 @@ def test_vllms_flags_and_a_drain_on_sigterm(byte_folder):
         served.process.terminate()
         assert list(stream)[-1].usage.completion_tokens == 2000
         assert served.process.wait() == 0
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """Makes a self-signed certificate for the loopback address, and gives the flags that name it."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+
+    def make(*protection):
+        files = tmp_path / "cert.pem", tmp_path / "key.pem"
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test -addext"
+        arguments = ["subjectAltName=IP:127.0.0.1", "-out", files[0], "-keyout", files[1], *protection]
+        subprocess.run([*command.split(), *arguments], check=True, capture_output=True)
+        return ["--ssl-certfile", str(files[0]), "--ssl-keyfile", str(files[1])]
+
+    return make
+
+
+def test_a_config_file_with_tls_default_sampling_and_the_log(byte_folder, certificate, tmp_path):
+    tls = certificate("-nodes")
+    settings = {
+        "model": str(byte_folder),
+        "served-model-name": ["a", "b"],
+        "enable-auto-tool-choice": True,
+        "override-generation-config": {"temperature": 0, "frequency_penalty": 2, "max_new_tokens": 24},
+    }
+    (config := tmp_path / "serve.yaml").write_text(json.dumps(settings))
+    with serve_model("--config", config, "--max-model-len", "1k", *tls) as served:
+        assert served.url.startswith("https://127.0.0.1:")
+        with httpx.Client(base_url=served.url, verify=ssl.create_default_context(cafile=tls[1]), trust_env=False) as http:
+
+            def ids(**fields):
+                body = {"model": "b", "prompt": "a", "max_tokens": 99, "ignore_eos": True, "return_token_ids": True}
+                return http.post("/v1/completions", json=body | fields).json()["choices"][0]["token_ids"]
+
+            assert len(ids()) == 24
+            assert ids() == ids(temperature=0, frequency_penalty=2) != ids(frequency_penalty=0)
+            assert ids() != ids(temperature=2, seed=0)
+        served.process.terminate()
+        assert served.process.wait() == 0
+        said = served.log.read_text()
+    assert "--enable-auto-tool-choice is not needed" in said
+    assert said.count("path=/v1/completions status=200 prompt_tokens=2 ") == 6
+
+
+def test_neutral_sampling_in_place_of_the_models_and_a_quiet_log(byte_folder, tmp_path):
+    model = shutil.copytree(byte_folder, tmp_path / "greedy")
+    (model / "generation_config.json").write_text('{"do_sample": false}')
+    with serve_model(model, "--generation-config", "vllm", "--log-level", "warning") as served:
+        reply = served.openai.completions.create(model=str(model), prompt="a", n=8, seed=0)
+        assert len({choice.text for choice in reply.choices}) > 1
+        served.process.terminate()
+        served.process.wait()
+        assert "status=" not in served.log.read_text()
+
+
+def test_a_key_with_a_password_is_refused_without_a_prompt(certificate):
+    with pytest.raises(TokenseamError, match="has a password"):
+        app(["serve", "m", *certificate("-passout", "pass:secret")], standalone_mode=False)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tokenseam.cli.check import check
 from tokenseam.cli.evaluate import evaluate
 from tokenseam.cli.generate import generate
 from tokenseam.cli.serve import serve
+from tokenseam.cli.serve_arguments import ServeCommand
 from tokenseam.cli.terminal import check_arguments, notify
 from tokenseam.cli.tokens import tokens
 from tokenseam.errors import TokenseamError, first_line
@@ -28,7 +29,7 @@ app.command()(generate)
 app.command()(chat)
 app.command()(tokens)
 app.command("eval")(evaluate)
-app.command()(serve)
+app.command(cls=ServeCommand)(serve)
 app.command()(check)
 
 

@@ -1,8 +1,9 @@
 """`tokenseam serve`: a model behind OpenAI's API."""
 
 import json
+import logging
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -36,27 +37,76 @@ def serve(
         list[str] | None,
         Option(metavar="ORIGINS", help="Web origins that may call the server: a JSON list, or separated by commas."),
     ] = None,
+    ssl_certfile: Annotated[str | None, Option(metavar="FILE", help="Serve HTTPS with this certificate.")] = None,
+    ssl_keyfile: Annotated[str | None, Option(metavar="FILE", help="The certificate's private key.")] = None,
+    generation_config: Annotated[
+        str, Option(metavar="auto|vllm", help="Default sampling: auto is the model's, and vllm is neutral.")
+    ] = "auto",
+    override_generation_config: Annotated[
+        str | None, Option(metavar="JSON", help="Default sampling options, and max_new_tokens as a cap on outputs.")
+    ] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help="Variables of the chat template, for requests that do not set them.")
+    ] = None,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"],
+        Option(case_sensitive=False, help="At info, each request logs a line."),
+    ] = "info",
+    # `ServeCommand` has turned the file into flags by now.
+    config: Annotated[str | None, Option(metavar="FILE", help="Flags in YAML. The command line wins.")] = None,
 ) -> None:
     """Serve a model through OpenAI's API, with a playground page."""
     if bool(loading.model) == bool(named_model):
         raise TokenseamError("name the model once: as MODEL, or with --model")
     if any(not key or key != key.strip() for key in api_key or ()):
         raise TokenseamError("--api-key is empty or has spaces around it: give the key alone")
+    if ssl_keyfile is not None and ssl_certfile is None:
+        raise TokenseamError("--ssl-keyfile needs --ssl-certfile: give the certificate too")
+    if generation_config not in ("auto", "vllm"):
+        raise TokenseamError("--generation-config takes auto or vllm: give other values as --override-generation-config")
     origins = [origin for value in allowed_origins or () for origin in _origins(value)]
+    overrides = _json_object("--override-generation-config", override_generation_config)
+    variables = _json_object("--default-chat-template-kwargs", default_chat_template_kwargs)
+    logging.getLogger("tokenseam").setLevel(log_level.upper())
+    logging.getLogger("uvicorn").setLevel(max(logging.getLogger("tokenseam").level, logging.WARNING))
 
+    from tokenseam.defaults import read_overrides
     from tokenseam.pipeline import load_pipeline
-    from tokenseam.server.listening import bind, create_server, drain_on_signals, url_of
+    from tokenseam.server.listening import TlsFiles, bind, create_server, drain_on_signals, url_of
     from tokenseam.server.service import ServerSettings
 
     model = loading.model or named_model
-    settings = ServerSettings(model_names=served_model_name or [model], api_keys=api_key or (), allowed_origins=origins)
+    defaults, penalties, cap = read_overrides(overrides, "--override-generation-config")
+    settings = ServerSettings(
+        model_names=served_model_name or [model],
+        api_keys=api_key or (),
+        allowed_origins=origins,
+        max_output_tokens=cap,
+        default_penalties=penalties,
+        template_kwargs=variables,
+    )
+    if tls := None if ssl_certfile is None else TlsFiles(ssl_certfile, ssl_keyfile):
+        tls.check()
     with bind(host, port) as listener:
-        server = create_server(load_pipeline(**vars(replace(loading, model=model))), settings)
+        pipeline = load_pipeline(**vars(replace(loading, model=model)))
+        defaults = pipeline.defaults | defaults if generation_config == "auto" else defaults
+        server = create_server(replace(pipeline, defaults=defaults), settings, tls)
         drain_on_signals(server)
         listener.listen()
         access = "with an API key" if api_key else "with no API key"
-        notify(f"serving {settings.model_names[0]} {access} at {url_of(listener)}")
+        notify(f"serving {settings.model_names[0]} {access} at {url_of(listener, 'https' if tls else 'http')}")
         server.run([listener])
+
+
+def _json_object(flag: str, text: str | None) -> dict[str, Any]:
+    advice = """give an object in single quotes, such as '{"name": true}'"""
+    try:
+        value = {} if text is None else json.loads(text)
+    except ValueError as error:
+        raise TokenseamError(f"{flag} is not JSON ({error}): {advice}") from error
+    if not isinstance(value, dict):
+        raise TokenseamError(f"{flag} is not a JSON object: {advice}")
+    return value
 
 
 def _origins(value: str) -> list[str]:

@@ -104,7 +104,13 @@ def _open(transport: Transport, url: str, expected: ExpectedModel, served_name: 
         server = _find_model(transport, url, expected, served_name)
         probe = _Probe(transport, server, expected)
         probe.check_vocabulary()
-        probe.check_generation()
+        try:
+            probe.check_generation(with_bias=True)
+        except RefusedError as error:
+            # vLLM refuses logit_bias while it speculates.
+            probe.check_generation(with_bias=False)
+            server.bias_fault = f"{url} {error}"
+            log.warning("%s takes no logit_bias, so bans and grammars will need more requests.", url)
         try:
             probe.check_logprobs()
         except TransientError:
@@ -128,7 +134,7 @@ def _find_model(transport: Transport, url: str, expected: ExpectedModel, served_
         window = cards[model].get("max_model_len") or cards.get(cards[model].get("parent"), {}).get("max_model_len")
     if type(window) is not int or window < 2:
         raise ServerError("states no max_model_len in /v1/models: give the URL of vLLM or tokenseam")
-    return Server(url, model, window)
+    return Server(url, model, window, is_tokenseam=cards[model].get("owned_by") == "tokenseam")
 
 
 class _Probe:
@@ -148,10 +154,11 @@ class _Probe:
         if special and self._spelling(list(special)) != "":
             self._compare(list(special), special)
 
-    def check_generation(self) -> None:
+    def check_generation(self, with_bias: bool) -> None:
         pair = [self._one, self._other]
         for forbidden, wanted in (pair, pair[::-1]):
-            body = completion_body(self._prompt, 2, Sampling(), allowed=pair, bias={forbidden: -100}, stream=True)
+            allowed, bias = (pair, {forbidden: -100}) if with_bias else ([wanted], None)
+            body = completion_body(self._prompt, 2, Sampling(), allowed=allowed, bias=bias, stream=True)
             events, chunks = self._complete(body)
             ids = [token for chunk in chunks for token in chunk.ids]
             if not ids:

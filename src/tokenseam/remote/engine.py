@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from tokenseam.engine.sampling import Sampling
 from tokenseam.engine.scoring import Scoring
 from tokenseam.errors import TokenseamError
 from tokenseam.params import SamplingParams
-from tokenseam.remote.generation import OutputTask
+from tokenseam.remote.generation import ListLimits, OutputTask
 from tokenseam.remote.tasks import PromptTask, ScoreTask, Task
 from tokenseam.remote.transport import ATTEMPTS, Event, Transport, pause_after
 from tokenseam.remote.wire import COMPLETIONS, RefusedError, ResponseReader, ServerError, TransientError
@@ -31,6 +31,9 @@ class Server:
     url: str
     model: str
     window: int
+    is_tokenseam: bool
+    bias_fault: str | None = None
+    """Why it takes no logit_bias, if it takes none."""
     logprobs_fault: str | None = None
     """Why its log-probabilities cannot be used, if they cannot."""
     failed_at: float = -math.inf
@@ -50,8 +53,11 @@ class RemoteEngine(Engine):
         self.vocab_size = vocab_size
         self.stats = Stats()
         self._transport, self._max_calls = transport, max_calls
+        bias_fault = next(filter(None, (server.bias_fault for server in servers)), None)
+        self._limits = ListLimits(not all(server.is_tokenseam for server in servers), bias_fault)
         self._tasks: dict[Request, set[Task]] = {}
-        self._waiting: OrderedDict[Task, None] = OrderedDict()
+        self._waiting: dict[Hashable, OrderedDict[Task, None]] = {}
+        """By caller, each of which has at least one."""
         self._calls: dict[Task, _Call] = {}
         self._events: SimpleQueue[tuple[_Call, Event]] = SimpleQueue()
         self._updated: dict[Request, None] = {}
@@ -59,7 +65,9 @@ class RemoteEngine(Engine):
     def check_options(self, params: SamplingParams, sampling: Sampling) -> None:
         if params.num_beams > 1:
             raise TokenseamError("num_beams cannot work with a remote backend, which gives no logits: drop one of them")
+        self._limits.check_bias(sampling)
         restarting = {
+            "so long a list of allowed_token_ids": self._limits.is_too_long(sampling),
             "bad_words": params.bad_words,
             "structured_outputs": params.structured_outputs,
             "min_tokens": params.min_tokens,
@@ -82,12 +90,12 @@ class RemoteEngine(Engine):
             request.done = True
             return
         self._tasks[request] = set(tasks)
-        self._waiting.update(dict.fromkeys(tasks))
+        self._waiting.setdefault(request.caller, OrderedDict()).update(dict.fromkeys(tasks))
 
     def cancel(self, request: Request) -> None:
         request.done = True
         for task in self._tasks.pop(request, ()):
-            self._waiting.pop(task, None)
+            self._stop_waiting(task)
             if task in self._calls:
                 self._close_call(self._calls[task])
 
@@ -96,17 +104,18 @@ class RemoteEngine(Engine):
             request.abort(cause)
         for call in self._calls.values():
             call.future.cancel()
-        self._tasks, self._waiting, self._calls = {}, OrderedDict(), {}
+        self._tasks, self._waiting, self._calls = {}, {}, {}
 
     def reset_prefix_cache(self) -> None:
         raise TokenseamError("a remote backend's prefix cache is the server's: reset it there")
 
     def load(self) -> Load:
-        return Load(len(self._calls), len(self._waiting))
+        return Load(len(self._calls), sum(map(len, self._waiting.values())))
 
     def check_integrity(self) -> None:
         tasks = [task for each in self._tasks.values() for task in each]
-        if len(tasks) != len(self._calls) + len(self._waiting) or set(tasks) != {*self._calls, *self._waiting}:
+        waiting = [task for each in self._waiting.values() for task in each]
+        if len(tasks) != len(self._calls) + len(waiting) or set(tasks) != {*self._calls, *waiting}:
             raise AssertionError("a task is lost, or is both waiting and running")
 
     def _step(self) -> list[Request]:
@@ -129,14 +138,27 @@ class RemoteEngine(Engine):
         tasks: list[Task] = [PromptTask(request.prompt_seq)] if request.prompt_seq.targets else []
         needs_logprobs = bool(tasks) or request.top is not None
         if request.max_tokens:
-            tasks += [OutputTask(request, each, self.vocab_size, self.stats) for each in request.completions]
+            tasks += [OutputTask(request, each, self.vocab_size, self.stats, self._limits) for each in request.completions]
         return tasks, needs_logprobs
 
     def _send_waiting(self) -> None:
         while self._waiting and (server := self._free_server()):
-            task, _ = self._waiting.popitem(last=False)
+            task = next(iter(self._waiting[self._next_caller()]))
+            self._stop_waiting(task)
             with self._isolating_errors(task, server):
                 self._send(task, server)
+
+    def _next_caller(self) -> Hashable:
+        """The waiting caller with the fewest open calls. Among equals, the one that has waited longest."""
+        open_calls = Counter(task.request.caller for task in (self._calls if len(self._waiting) > 1 else ()))
+        return min(self._waiting, key=lambda caller: open_calls[caller])
+
+    def _stop_waiting(self, task: Task) -> None:
+        if task in (tasks := self._waiting.get(task.request.caller, OrderedDict())):
+            del tasks[task], self._waiting[task.request.caller]
+            if tasks:
+                # The caller goes to the back of the line.
+                self._waiting[task.request.caller] = tasks
 
     def _free_server(self) -> Server | None:
         """The least busy server that has not just failed. If all have, the one that failed longest ago."""
@@ -193,8 +215,9 @@ class RemoteEngine(Engine):
             raise ServerError(f"failed {ATTEMPTS} times in a row, and at last {error}")
         task.pause = pause_after(task.failures, error)
         self._close_call(call)
-        self._waiting[task] = None
-        self._waiting.move_to_end(task, last=False)
+        tasks = self._waiting.setdefault(task.request.caller, OrderedDict())
+        tasks[task] = None
+        tasks.move_to_end(task, last=False)
 
     def _close_call(self, call: _Call, interrupt: bool = True) -> None:
         del self._calls[call.task]

@@ -19,6 +19,7 @@ from tokenseam.engine.completion import Completion
 from tokenseam.engine.generation import Generation
 from tokenseam.engine.interface import Stats
 from tokenseam.engine.sampling import Sampling, adjust
+from tokenseam.errors import TokenseamError
 from tokenseam.remote.tasks import Task
 from tokenseam.remote.wire import JsonObject, ResponseChunk, ServerError, completion_body
 from tokenseam.runtimes.interface import Logprob
@@ -30,6 +31,27 @@ _DRAWS_BEFORE_SHARDING = 8
 _LOWEST_BIAS = -100.0
 
 log = logging.getLogger(__name__)
+
+
+class ListLimits(NamedTuple):
+    """What the servers take in logit_bias and allowed_token_ids."""
+
+    is_capped: bool
+    """Whether a list may hold only MAX_LISTED_IDS. vLLM checks that only inside its engine, which then fails."""
+    bias_fault: str | None
+    """Why no logit_bias can be sent, if none can."""
+
+    def is_too_long(self, sampling: Sampling) -> bool:
+        return self.is_capped and sampling.allowed is not None and bool(sampling.allowed.sum() > MAX_LISTED_IDS)
+
+    def check_bias(self, sampling: Sampling) -> None:
+        if sampling.logit_bias and self.bias_fault:
+            raise TokenseamError(f"logit_bias cannot be used, since {self.bias_fault}")
+        if self.is_capped and len(sampling.logit_bias) > MAX_LISTED_IDS:
+            raise TokenseamError(
+                f"logit_bias has {len(sampling.logit_bias):,} ids, and vLLM takes {MAX_LISTED_IDS:,}: name fewer, or "
+                "list the others in allowed_token_ids"
+            )
 
 
 class _Restriction(NamedTuple):
@@ -45,10 +67,15 @@ _UNRESTRICTED = _Restriction()
 class OutputTask(Task):
     request: Generation[Any]
 
-    def __init__(self, request: Generation[Any], completion: Completion[Any], size: int, stats: Stats) -> None:
+    def __init__(
+        self, request: Generation[Any], completion: Completion[Any], size: int, stats: Stats, limits: ListLimits
+    ) -> None:
         self.request, self._completion, self._size, self._stats = request, completion, size, stats
         self._watcher, self._sampling = completion.watcher, request.sampling
         sampling = request.sampling
+        self._given = None if limits.is_too_long(sampling) else sampling.allowed
+        """The caller's allowed ids, if the server can be told them. Otherwise they are enforced as a mask is."""
+        self._bias_room = 0 if limits.bias_fault else max(MAX_LISTED_IDS - len(sampling.logit_bias), 0)
         self._truncates = sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
         self._sent: _Restriction | None = None
         self._mask: NDArray[np.bool_] | None = None
@@ -70,13 +97,12 @@ class OutputTask(Task):
         self._sent = restriction
         # A mask that has held for two positions is likely to hold for more.
         streams = restriction == _UNRESTRICTED or (restriction == before and not self._refused and not self._rewound)
-        allowed = self._sampling.allowed
         return completion_body(
             request.prompt + written,
             request.tokens_left(self._completion) if streams else 1,
             replace(self._sampling, seed=self._seed()),
             bias={**self._sampling.logit_bias, **dict.fromkeys(restriction.forbidden, _LOWEST_BIAS)},
-            allowed=restriction.allowed or (None if allowed is None else np.flatnonzero(allowed).tolist()),
+            allowed=restriction.allowed or (None if self._given is None else np.flatnonzero(self._given).tolist()),
             stop_ids=request.stop_ids,
             logprobs=request.top,
             stream=True,
@@ -111,7 +137,7 @@ class OutputTask(Task):
     def _update_mask(self) -> None:
         """Find what may come next, and end the output if nothing may."""
         self._mask, size = self._watcher.mask(), self._sampling.no_repeat_ngram_size
-        if self._mask is None and not size:
+        if self._mask is None and not size and self._given is self._sampling.allowed:
             return
         rules = Sampling(no_repeat_ngram_size=size, allowed=self._sampling.allowed)
         ids = self.request.prompt + self._watcher.token_ids if size else []
@@ -124,10 +150,9 @@ class OutputTask(Task):
             return _Restriction(self._shards[-1] if self._shards else tuple(self._shard_picks))
         if self._mask is None or not (self._truncates or self._rewound or self._refused):
             return _UNRESTRICTED
-        given = self._sampling.allowed
+        given, room = self._given, self._bias_room
         allowed = np.flatnonzero(self._mask)
         forbidden = np.flatnonzero(~self._mask if given is None else given ^ self._mask)
-        room = max(MAX_LISTED_IDS - len(self._sampling.logit_bias), 0)
         # A bias only discourages, so after a refusal a list of what is allowed is the better one.
         if len(allowed) <= MAX_LISTED_IDS and (self._refused or len(forbidden) > min(len(allowed), room)):
             return _Restriction(tuple(allowed.tolist()))
@@ -143,7 +168,8 @@ class OutputTask(Task):
     def _refuse(self, token: int) -> None:
         assert self._mask is not None
         self._refused.append(token)
-        if len(self._refused) == _DRAWS_BEFORE_SHARDING:
+        must_repeat = not self._bias_room and not self._sampling.temperature and self._mask.sum() > MAX_LISTED_IDS
+        if len(self._refused) == _DRAWS_BEFORE_SHARDING or must_repeat:
             # Retrying is hopeless. The server picks one id from each shard of the allowed ones, then one of its picks.
             ids = self._mask.nonzero()[0].tolist()
             self._shards = [tuple(ids[start : start + MAX_LISTED_IDS]) for start in range(0, len(ids), MAX_LISTED_IDS)]
@@ -161,7 +187,7 @@ class OutputTask(Task):
 @cache
 def _warn_of_inexact_sampling() -> None:
     log.warning(
-        "A grammar or token healing allows over %d ids and forbids as many, more than a server can be told. The "
+        "A rule allows over %d ids and forbids more than the server can be told. The "
         "output will fit it, but is sampled with other odds than on a local backend.",
         MAX_LISTED_IDS,
     )

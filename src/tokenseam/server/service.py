@@ -21,6 +21,8 @@ class ServerSettings:
     max_open_sequences: int = MAX_OPEN_SEQUENCES
     max_output_tokens: int | None = None
     """No output is longer, whatever its request asks for."""
+    default_penalties: Mapping[str, float] = field(default_factory=dict)
+    """presence_penalty and frequency_penalty, for requests that do not set them."""
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """Variables of the chat template, for requests that do not set them."""
 

@@ -13,6 +13,7 @@ from tokenseam.engine.interface import Engine
 from tokenseam.engine.requests import Request
 from tokenseam.job import Job
 from tokenseam.results import Result
+from tokenseam.server.request_log import EngineWork, current_work
 
 # uvicorn's logger is used because ours prints each record on one line, which would flatten a traceback.
 log = logging.getLogger("uvicorn.error")
@@ -27,14 +28,19 @@ class Submission:
 
     jobs: Sequence[Job]
     streams: bool
+    work: EngineWork
     queue: asyncio.Queue[Update] = field(default_factory=asyncio.Queue)
-    first_result_at: float | None = None
     unsent: list[Result] = field(default_factory=list)
     finished_jobs: int = 0
+
+    @property
+    def first_result_at(self) -> float | None:
+        return self.work.first_result_at
 
     async def next_results(self) -> list[Result] | None:
         update = await self.queue.get()
         if isinstance(update, Exception):
+            self.work.has_failed = True
             raise update
         return update
 
@@ -65,11 +71,13 @@ class EngineThread:
         """Submit the jobs. Leaving the block cancels what is left of them before the engine's next step."""
         if not self.alive:
             raise RuntimeError("the engine's thread has ended")
-        submission = Submission(jobs, streams)
+        submission = Submission(jobs, streams, work := current_work.get(EngineWork()))
+        work.prompt_tokens = sum(job.request.prompt_tokens for job in jobs)
         self._commands.put(lambda: self._add(submission))
         try:
             yield submission
         finally:
+            work.cached_tokens = sum(job.request.prompt_seq.num_cached_tokens or 0 for job in jobs)
             self._commands.put(lambda: self._cancel(submission))
 
     def _run(self) -> None:
@@ -127,7 +135,8 @@ class EngineThread:
                 continue
             if result:
                 submission.unsent.append(result)
-                submission.first_result_at = submission.first_result_at or time.monotonic()
+                submission.work.first_result_at = submission.first_result_at or time.monotonic()
+                submission.work.output_tokens += sum(len(output.token_ids) for output in result.outputs)
             if job.done:
                 del self._open[request]
                 submission.finished_jobs += 1
