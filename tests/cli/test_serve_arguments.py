@@ -29,10 +29,10 @@ def config(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "options"),
     [
-        ("m --served-model-name a b --served-model-name c", {"served_model_name": ("a", "b", "c")}),
-        ("--served-model-name a m", {"served_model_name": ("a",)}),
-        ("--api-key one two m --port 1", {"api_key": ("one", "two"), "port": 1}),
-        ("--api-key=-one --trust-remote-code m", {"api_key": ("-one",), "trust_remote_code": True}),
+        ("m --served-model-name a b --served-model-name c", {"served_model_name": ["a", "b", "c"]}),
+        ("--served-model-name a m", {"served_model_name": ["a"]}),
+        ("--api-key one two m --port 1", {"api_key": ["one", "two"], "port": 1}),
+        ("--api-key=-one --trust-remote-code m", {"api_key": ["-one"], "trust_remote_code": True}),
         ("--port 1 -- m", {"port": 1}),
         ("m --max-model-len 8k", {"max_model_len": 8000}),
         ("m --max_model_len=8K", {"max_model_len": 8192}),
@@ -119,16 +119,16 @@ def test_a_config_file_gives_values_as_typed_and_the_command_line_wins(config, d
         "config": "serve.yaml",
         "named_model": "from/file",
         "port": 6379,
-        "api_key": ("0123",),
+        "api_key": ["0123"],
         "revision": "1.10",
-        "served_model_name": ("one", "no"),
+        "served_model_name": ["one", "no"],
         "trust_remote_code": True,
         "prompt_lookup": False,
         "max_model_len": 4096,
     }
     options = parsed("m --api-key new --prompt-lookup --config serve.yaml --port 1")
     assert [options.get(name) for name in ("model", "named_model", "api_key", "prompt_lookup", "port")] == [
-        *("m", None, ("new",), True, 1)
+        *("m", None, ["new"], True, 1)
     ]
 
 

@@ -66,8 +66,8 @@ def test_a_long_list_that_cannot_be_kept_to_is_refused_unsent_unless_the_server_
 
 def test_every_call_of_a_salted_request_carries_the_salt(capped, connect):
     llm = connect(capped)
-    llm.generate("a", SamplingParams(max_tokens=9, seed=0, bad_words=["a", "b"], prompt_logprobs=1, cache_salt="mine"))
-    assert len(capped.bodies) > 2
+    llm.generate("a", SamplingParams(max_tokens=9, seed=0, n=2, prompt_logprobs=1, cache_salt="mine"))
+    assert len(capped.bodies) == 3
     assert {body["cache_salt"] for body in capped.bodies} == {"mine"}
     llm.generate("a", SamplingParams(max_tokens=1))
     assert "cache_salt" not in capped.bodies[-1]

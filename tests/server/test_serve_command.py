@@ -70,7 +70,9 @@ def test_a_config_file_with_tls_default_sampling_and_the_log(byte_folder, certif
     (config := tmp_path / "serve.yaml").write_text(json.dumps(settings))
     with serve_model("--config", config, "--max-model-len", "1k", *tls) as served:
         assert served.url.startswith("https://127.0.0.1:")
-        with httpx.Client(base_url=served.url, verify=ssl.create_default_context(cafile=tls[1]), trust_env=False) as http:
+        with httpx.Client(
+            base_url=served.url, verify=ssl.create_default_context(cafile=tls[1]), trust_env=False
+        ) as http:
 
             def ids(**fields):
                 body = {"model": "b", "prompt": "a", "max_tokens": 99, "ignore_eos": True, "return_token_ids": True}

@@ -63,12 +63,12 @@ def serve(
     if ssl_keyfile is not None and ssl_certfile is None:
         raise TokenseamError("--ssl-keyfile needs --ssl-certfile: give the certificate too")
     if generation_config not in ("auto", "vllm"):
-        raise TokenseamError("--generation-config takes auto or vllm: give other values as --override-generation-config")
+        raise TokenseamError(
+            "--generation-config takes auto or vllm: give other values as --override-generation-config"
+        )
     origins = [origin for value in allowed_origins or () for origin in _origins(value)]
     overrides = _json_object("--override-generation-config", override_generation_config)
     variables = _json_object("--default-chat-template-kwargs", default_chat_template_kwargs)
-    logging.getLogger("tokenseam").setLevel(log_level.upper())
-    logging.getLogger("uvicorn").setLevel(max(logging.getLogger("tokenseam").level, logging.WARNING))
 
     from tokenseam.defaults import read_overrides
     from tokenseam.pipeline import load_pipeline
@@ -88,6 +88,8 @@ def serve(
     if tls := None if ssl_certfile is None else TlsFiles(ssl_certfile, ssl_keyfile):
         tls.check()
     with bind(host, port) as listener:
+        logging.getLogger("tokenseam").setLevel(log_level.upper())
+        logging.getLogger("uvicorn").setLevel(max(logging.getLogger("tokenseam").level, logging.WARNING))
         pipeline = load_pipeline(**vars(replace(loading, model=model)))
         defaults = pipeline.defaults | defaults if generation_config == "auto" else defaults
         server = create_server(replace(pipeline, defaults=defaults), settings, tls)

@@ -138,7 +138,9 @@ class RemoteEngine(Engine):
         tasks: list[Task] = [PromptTask(request.prompt_seq)] if request.prompt_seq.targets else []
         needs_logprobs = bool(tasks) or request.top is not None
         if request.max_tokens:
-            tasks += [OutputTask(request, each, self.vocab_size, self.stats, self._limits) for each in request.completions]
+            tasks += [
+                OutputTask(request, each, self.vocab_size, self.stats, self._limits) for each in request.completions
+            ]
         return tasks, needs_logprobs
 
     def _send_waiting(self) -> None:
