@@ -42,7 +42,7 @@ def ask(url, messages, output_tokens):
 
 
 def main():
-    options = parse_options(__doc__, turns=10, tools=16, output_tokens=24, rounds=2)
+    options = parse_options(__doc__, turns=10, tools=16, output_tokens=24, rounds=3)
     lengths, computed = {}, {}
 
     def chat(name, url, round_number):

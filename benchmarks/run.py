@@ -34,6 +34,8 @@ BENCHMARKS = {
     "streaming": [],
     "server_load": [],
     "server_throughput": [],
+    "repeatability": ["exports", "llama-server"],
+    "agent_chat": ["exports", "llama-server"],
 }
 PACKAGES = [
     "tokenseam",
@@ -67,12 +69,13 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--exports", type=Path, metavar="DIR", help=peers.EXPORTS)
     parser.add_argument("--optimum-python", help="as for scoring.py")
+    parser.add_argument("--llama-server", metavar="PATH", help="as for agent_chat.py")
     peers.add_data_option(parser)
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]}: choose from {', '.join(BENCHMARKS)}")
     names = args.names or list(BENCHMARKS)
-    if args.exports is None and {"generation", "startup", "decoding"} & set(names):
+    if args.exports is None and {"generation", "startup", "decoding", "repeatability", "agent_chat"} & set(names):
         parser.error(f"--exports is needed: {peers.EXPORTS}")
 
     print_machine()
