@@ -131,7 +131,7 @@ class LLM:
     ) -> Stream:
         several = _is_list(messages) and len(messages) and _is_list(messages[0])
         chats = [{"messages": each} | options for each in (messages if several else [messages])]
-        prepared = list(map(self._pipeline.prepare_plain_chat, chats, _params_for_each(params, len(chats)), count()))
+        prepared = list(map(self._pipeline.prepare_chat, chats, _params_for_each(params, len(chats)), count()))
         stream = self._stream([job for job, _ in prepared], streams)
         return _with_reply_fields(stream, [fields for _, fields in prepared])
 

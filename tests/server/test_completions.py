@@ -1,6 +1,7 @@
 """/v1/completions through the official client."""
 
 import re
+import threading
 from collections import defaultdict
 
 import numpy as np
@@ -12,6 +13,7 @@ from serving import fake_pipeline, serve_pipeline
 
 from tokenseam import SamplingParams
 from tokenseam.params import StructuredOutputsParams
+from tokenseam.server import json_text, response
 
 LETTERS = list(b"abcde ")
 
@@ -203,8 +205,8 @@ def test_prompt_logprobs_have_vllms_shape(saying):
 def test_an_overlong_prompt_is_refused_with_both_lengths(client):
     with pytest.raises(BadRequestError, match=r"3000 tokens.*2048 tokens"):
         complete(client, [97] * 3000, stream=False)
-    with pytest.raises(BadRequestError, match=r"2040 tokens.*needs 16.*2048 tokens"):
-        client.completions.create(model="fake", prompt=[[97], [97] * 2040], stream=True)
+    with pytest.raises(BadRequestError, match=r"2048 tokens > 2047 maximum.*2048 tokens"):
+        client.completions.create(model="fake", prompt=[[97], [97] * 2048], stream=True)
 
 
 @pytest.mark.parametrize(("bias", "tokens", "offsets"), [(100, ["lo"], [4]), (-100, ["l", "x"], [4, 5])])
@@ -225,3 +227,27 @@ def test_token_healing_with_echo(client, bias, tokens, offsets):
     for chunks in streamed(client, "é hel", token_healing=True, echo=True, **fields)[0]:
         assert "".join(chunk.text for chunk in chunks) == "é hel" + added
         assert [offset for chunk in chunks for offset in chunk.logprobs.text_offset][6:] == offsets
+
+
+def test_a_prompt_is_cut_as_asked_and_its_output_ends_with_the_window(random_server):
+    request = {"prompt": [97, 98] * 1500, "max_tokens": 99, "ignore_eos": True, "truncate_prompt_tokens": 2045}
+    reply = random_server.http.post("/v1/completions", json=request | {"echo": True}).json()
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (2045, 3)
+    assert (reply["choices"][0]["text"][:2], reply["choices"][0]["finish_reason"]) == ("ba", "length")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_reply_is_encoded_in_short_steps_off_the_event_loop(random_server, monkeypatch, stream):
+    """While the encoder runs, no other thread does, so one call for the whole reply would hold up /health."""
+    encode, steps = json_text.to_json, []
+
+    def recording(value):
+        steps.append((len(text := encode(value)), threading.current_thread().name.startswith("asyncio")))
+        return text
+
+    for module in (json_text, response):
+        monkeypatch.setattr(module, "to_json", recording)
+    request = {"prompt": [97, 98] * 600, "n": 2, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": stream}
+    size = len(random_server.http.post("/v1/completions", json=request).raise_for_status().content)
+    assert max(length for length, _ in steps) < size / 8
+    assert all(is_off_the_loop for length, is_off_the_loop in steps if length > 1000)
