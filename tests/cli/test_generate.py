@@ -96,7 +96,7 @@ def test_structured_output(saying, tmp_path, option, value, allowed):
 def test_every_sampling_parameter_has_an_option():
     assert {field.name for field in fields(SamplingParams)} - {field.name for field in fields(SamplingOptions)} == {
         "cache_salt",
-        "structured_outputs"
+        "structured_outputs",
     }
     assert SamplingOptions().params() == SamplingParams()
 

@@ -83,8 +83,8 @@ def test_a_server_is_compared_with_a_local_backend_and_its_answers_are_never_reu
     settings = EvalSettings(limit=1, output=tmp_path)
     server = StandIn(Codec.load(byte_folder), random_model(SIZE))
     try:
-        options = {"model": str(byte_folder), "threads": 1, "backend_timeout": 100}
-        specs = expand_specs(options, ["openvino", server.url], ["float32"], [], {})
+        options = {"threads": 1, "backend_timeout": 100}
+        specs = expand_specs([str(byte_folder)], options, ["openvino", server.url], ["float32"], [], {})
         for reused in ([0, 0], [4, 0]):
             done = evaluate([QuestionSuite(example, settings)], specs, settings)
             assert [run.results["requests"]["questions"]["reused"] for run in done.runs] == reused
@@ -94,8 +94,6 @@ def test_a_server_is_compared_with_a_local_backend_and_its_answers_are_never_reu
 
 
 def test_a_baseline_never_runs_on_the_server_that_holds_the_other_model():
-    baseline, served = expand_specs(
-        {"model": "new", "revision": "v2"}, ["http://127.0.0.1:1"], [], [], {"model": "old"}
-    )
+    baseline, served = expand_specs(["new"], {"revision": "v2"}, ["http://127.0.0.1:1"], [], [], {"model": "old"})
     assert [getattr(baseline.options, name) for name in ("model", "backend", "revision")] == ["old", "auto", None]
     assert served.is_remote

@@ -10,9 +10,9 @@ from typing import Annotated, Any, get_args
 from typer import Option
 
 from tokenseam.errors import TokenseamError
-from tokenseam.model_options import BACKEND_HELP, DTYPE_HELP, Help, ModelOptions
+from tokenseam.model_options import BACKEND_HELP, DTYPE_HELP, MODEL_HELP, Help, ModelOptions
 
-_task = functools.partial(Option, rich_help_panel="Tasks and questions")
+_task = functools.partial(Option, rich_help_panel="Tasks, questions and data sets")
 _comparison = functools.partial(Option, rich_help_panel="Comparison")
 _run = functools.partial(Option, rich_help_panel="Output and workers")
 
@@ -56,8 +56,9 @@ def _compared(text: str) -> Help:
 
 @dataclass(frozen=True, kw_only=True)
 class ComparedModels(ModelOptions):
-    """`eval` takes several backends and dtypes, and has no flags for speculation."""
+    """`eval` takes several models, backends and dtypes, and has no flags for speculation."""
 
+    model: Annotated[list[str], Help(f"{MODEL_HELP} Name several to compare them.", "MODEL...", False)]  # type: ignore[assignment]
     backend: Annotated[list[str] | None, _compared(BACKEND_HELP)] = None  # type: ignore[assignment]
     dtype: Annotated[list[str] | None, _compared(DTYPE_HELP)] = None  # type: ignore[assignment]
     draft_model: None = field(default=None, init=False)
@@ -74,6 +75,13 @@ class TaskOptions:
     ] = None
     answers_as: Annotated[
         str | None, _task(metavar="HOW", help="How to read their answers, if in doubt: text, letter, from-1 or from-0.")
+    ] = None
+    dataset: Annotated[
+        list[Path] | None, _task(metavar="FILE", help="Your own chats, answers or texts, in a format for training.")
+    ] = None
+    generate: Annotated[bool, _task("--generate", help="Also generate a data set's answers, and match them.")] = False
+    max_tokens: Annotated[
+        int | None, _task(metavar="N", help="The longest such answer.", show_default="twice the data's, or 256")
     ] = None
     num_fewshot: Annotated[int | None, _task(help="Examples before each question.", show_default="the task's")] = None
     limit: Annotated[
@@ -114,7 +122,8 @@ class TaskOptions:
 @dataclass(frozen=True, kw_only=True)
 class ComparisonOptions:
     against: Annotated[
-        str | None, _comparison(metavar="MODEL", help="The baseline to compare with, such as the original.")
+        str | None,
+        _comparison(metavar="MODEL", help="The baseline: a model such as the original, or an earlier --output folder."),
     ] = None
     against_revision: Annotated[str | None, _comparison(metavar="REVISION", help="Its revision on the Hub.")] = None
     against_backend: Annotated[
@@ -135,6 +144,15 @@ class ComparisonOptions:
         float | None,
         _comparison(metavar="X", help="Exit with 1 if a score is worse than the baseline's by more. 0.01 is a point."),
     ] = None
+    fail_under: Annotated[
+        list[str] | None, _comparison(metavar="METRIC=X", help="Exit with 1 if the metric is below X. Repeatable.")
+    ] = None
+    fail_over: Annotated[
+        list[str] | None, _comparison(metavar="METRIC=X", help="Exit with 1 if the metric is above X. Repeatable.")
+    ] = None
+    no_kl: Annotated[
+        bool, _comparison("--no-kl", help="Leave out a data set's KL divergence, which needs room on the disk.")
+    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)

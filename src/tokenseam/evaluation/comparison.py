@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -123,16 +123,6 @@ def compare(baseline: ModelRun, run: ModelRun) -> Comparison:
     changes = [_change(baseline, run, each, [tallies[task] for task in each.tasks]) for each in baseline.measures]
     flips = _flips(baseline, run)
     return Comparison(run.label, same_vocabulary, requests, differing, first, changes, flips, run.divergences)
-
-
-def drops(baseline: ModelRun, comparison: Comparison, most: float) -> Iterator[tuple[TaskMetric, Change]]:
-    """The measures that are worse by more than `most`. For a score above 1, `most` is a share of the score."""
-    for measure, change in zip(baseline.measures, comparison.changes, strict=True):
-        direction = baseline.higher_is_better(measure)
-        drop = abs(change.difference) if direction is None else -change.difference if direction else change.difference
-        # A drop of exactly the allowance passes despite rounding, and a NaN fails.
-        if not measure.is_subtask and not drop <= most * max(1, abs(change.baseline)) + 1e-12:
-            yield measure, change
 
 
 def _paired(baseline: ModelRun, run: ModelRun, measure: TaskMetric, task: str) -> tuple[list[int], Paired]:

@@ -55,11 +55,12 @@ def public_names(models: Sequence[str]) -> list[str]:
 
 
 def _leads_outside(text: str) -> bool:
-    """Whether it is a path of this machine that begins above the working folder. "/no_think" is none."""
+    """Whether it is a path that begins above the working folder. "/no_think" is none."""
     path = _expanded(text)
     if len(path.parts) < 2 or "\n" in text or not (path.is_absolute() or path.parts[0] == os.pardir):
         return False
-    return os.path.lexists(Path(*path.parts[:2]))
+    # A path in an earlier run's results may be another machine's.
+    return os.path.lexists(Path(*path.parts[:2])) or (len(path.parts) > 2 and " " not in "".join(path.parts[:2]))
 
 
 def _names(path: str) -> list[str]:

@@ -46,6 +46,7 @@ class RunSpec:
 
 
 def expand_specs(
+    models: Sequence[str],
     options: Mapping[str, Any],
     backends: Sequence[str],
     dtypes: Sequence[str],
@@ -56,9 +57,11 @@ def expand_specs(
     backends, dtypes, pair_encodings = backends or ["auto"], dtypes or ["auto"], pair_encodings or ["joint"]
     for name in pair_encodings:
         check_pair_encoding(name)
+    if len(models) > 1 and any(map(is_url, backends)):
+        raise TokenseamError("a server holds one model, so it cannot run several: name one MODEL")
     chosen = [
-        ({**options, "backend": backend, "dtype": dtype}, pair_encoding)
-        for backend in backends
+        ({**options, "model": model, "backend": backend, "dtype": dtype}, pair_encoding)
+        for model, backend in product(models, backends)
         for dtype, pair_encoding in product(dtypes[:1] if is_url(backend) else dtypes, pair_encodings)
     ]
     if given := {name: value for name, value in against.items() if value is not None}:

@@ -20,6 +20,9 @@ from tokenseam.text.table import TokenTable
 Aggregate = Callable[[list[Any]], float]
 Sample = dict[str, Any]
 
+FORMAT_VERSION = 1
+DATASET = "dataset"
+"""The `output_type` of a data set's config."""
 RESAMPLES = 1000
 # These metrics get fewer resamples, as in lm-eval, since they read every text again for each.
 _SLOW_RESAMPLES = dict.fromkeys(("bleu", "chrf", "chrfpp", "ter"), 100)
@@ -64,6 +67,14 @@ class Suite(Protocol):
 
     @property
     def names(self) -> list[str]: ...
+
+    @property
+    def metrics(self) -> set[str]:
+        """The names of those that it may report."""
+
+    @property
+    def sha256(self) -> str | None:
+        """Only a data set has this, which stands for its rows."""
 
     def grade(self, runner: RequestRunner) -> SuiteResult: ...
 
@@ -131,6 +142,10 @@ class Paired(NamedTuple):
     before: list[Any]
     after: list[Any]
     aggregate: Aggregate | None
+
+
+def mean_stderr(values: Sequence[float]) -> float | None:
+    return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
 
 
 def is_binary(values: Sequence[Any]) -> bool:

@@ -37,6 +37,10 @@ class EvalSettings:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     confirm_run_unsafe_code: bool = False
     template_date: date | None = None
+    generate: bool = False
+    """Whether a data set's answers are also generated."""
+    max_tokens: int | None = None
+    with_kl: bool = True
     output: Path | None = None
     """The folder where finished requests are kept, so that a run can resume."""
     keep_samples: bool = False
@@ -46,6 +50,8 @@ class EvalSettings:
     def __post_init__(self) -> None:
         if self.num_fewshot is not None:
             check_number("num_fewshot", self.num_fewshot, Integral, 0)
+        if self.max_tokens is not None:
+            check_number("max_tokens", self.max_tokens, Integral, 1)
         if self.limit is not None and not (self.limit > 0 and (self.limit < 1 or self.limit % 1 == 0)):
             raise TokenseamError(f"the limit is {self.limit:g}: give a number of documents, or a share such as 0.1")
         if self.data is not None and not self.data.is_dir():
@@ -72,6 +78,8 @@ class EvalSettings:
             "fewshot_as_multiturn": self.apply_chat_template and self.fewshot_as_multiturn,
             "system_instruction": self.system_instruction,
             "gen_kwargs": dict(self.gen_kwargs),
+            "generate": self.generate,
+            "max_tokens": self.max_tokens,
             **dict(zip(("random_seed", "numpy_seed", "torch_seed", "fewshot_seed"), self.seeds, strict=True)),
         }
 

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_STEP_TOKENS = 512
+WHOLE_ROW = -1
+"""As a chunk's `top`, it asks for the likeliest id and a copy of the logits at each target."""
 
 Cache = Any
 """The keys, values and states of one sequence. Only the runtime that made it looks inside."""
@@ -24,6 +26,7 @@ class Logprob(NamedTuple):
     is_greedy: bool
     top: tuple[tuple[int, float], ...]
     """The likeliest ids with their log-probabilities, best first."""
+    logits: Logits | None = None
 
 
 @dataclass(slots=True)

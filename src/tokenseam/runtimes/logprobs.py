@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenseam.runtimes.interface import Logits, Logprob
+from tokenseam.runtimes.interface import WHOLE_ROW, Logits, Logprob
 
 
 def log_normalizer(logits: Logits) -> np.float32:
@@ -32,8 +32,10 @@ def logprobs_of(
     """`normalizer` and `greedy` are computed here unless the caller already has them."""
     normalizer = log_normalizer(logits) if normalizer is None else normalizer
     greedy = int(logits.argmax()) if greedy is None else greedy
-    best = tuple((int(token), float(logits[token] - normalizer)) for token in best_ids(logits, top))
-    return [Logprob(float(logits[token] - normalizer), token == greedy, best) for token in tokens]
+    likeliest = [greedy] if top in (1, WHOLE_ROW) else best_ids(logits, top)
+    best = tuple((int(token), float(logits[token] - normalizer)) for token in likeliest)
+    row = logits.copy() if top == WHOLE_ROW else None
+    return [Logprob(float(logits[token] - normalizer), token == greedy, best, row) for token in tokens]
 
 
 def reduce_targets(rows: Logits, targets: Sequence[tuple[int, int]], top: int) -> list[Logprob]:

@@ -24,7 +24,7 @@ from tokenseam.params import Location, SamplingParams
 FILE = "requests.sqlite"
 _VERSION = 1
 # These files do not count as a model's, since a run's output may be written into the model's folder.
-_NOT_OF_A_MODEL = (f"{FILE}*", "results.json", "*.jsonl", "*.html", "*.log", "*.partial")
+_NOT_OF_A_MODEL = (f"{FILE}*", "results.json", "*.jsonl", "*.html", "*.log", "*.partial", "*.logits")
 # Options that came after the first stored keys. They enter a key only when set, so that those keys stay valid.
 _LATER_OPTIONS = ("token_healing",)
 
@@ -36,20 +36,37 @@ class AnswerStore:
         self._database = database
         self._identity = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
 
-    def find(self, work: EncodedRequest) -> Answer | None:
-        row = self._database.execute("SELECT answer FROM answers WHERE key = ?", [self._key(work)]).fetchone()
-        return json.loads(row[0]) if row else None
+    @property
+    def identity(self) -> bytes:
+        return self._identity.digest()
 
-    def keep(self, work: EncodedRequest, answer: Answer) -> None:
+    def find(self, work: EncodedRequest | bytes) -> Answer | None:
+        row = self._database.execute("SELECT answer FROM answers WHERE key = ?", [self._key(work)]).fetchone()
+        with _damage_reported():
+            return list(json.loads(row[0])) if row else None
+
+    def keep(self, work: EncodedRequest | bytes, answer: Answer) -> None:
         self._database.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", [self._key(work), json.dumps(answer)])
 
-    def _key(self, work: EncodedRequest) -> bytes:
+    def _key(self, work: EncodedRequest | bytes) -> bytes:
+        """Bytes are a hash of a data set's document."""
+        if isinstance(work, bytes):
+            return hashlib.sha256(self.identity + work).digest()
         parts = (work.context, *work.choices)
         digest = self._identity.copy()
         digest.update(f"[{[len(ids) for ids in parts]}, {_options_text(work.params)}]".encode())
         for ids in parts:
             digest.update(ids)
         return digest.digest()
+
+
+@contextmanager
+def _damage_reported() -> Iterator[None]:
+    """SQLite has no checksums, so damage inside a value shows only when the value is parsed."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise sqlite3.DatabaseError("a stored value is damaged") from error
 
 
 def _options_text(params: SamplingParams | None) -> str:
@@ -80,6 +97,8 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
                     f"{path} has format version {found}, and this tokenseam reads up to {_VERSION}: "
                     "upgrade tokenseam, or give --output another folder"
                 )
+            if path.stat().st_size % database.execute("PRAGMA page_size").fetchone()[0]:
+                raise sqlite3.DatabaseError("it is cut short")  # SQLite would read the missing bytes as zeros.
             database.executescript(
                 f"PRAGMA user_version={_VERSION};"
                 "CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, answer TEXT) WITHOUT ROWID;"
@@ -87,7 +106,7 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
             )
             yield database
     except sqlite3.Error as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
             raise TokenseamError(f"another run is writing to {folder}: wait, or give --output another") from error
         raise TokenseamError(f"cannot use {path} ({error}): check the disk, or delete it to start afresh") from error
 
@@ -95,7 +114,8 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
 def first_date(database: sqlite3.Connection, today: date) -> date:
     """The day on which the folder was first used, so that a run that resumes on a later day has the same prompts."""
     database.execute("INSERT OR IGNORE INTO settings VALUES ('date', ?)", [today.isoformat()])
-    return date.fromisoformat(database.execute("SELECT value FROM settings WHERE name = 'date'").fetchone()[0])
+    with _damage_reported():
+        return date.fromisoformat(database.execute("SELECT value FROM settings WHERE name = 'date'").fetchone()[0])
 
 
 def mark_if_new(database: sqlite3.Connection) -> None:

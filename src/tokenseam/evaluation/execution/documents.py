@@ -1,12 +1,10 @@
 """A data set's row as ids, cut to fit a window, and what a model makes of each learned token."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from tokenseam.evaluation.execution.work import Ids, compact
-
-UNLEARNED = -100
 
 
 class SpannedIds(NamedTuple):
@@ -19,6 +17,16 @@ class Document(NamedTuple):
     number: int
     line: int
     examples: list[SpannedIds]
+    is_cut: bool = False
+    """Whether a token lost some of its context to the window."""
+    has_answers: bool = True
+    """False for plain text, whose end is not where a model should stop."""
+
+    def stop_rows(self, stop_ids: Collection[int]) -> list[int]:
+        """Which of the learned tokens end a span with a stop id."""
+        spans = [(ids[span[-1]], len(span)) for ids, each in self.examples for span in each]
+        ends = accumulate(length for _, length in spans)
+        return [end - 1 for (last, _), end in zip(spans, ends, strict=True) if last in stop_ids]
 
     @property
     def learned_ids(self) -> Ids:
@@ -42,11 +50,6 @@ class TokenScores(NamedTuple):
     divergences: list[float]
     baseline_logprobs: list[float]
     baseline_best: list[int]
-
-
-def learned_spans(labels: Sequence[int]) -> list[range]:
-    runs = groupby(range(1, len(labels)), lambda position: labels[position] != UNLEARNED)
-    return [range(run[0], run[-1] + 1) for is_learned, group in runs if is_learned and (run := list(group))]
 
 
 def fitted(ids: Sequence[int], spans: Sequence[range], window: int, bos: int | None) -> Iterator[SpannedIds]:

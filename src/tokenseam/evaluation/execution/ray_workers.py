@@ -66,7 +66,7 @@ def ray_model(options: ModelOptions, count: int | None, address: str | None) -> 
         remote = ray.remote(max_concurrency=SHARDS_AT_ONCE, **resources)(_Worker)
         pool = _Pool(ray, remote, options, codec_facts(codec), count)
         facts = {name: value for name, value in pool.facts.items() if name != "config.json"}
-        yield EvaluatedModel(codec, facts, pool.answer)
+        yield EvaluatedModel(codec, facts, pool.answer, len(codec.table.token_bytes))
 
 
 class _Worker:

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.execution.answer_store import AnswerStore
 from tokenseam.evaluation.execution.auto_tokenizer import auto_encoder
+from tokenseam.evaluation.execution.distribution_folder import DistributionFolder
 from tokenseam.evaluation.execution.records import DocumentKey, Records, RequestRecord
 from tokenseam.evaluation.execution.work import Answer, EncodedRequest, EvaluatedModel, Ids, compact
 from tokenseam.params import SamplingParams
@@ -42,6 +43,7 @@ class RequestRunner:
         pair_encoding: str = "joint",
         today: date | None = None,
         store: AnswerStore | None = None,
+        distributions: DistributionFolder | None = None,
         keep_samples: bool = False,
         progress: bool = True,
     ) -> None:
@@ -51,7 +53,8 @@ class RequestRunner:
         self.today = today or date.today()
         self.encoder = PromptEncoder(model.codec, self.today)
         self.records = Records()
-        self._store = store
+        self.store = store
+        self.distributions = distributions
         self.keep_samples = keep_samples
         self._progress = progress
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -63,7 +66,7 @@ class RequestRunner:
         answers = self._run_work("Scoring", [source for source, _, _ in questions], work)
         for (source, _, _), each, answer in zip(questions, work, answers, strict=True):
             for choice, (logprob, _) in zip(each.choices, answer, strict=True):
-                self._record(source, RequestRecord([(each.context, choice)], logprob))
+                self.record(source, RequestRecord([(each.context, choice)], logprob))
         return [[(logprob, is_greedy) for logprob, is_greedy in answer] for answer in answers]
 
     def score_texts(self, texts: Sequence[tuple[DocumentKey, str]]) -> list[float]:
@@ -73,7 +76,7 @@ class RequestRunner:
         answers = iter(self._run_work("Scoring windows", sources, [each for windows in documents for each in windows]))
         totals = [sum((logprob for ((logprob, _),) in islice(answers, len(windows))), 0.0) for windows in documents]
         for (source, _), windows, total in zip(texts, documents, totals, strict=True):
-            self._record(source, RequestRecord([(each.context, each.choices[0]) for each in windows], total))
+            self.record(source, RequestRecord([(each.context, each.choices[0]) for each in windows], total))
         return totals
 
     def generate(self, prompts: Sequence[tuple[DocumentKey, str, SamplingParams]]) -> list[str]:
@@ -91,7 +94,7 @@ class RequestRunner:
         for source, each, (text, ids, *stored) in zip(sources, work, answers, strict=True):
             reason = stored[0] if stored else self._finish_reason(each.params, ids)
             records.append(RequestRecord([(each.context, compact(ids))], None, text, reason))
-            self._record(source, records[-1])
+            self.record(source, records[-1])
             self._counts[source.task].update(generated=1, hit_max_tokens=reason == "length")
         return records
 
@@ -143,17 +146,32 @@ class RequestRunner:
         return [EncodedRequest(compact(context), (compact(scored),)) for context, scored in windows]
 
     def _encode_generation(self, source: DocumentKey, text: str, params: SamplingParams) -> EncodedRequest:
+        ids, deviations = self.encoder.prompt(text)
+        work = self.fit_generation(source, ids, params, "max_gen_toks with --gen-kwargs", deviations)
+        self._encoded.append(_EncodedText(source.task, (text, ""), (work.context,)))
+        return work
+
+    def fit_generation(
+        self, source: DocumentKey, ids: list[int], params: SamplingParams, option: str, marks: Iterable[str] = ()
+    ) -> EncodedRequest:
+        """`option` is what sets the most tokens."""
         max_tokens, window = params.max_tokens or 0, self.model.window
         if max_tokens >= window:
             raise TokenseamError(
                 f"{source.task} generates up to {max_tokens} tokens, which leaves no room for a prompt in the "
-                f"window of {window}: raise --max-model-len, or lower max_gen_toks with --gen-kwargs"
+                f"window of {window}: raise --max-model-len, or lower {option}"
             )
-        ids, deviations = self.encoder.prompt(text)
         # Fitting assumes that a choice's last token needs no room, so the output counts as one token longer.
         fitted, fitting = self._fit(ids, [range(max_tokens + 1)])
-        self._count(source, deviations | fitting, (text, ""), (fitted,))
+        self.count(source, {"total", *marks, *fitting})
         return EncodedRequest(fitted, params=params)
+
+    def count(self, source: DocumentKey, marks: Iterable[str]) -> None:
+        self._counts[source.task].update(marks)
+
+    def progress_bar(self, doing: str, total: int, **options: Any) -> tqdm:
+        interval = 0.2 if sys.stderr.isatty() else 30
+        return tqdm(desc=doing, total=total, disable=not self._progress, mininterval=interval, **options)
 
     def _fit(self, context: list[int], choices: Sequence[Sequence[int]]) -> tuple[Ids, set[str]]:
         codec = self.model.codec
@@ -164,7 +182,7 @@ class RequestRunner:
         return compact(fitted), {"cut", Deviation.BOS} if fitted[0] == codec.bos_token_id else {"cut"}
 
     def _count(self, source: DocumentKey, marks: Iterable[str], texts: tuple[str, str], ids: tuple[Ids, ...]) -> None:
-        self._counts[source.task].update(["total", *marks])
+        self.count(source, ["total", *marks])
         self._encoded.append(_EncodedText(source.task, texts, ids))
 
     def _splits_differently(self, encode: Callable[[str], list[int]], request: _EncodedText) -> bool:
@@ -177,37 +195,32 @@ class RequestRunner:
     def _auto_encode(self) -> Callable[[str], list[int]] | None:
         return auto_encoder(self.model.codec)
 
-    def _record(self, source: DocumentKey, record: RequestRecord) -> None:
+    def record(self, source: DocumentKey, record: RequestRecord) -> None:
         if self.keep_samples:
             self.records.add(source, record)
 
     def _run_work(self, doing: str, sources: Sequence[DocumentKey], work: Sequence[EncodedRequest]) -> list[Answer]:
         """Take each answer from the store, or else run the model and store it."""
-        store = self._store
+        store = self.store
         answers = {index: kept for index, each in enumerate(work) if store and (kept := store.find(each))}
         for index in answers:
             self._counts[sources[index].task]["reused"] += work[index].size
         # Sorting by context keeps shared prefixes together, however the work is later sliced or sent to workers.
         order = sorted((index for index in range(len(work)) if index not in answers), key=lambda at: work[at].context)
-        with tqdm(
-            desc=doing,
-            total=sum(each.size for each in work),
-            initial=sum(work[index].size for index in answers),
-            disable=not self._progress,
-            mininterval=0.2 if sys.stderr.isatty() else 30,
-        ) as bar:
+        reused = sum(work[index].size for index in answers)
+        with self.progress_bar(doing, sum(each.size for each in work), initial=reused) as bar:
             for position, answer in self.model.answer([work[index] for index in order], bar.update):
                 index = order[position]
                 if work[index].choices:
-                    self._check_scores(sources[index], answer)
+                    self.check_logprobs(sources[index], [logprob for logprob, _ in answer])
                 answers[index] = answer
                 if store:
                     store.keep(work[index], answer)
         return [answers[index] for index in range(len(work))]
 
-    def _check_scores(self, source: DocumentKey, answer: Answer) -> None:
+    def check_logprobs(self, source: DocumentKey, logprobs: Iterable[float]) -> None:
         """Refuse NaN, with which the first choice would always win and give a plausible score."""
-        if any(math.isnan(logprob) for logprob, _ in answer):
+        if any(map(math.isnan, logprobs)):
             facts = self.model.facts
             raise TokenseamError(
                 f"{source.task}, document {source.document}: {self.model.codec.files.model.name} gives a "

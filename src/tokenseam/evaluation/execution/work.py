@@ -9,6 +9,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple, TypeAlias
 
+from tokenseam.engine.interface import Engine
 from tokenseam.llm import LLM
 from tokenseam.params import SamplingParams
 from tokenseam.runtimes.backends import BACKENDS
@@ -42,6 +43,10 @@ class EvaluatedModel:
     facts: dict[str, Any]
     """All that decides an answer besides the weights: the backend and its versions, the dtype, window and codec."""
     answer: AnswerFunction
+    vocab_size: int
+    engine: Engine | None = None
+    """Only where the model runs in this process, and so can give logits."""
+    threads: int | None = None
 
     @property
     def window(self) -> int:
@@ -64,11 +69,14 @@ def compact(ids: Sequence[int]) -> Ids:
     return array("I", ids)
 
 
-def local_model(llm: LLM) -> EvaluatedModel:
+def local_model(llm: LLM, threads: int | None = None) -> EvaluatedModel:
     packages = BACKENDS[llm.backend].packages if llm.backend in BACKENDS else ()
     facts: dict[str, Any] = {"backend": llm.backend, "dtype": llm.dtype, "max_model_len": llm.max_model_len}
     facts["backend_versions"] = {package: version(package) for package in packages}
-    return EvaluatedModel(llm.codec, facts | codec_facts(llm.codec), partial(_answer, llm))
+    facts |= codec_facts(llm.codec)
+    engine = llm._pipeline.engine
+    local = engine if llm.backend in BACKENDS else None
+    return EvaluatedModel(llm.codec, facts, partial(_answer, llm), engine.vocab_size, local, threads)
 
 
 def _answer(

@@ -6,12 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tokenseam.evaluation.execution.distribution_folder import remove_unused
 from tokenseam.evaluation.execution.records import DocumentKey
 from tokenseam.evaluation.publishing import plain
 from tokenseam.evaluation.report.html_report import as_html
-from tokenseam.evaluation.run import FORMAT_VERSION, Evaluation
+from tokenseam.evaluation.run import Evaluation
 from tokenseam.evaluation.saving import save
-from tokenseam.evaluation.scores import ModelRun, Sample
+from tokenseam.evaluation.scores import FORMAT_VERSION, ModelRun, Sample
 
 
 def as_json(evaluation: Evaluation, with_samples: bool = False) -> str:
@@ -40,6 +41,7 @@ def write_output(evaluation: Evaluation, folder: Path) -> None:
     save(folder / "samples.jsonl", lines)
     save(folder / "results.json", [as_json(evaluation)])
     save(folder / "report.html", [as_html(evaluation)])
+    remove_unused(folder, evaluation.runs[0].results.get("distributions", {}).values())
 
 
 def _samples(run: ModelRun, task: str) -> Iterator[Sample]:

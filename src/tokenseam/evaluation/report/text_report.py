@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tokenseam.evaluation.comparison import Change, Comparison, RequestToken
+from tokenseam.evaluation.divergence import Divergence
 from tokenseam.evaluation.run import Evaluation
 from tokenseam.evaluation.scores import Interval, ModelRun, TaskMetric
 from tokenseam.text.eval_prompts import Deviation
@@ -16,7 +17,7 @@ SEPARATE = (
 )
 KL_NOTE = (
     "KL divergence is in nats, over the whole vocabulary. The baseline's logits are kept to within 0.00025, which "
-    "moves a divergence D by at most 0.0005 × (D + √(2D)), and the percentiles are within 0.05%."
+    "moves a divergence D by at most 0.0005 × (D + √(2D)) + 0.00001, and the percentiles are within 0.05%."
 )
 _CAUSES = {
     Deviation.MERGED_SEAM: "one token spans the seam between context and continuation",
@@ -34,9 +35,12 @@ def as_text(evaluation: Evaluation) -> str:
     blocks = [[", ".join([title, *conditions(baseline)])]]
     if evaluation.comparisons:
         blocks.append(_table(list(_comparison_rows(evaluation)), names=1))
-        ids = [[], *([ids_note(comparison)] for comparison in evaluation.comparisons)]
-        for run, note in zip(evaluation.runs, ids, strict=True):
-            blocks.append([f"{run.label}:", *(f"- {line}" for line in (*note, *request_notes(run)))])
+        blocks += [_table(rows, names=1) for rows in _cost_tables(evaluation)]
+        notes = [[], *([ids_note(each), *divergence_notes(each)] for each in evaluation.comparisons)]
+        for run, own in zip(evaluation.runs, notes, strict=True):
+            blocks.append([f"{run.label}:", *(f"- {line}" for line in (*own, *request_notes(run)))])
+        if any(comparison.divergences for comparison in evaluation.comparisons):
+            blocks.append([KL_NOTE])
     else:
         blocks += [_table(list(_score_rows(baseline)), names=2), list(request_notes(baseline))]
     if has_separate(evaluation):
@@ -45,15 +49,16 @@ def as_text(evaluation: Evaluation) -> str:
 
 
 def _score_rows(run: ModelRun) -> Iterator[list[str]]:
-    yield ["task", "metric", "shots", "documents", "score", "stderr"]
+    yield ["task", "metric", "shots", "documents", "score", "stderr", "95% interval"]
     for measure in run.measures:
         yield [
             f"- {measure.name}" if measure.is_subtask else measure.name,
             _metric(run, measure),
-            str(run.results["n-shot"].get(measure.name, "")),
-            str(run.results["results"][measure.name].get("sample_len", "")),
+            _count(run.shots(measure)),
+            _count(run.documents(measure)),
             number(run.score(measure)),
             number(run.stderr(measure)),
+            span(run.interval(measure)),
         ]
 
 
@@ -61,6 +66,9 @@ def _comparison_rows(evaluation: Evaluation) -> Iterator[list[str]]:
     baseline = evaluation.runs[0]
     shown = {at: measure for at, measure in enumerate(baseline.measures) if not measure.is_subtask}
     yield ["", *(f"{measure.name} {_metric(baseline, measure)}" for measure in shown.values())]
+    for name, count in (("documents", baseline.documents), ("shots", baseline.shots)):
+        if any(cells := [_count(count(measure)) for measure in shown.values()]):
+            yield [name, *cells]
     yield [f"{baseline.label} (baseline)", *(number(baseline.score(measure)) for measure in shown.values())]
     for comparison in evaluation.comparisons:
         changes = [comparison.changes[at] for at in shown]
@@ -68,13 +76,46 @@ def _comparison_rows(evaluation: Evaluation) -> Iterator[list[str]]:
         rows = {
             "difference": [number(change.difference, "+") for change in changes],
             "95% interval": [span(change.interval, "+") for change in changes],
+            "verdict": [change.verdict for change in changes],
             "answers flipped": list(map(flipped, changes)),
             "mean log-prob gap": list(map(gap, changes)),
-            "outputs changed": ["" if each.changed_outputs is None else str(each.changed_outputs) for each in changes],
+            "outputs changed": [_count(change.changed_outputs) for change in changes],
         }
         for name, cells in rows.items():
             if any(cells):
                 yield [f"- {name}", *cells]
+
+
+def _cost_tables(evaluation: Evaluation) -> Iterator[list[list[str]]]:
+    """Each run's size and speed, beside its divergence. There is a table for each data set."""
+    runs = evaluation.runs
+    labels = [f"{runs[0].label} (baseline)", *(run.label for run in runs[1:])]
+    costs = [
+        [label, size(run.size_bytes), speed(run.tokens_per_second)] for label, run in zip(labels, runs, strict=True)
+    ]
+    by_run = [{}, *({each.task: each for each in comparison.divergences} for comparison in evaluation.comparisons)]
+    tasks = dict.fromkeys(task for divergences in by_run for task in divergences)
+    for task in tasks:
+        names = [task, "size", "tokens/s", "KL mean", "95% interval", "median", "99th pct.", "top-1 agreement"]
+        yield [names, *(row + _divergence_cells(each.get(task)) for row, each in zip(costs, by_run, strict=True))]
+    if not tasks and any(run.size_bytes for run in runs):
+        yield [["", "size", "tokens/s"], *costs]
+
+
+def _divergence_cells(divergence: Divergence | None) -> list[str]:
+    if divergence is None or not divergence.tokens:
+        return [""] * 5
+    return [
+        small(divergence.kl_divergence),
+        " to ".join(map(small, divergence.kl_divergence_interval or ())),
+        small(divergence.kl_divergence_median),
+        small(divergence.kl_divergence_p99),
+        percent(divergence.top1_agreement),
+    ]
+
+
+def _count(value: int | None) -> str:
+    return "" if value is None else f"{value:,}"
 
 
 def _metric(run: ModelRun, measure: TaskMetric) -> str:
@@ -94,8 +135,11 @@ def _table(rows: Sequence[Sequence[str]], names: int) -> list[str]:
 
 
 def heading(evaluation: Evaluation) -> str:
-    first, last = (run.results["config"] for run in (evaluation.runs[0], evaluation.runs[-1]))
-    return str(last["model"]) + ("" if first["model"] == last["model"] else f" against {first['model']}")
+    baseline, *models = (str(run.results["config"]["model"]) for run in evaluation.runs)
+    others = [model for model in dict.fromkeys(models) if model != baseline]
+    if not others:
+        return baseline
+    return f"{others[0] if len(others) == 1 else f'{len(others)} models'} against {baseline}"
 
 
 def conditions(run: ModelRun) -> list[str]:
@@ -136,12 +180,14 @@ def request_notes(run: ModelRun) -> Iterator[str]:
             yield f"{count:,} differ from lm-eval's on purpose, as {reason}{where}."
     if any(counts.get(Deviation.AUTO_TOKENIZER, 0) is None for counts in requests.values()):
         yield "Those that AutoTokenizer would split otherwise are not counted: that needs transformers to load it."
-    if reused := counted("reused")[0]:
+    if run.results.get("from_folder"):
+        yield "It was read from an earlier run's folder, and did not run again."
+    elif reused := counted("reused")[0]:
         yield f"{reused:,} answers were kept from an earlier run."
 
 
 def ids_note(comparison: Comparison) -> str:
-    vocabulary = "" if comparison.same_vocabulary else " The vocabularies differ."
+    vocabulary = "" if comparison.same_vocabulary or comparison.divergences else " The vocabularies differ."
     if not (first := comparison.first_difference):
         return f"The ids were identical to the baseline's in all {comparison.requests:,} requests.{vocabulary}"
     only_the_cut = bool(first.token and first.baseline and first.token.id == first.baseline.id)
@@ -154,6 +200,10 @@ def ids_note(comparison: Comparison) -> str:
 
 
 def divergence_notes(comparison: Comparison) -> Iterator[str]:
+    if not (comparison.same_vocabulary or comparison.divergences) and any(
+        x.metric == "loss" for x in comparison.changes
+    ):
+        yield "On another vocabulary there is no KL divergence, and a loss for each token is not on the same scale."
     for each in comparison.divergences:
         if each.unpaired_documents:
             yield (

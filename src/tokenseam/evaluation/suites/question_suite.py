@@ -1,6 +1,5 @@
 """A file of multiple-choice questions as a suite. It is prompted and scored like lm-eval's ARC, without lm-eval."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from tokenseam.errors import TokenseamError
 from tokenseam.evaluation.execution.records import DocumentKey
 from tokenseam.evaluation.execution.request_runner import RequestRunner
-from tokenseam.evaluation.scores import Sample, SuiteResult, TaskMetric
+from tokenseam.evaluation.scores import Sample, SuiteResult, TaskMetric, mean_stderr
 from tokenseam.evaluation.settings import EvalSettings
 from tokenseam.evaluation.suites.answer_key import READINGS
 from tokenseam.evaluation.suites.question_file import Question, read_questions
@@ -30,6 +29,8 @@ class QuestionSuite:
         self._settings = settings
         self._questions = read_questions(path, answers_as)
         self.names = [path.stem]
+        self.metrics = set(_METRICS)
+        self.sha256 = None
 
     def grade(self, runner: RequestRunner) -> SuiteResult:
         (name,) = self.names
@@ -44,7 +45,7 @@ class QuestionSuite:
         scores: dict[str, Any] = {"name": name, "alias": name, "sample_len": len(samples)}
         for metric in _METRICS:
             values = [sample[metric] for sample in samples]
-            stderr = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else "N/A"
+            stderr = mean_stderr(values) if len(values) > 1 else "N/A"
             scores |= {f"{metric},none": statistics.fmean(values), f"{metric}_stderr,none": stderr}
         config = {"task": name, "dataset_path": str(self._path), "output_type": "multiple_choice"}
         results = {

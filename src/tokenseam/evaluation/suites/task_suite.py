@@ -25,6 +25,8 @@ class TaskSuite:
         self._loaded = load_tasks(names, settings)
         self._random_states = random.getstate(), np.random.get_state()
         self.names = [*self._loaded["groups"], *self._loaded["tasks"]]
+        self.metrics = {metric for task in self._loaded["tasks"].values() for metric in task.aggregation()}
+        self.sha256 = None
 
     def grade(self, runner: RequestRunner) -> SuiteResult:
         settings = self._settings

@@ -6,7 +6,7 @@ from itertools import chain, islice
 import torch
 from torch import Tensor
 
-from tokenseam.runtimes.interface import Chunk, ChunkResult, Logprob
+from tokenseam.runtimes.interface import WHOLE_ROW, Chunk, ChunkResult, Logprob
 from tokenseam.runtimes.packing import pack_step
 
 
@@ -39,9 +39,11 @@ def _logprobs(chunks: Sequence[Chunk], logits: Tensor) -> list[Logprob]:
     normalizers = logits.logsumexp(1)
     values = (logits[rows, tokens] - normalizers[rows]).tolist()
     greedy = (logits.argmax(1)[rows] == tokens).tolist()
-    best = _best(logits, normalizers, max(top for _, _, top in targets))
+    best = _best(logits, normalizers, max(1 if top == WHOLE_ROW else top for _, _, top in targets))
     return [
-        Logprob(value, is_greedy, tuple(best[row][:top]))
+        Logprob(value, is_greedy, tuple(best[row][:1]), logits[row].cpu().numpy())
+        if top == WHOLE_ROW
+        else Logprob(value, is_greedy, tuple(best[row][:top]))
         for (row, _, top), value, is_greedy in zip(targets, values, greedy, strict=True)
     ]
 
