@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from byte_model import write_byte_model
 from cli.conftest import command  # noqa: F401
-from stored_formats import COMMANDS, MODEL, QUESTIONS, RUN, STDIN, write_inputs
+from stored_formats import COMMANDS, MODEL, QUESTIONS, RUN, STDIN, TASKS, write_inputs
 
 from tokenseam.evaluation.execution.answer_store import weights_stamp
 
@@ -89,6 +89,16 @@ def test_a_released_folder_resumes_with_the_same_command(run, released_results):
     # That release stored no reason, so it is worked out from the ids.
     assert samples[-1].pop("finish_reasons") == ["length"]
     assert samples == lines(RELEASED / "output" / "samples.jsonl")
+
+
+def test_a_released_folder_is_a_baseline(run):
+    printed, _ = run("eval", MODEL, *QUESTIONS, *TASKS, *RUN, "--against", RELEASED / "output", "--output", "output")
+    assert [each["label"] for each in printed["runs"]] == ["openvino float32 (earlier run)", "native float32"]
+    (comparison,) = printed["comparisons"]
+    assert (comparison["requests"], comparison["requests_with_other_ids"]) == (6, 0)
+    *scored, generated = comparison["changes"]
+    assert all(0 < change["logprob_gap"] < 0.002 for change in scored)
+    assert (generated["changed_outputs"], {each["verdict"] for each in comparison["changes"]}) == (0, {"identical"})
 
 
 def test_a_released_folder_takes_more_work_and_native_by_name(run, released_results):

@@ -11,6 +11,7 @@ import pytest
 from byte_model import BOS, QUESTIONS, TEMPLATE, write_byte_model, write_quiz
 
 from tokenseam import LLM
+from tokenseam.evaluation.scores import wilson_interval
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "questions.csv"
 WITHOUT = """
@@ -164,7 +165,7 @@ def test_a_run_that_goes_on_another_day_keeps_its_date(results, tmp_path):
 def test_a_comparison_agrees_with_its_samples(results, models, tmp_path):
     printed = results(models[1], "--against", models[0], "--questions", EXAMPLE, "--output", tmp_path)
     assert printed == json.loads((tmp_path / "results.json").read_text())
-    assert [run["config"]["model"] for run in printed["runs"]] == list(map(str, models))
+    assert [run["config"]["model"] for run in printed["runs"]] == [model.name for model in models]
     before, after = ([each for each in samples_in(tmp_path) if each["run"] == run["label"]] for run in printed["runs"])
     moves = [new["acc"] - old["acc"] for old, new in zip(before, after, strict=True)]
     gaps = [abs(new - old) for old, new in zip(logprobs(before), logprobs(after), strict=True)]
@@ -192,8 +193,9 @@ def test_two_backends_get_the_same_examples_and_agree_on_a_group(command, models
             *("--backend", "openvino", "--backend", "torch", "--dtype", "float32", "--fail-on-drop", 0),
         )
     assert status == 0, err
-    rows = dict([cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines() if line.startswith("| "))
-    assert rows[""] == "both acc"
+    table = out.split("\n\n")[1].splitlines()
+    rows = dict([cell.strip() for cell in line.split("|")[1:-1]] for line in table if line.startswith("| "))
+    assert [rows[name] for name in ("", "documents", "shots", "- verdict")] == ["both acc", "6", "2", "identical"]
     assert rows["openvino float32 (baseline)"] == rows["torch float32"]
     assert rows["- answers flipped"] == "0 lost, 0 gained"
     assert float(rows["- mean log-prob gap"]) < 0.002
@@ -231,6 +233,52 @@ def test_the_gate_knows_that_a_lower_perplexity_is_better(command, models, tmp_p
         for model, baseline in (models, models[::-1]):
             status, out, _ = command("eval", model, "--against", baseline, *task, "--fail-on-drop", 0.01, "--json")
             assert status == (json.loads(out)["comparisons"][0]["changes"][0]["difference"] > 0)
+
+
+def test_published_files_hold_intervals_and_finish_reasons_and_no_path(command, models, tmp_path):
+    task = ["--tasks", write_quiz(tmp_path, **GENERATING), "--data", tmp_path, "--metadata", f"words={tmp_path}/words"]
+    asked = [*task, "--questions", EXAMPLE, "--output", tmp_path / "out"]
+    _, out, _ = command("eval", models[1], "--against", models[0], *asked)
+    assert "3 of 3 generated answers reached the most tokens allowed, and were cut (quiz 3)" in out
+    assert samples_in(tmp_path / "out")[-1]["finish_reasons"] == ["length"]
+    for path in (tmp_path / "out").iterdir():
+        assert not any(str(folder).encode() in path.read_bytes() for folder in (tmp_path.parent, EXAMPLE.parents[1]))
+    run = json.loads((tmp_path / "out" / "results.json").read_text())["runs"][0]
+    assert run["configs"]["quiz"]["metadata"] == {"config_source": "quiz.yaml", "words": "words"}
+    right = round(run["results"]["questions"]["acc,none"] * 12)
+    assert run["intervals"]["questions"]["acc,none"] == list(wilson_interval([1] * right + [0] * (12 - right)))
+
+
+def test_an_earlier_folder_compares_as_its_model_does(command, results, models, tmp_path):
+    rolling = {"output_type": "loglikelihood_rolling", "doc_to_choice": None, "doc_to_target": "question"}
+    tasks = [
+        write_quiz(tmp_path, task="text", metric_list=[{"metric": "byte_perplexity"}], **rolling).rename(
+            tmp_path / "a.yaml"
+        ),
+        write_quiz(tmp_path, task="riddle", repeats=2, **GENERATING).rename(tmp_path / "b.yaml"),
+    ]
+    questions, folder = ["--questions", shutil.copy(EXAMPLE, tmp_path)], tmp_path / "out"
+    asked = [*questions, "--tasks", ",".join(map(str, tasks)), "--data", tmp_path]
+    (expected,) = results(models[1], "--against", models[0], *asked, "--output", folder)["comparisons"]
+    assert results(models[1], "--against", folder, *asked, "--output", tmp_path / "later")["comparisons"] == [expected]
+    (fewer,) = results(models[1], "--against", folder / "results.json", *questions)["comparisons"]
+    assert (fewer["changes"], fewer["requests"]) == (expected["changes"][:2], 45)
+
+    def refused(cause, *options):
+        status, _, err = command("eval", models[1], "--against", folder, *questions, *options)
+        return status == 2 and cause in err
+
+    assert refused("with limit null, not 2", "--limit", 2)
+    assert refused("--against-dtype cannot apply", "--against-dtype", "int8")
+    assert refused("has no scores for more", "--questions", shutil.copy(EXAMPLE, tmp_path / "more.csv"))
+    (tmp_path / "questions.csv").write_text(EXAMPLE.read_text().replace("bees", "wasps"))
+    assert refused("of questions is another")
+    (folder / "samples.jsonl").write_text((folder / "samples.jsonl").read_text().partition("\n")[2])
+    assert refused("has 11 of the 12 documents")
+    (folder / "results.json").write_text('{"results": {}}')
+    assert refused("not written by tokenseam")
+    (folder / "results.json").unlink()
+    assert refused("did not finish")
 
 
 def test_separate_encoding_is_marked_everywhere(command, models, tmp_path):

@@ -68,6 +68,24 @@ def test_a_folder_that_is_in_use_or_damaged_is_refused(tmp_path):
         pass
 
 
+@pytest.mark.parametrize("filler", [b"", bytes(20), b"\xff" * 20])
+@pytest.mark.parametrize("lost", [b"[[-0.5, true]]", b"2025-01-31"])
+def test_a_journal_that_is_cut_short_or_overwritten_is_called_damaged(tmp_path, lost, filler):
+    work = EncodedRequest(compact([1]), (compact([2]),))
+
+    def use():
+        with open_database(tmp_path) as database:
+            first_date(database, date(2025, 1, 31))
+            store = AnswerStore(database, {})
+            return store.find(work) or store.keep(work, [[-0.5, True]])
+
+    assert [use(), use()] == [None, [[-0.5, True]]]
+    whole = (tmp_path / FILE).read_bytes()
+    (tmp_path / FILE).write_bytes(whole.replace(lost, filler[: len(lost)]) if filler else whole[:-100])
+    with pytest.raises(TokenseamError, match="delete it to start afresh"):
+        use()
+
+
 def test_an_adapters_stamp_changes_with_its_base(byte_folder, tmp_path):
     base = shutil.copytree(byte_folder, tmp_path / "base")
     (adapter := tmp_path / "adapter").mkdir()

@@ -122,7 +122,9 @@ class DatasetSuite:
             if not examples:
                 raise TokenseamError(f"{row.place} has no learned token, so nothing to score: take the row out")
             if (largest := max(max(ids) for ids, _ in examples)) >= runner.model.vocab_size:
-                raise TokenseamError(f"{row.place} has id {largest}, which the model lacks: tokenize it for this model")
+                raise TokenseamError(
+                    f"{row.place} has id {largest}, for which the model has no weights: take that token out"
+                )
             yield row, examples
 
     def _documents(self, runner: RequestRunner) -> Iterator[Document]:
