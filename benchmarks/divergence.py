@@ -120,9 +120,8 @@ def compare_memory(args, folder):
         raise SystemExit(f"the text has only {len(chunks)} chunks: give --text a longer one")
     counts = args.memory_chunks, 10 * args.memory_chunks
     few, many = (tokenseam_eval(args, folder, chunks[:count], args.files[-1:]).peak_mib for count in counts)
-    print(
-        f"peak memory at {counts[1] * context:,} tokens over that at a tenth: {many / few:.3f}× ({many:.0f} MiB, {few:.0f} MiB)"
-    )
+    tokens = counts[1] * context
+    print(f"peak memory at {tokens:,} tokens over that at a tenth: {many / few:.3f}× ({many:.0f} MiB, {few:.0f} MiB)")
 
 
 def main():
