@@ -18,6 +18,7 @@ from tqdm import tqdm
 from tokenseam.errors import TokenseamError, first_line
 from tokenseam.evaluation.adapter import sampling_params
 from tokenseam.evaluation.settings import EvalSettings
+from tokenseam.evaluation.suites.data_files import csv_options, warn_of_nulls
 from tokenseam.evaluation.suites.lm_eval_internals import OWN_TASKS, cached_index, group_entry, read_yaml, yaml_files
 from tokenseam.patching import patched_attributes
 
@@ -147,16 +148,19 @@ def _data_sets_from(folder: Path | None) -> Iterator[None]:
     load_dataset = datasets.load_dataset
 
     def load(path: str, *arguments: Any, **options: Any) -> Any:
+        name = path
         if folder is not None and path not in _FILE_FORMATS:
             if (folder / path).is_dir():
                 path = str(folder / path)
             elif not Path(path).exists():
                 raise TokenseamError(f"the data set {path} is not in {folder}: put it in {folder / path}")
         try:
-            data_set = load_dataset(path, *arguments, **options)
+            data_set = load_dataset(path, *arguments, **csv_options(path, options) | options)
         except Exception as error:
             way_out = "check its files" if folder else "go online, or give --data a folder that holds it"
             raise TokenseamError(f"cannot load the data set {path} ({_cause(error)}): {way_out}") from error
+        if folder is not None:
+            warn_of_nulls(name, data_set)
         bar.update()
         return data_set
 

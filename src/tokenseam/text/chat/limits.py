@@ -16,6 +16,10 @@ _VALUE_SIZE = 8
 _MAX_BITS = 4096
 
 _PADS = frozenset(["center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes"])
+_INDENTS = ("indent", "expandtabs")
+_WIDENS = ("tojson", "translate", "wordwrap", "urlize")
+_FORMATS = ("%", "format", "format_map", "strftime")
+_GROWING = frozenset([*_PADS, *_INDENTS, *_WIDENS, *_FORMATS, "*", "**", "round", "replace", "join"])
 _WIDE_FIELD = re.compile(r"%[-+ #0-9.]*(\*|[0-9]{4})|%\(|\{[^{}]*:[^{}]*(\{|[0-9]{4})")
 
 
@@ -35,8 +39,8 @@ class Budget:
         self._seconds, self._started = seconds, time.thread_time()
         self._look_again = time.monotonic() + seconds
         self._kept = 0
-        self._characters = float("inf")
-        self._characters = MAX_CHARACTERS + _GROWTH * self.size(inputs)
+        self._unmeasured = inputs
+        self._characters: float = MAX_CHARACTERS
 
     def tick(self) -> None:
         # The wall clock is far cheaper to read, and processor time cannot run ahead of it.
@@ -48,11 +52,18 @@ class Budget:
 
     def allow(self, size: float) -> None:
         self.tick()
+        if size > self._characters and self._unmeasured is not None:
+            # Few outputs are this long, so the inputs are measured only now.
+            inputs, self._unmeasured, self._characters = self._unmeasured, None, float("inf")
+            self._characters = MAX_CHARACTERS + _GROWTH * self.size(inputs)
         if size > self._characters:
             raise LimitError(f"it wrote more than {self._characters:,} characters")
 
     def size(self, value: object) -> int:
         """About the length of the value as text. A value that appears twice counts twice."""
+        if type(value) is str:
+            self.allow(total := _VALUE_SIZE + len(value))
+            return total
         total, lists = self._measure(value)
         for each, count in lists:
             each.copies = max(each.copies, count)
@@ -107,6 +118,8 @@ class Budget:
 
     def check_result_size(self, operation: str, operands: Sequence[Any], options: Mapping[str, Any]) -> None:
         """Refuse an operation whose result would be too large before it is built, as nothing can interrupt it."""
+        if operation not in _GROWING:
+            return
         subject, *arguments = *operands, *options.values()
         numbers = [abs(each) for each in (subject, *arguments) if isinstance(each, int)]
         if operation in _PADS:
@@ -119,11 +132,11 @@ class Budget:
             self.allow(str(subject).count(str(arguments[0])) * len(str(arguments[1])))
         elif operation == "join" and arguments:
             self.allow(len(subject) * (len(arguments[0]) if isinstance(arguments[0], Sized) else 1))
-        elif operation in ("indent", "expandtabs"):
+        elif operation in _INDENTS:
             self.allow((len(re.findall(r"[^\S ]", str(subject))) + 1) * self._widest(arguments))
-        elif operation in ("tojson", "translate", "wordwrap", "urlize") and self._widest(arguments) > 32:
+        elif operation in _WIDENS and self._widest(arguments) > 32:
             self.allow(self.size(subject) * self._widest(arguments))
-        elif operation in ("%", "format", "format_map", "strftime") and isinstance(subject, str | bytes):
+        elif operation in _FORMATS and isinstance(subject, str | bytes):
             if _WIDE_FIELD.search(re.sub(r"\(\w*\)", "", str(subject))):
                 raise LimitError("it formats a field of unbounded width")
             self.allow(len(re.findall("[%{]", str(subject))) * self.size(arguments))
