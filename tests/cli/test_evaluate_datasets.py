@@ -255,7 +255,7 @@ def test_a_server_gives_the_loss_and_no_divergence(command, results, models, cha
     logits_of = random_model(SIZE)
 
     def often_stopping(ids):
-        return logits_of(ids) + 50 * (np.arange(SIZE) == END) * (len(ids) % 2)
+        return logits_of(ids) + 50 * (np.arange(SIZE) == END) * (len(ids) % 3 == 0)
 
     server = StandIn(Codec.load(models[0]), often_stopping)
     try:

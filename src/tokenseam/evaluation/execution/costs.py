@@ -1,6 +1,5 @@
 """What a model costs to keep and to run: the size of its weights, and how fast it generates."""
 
-import statistics
 import time
 from contextlib import closing
 
@@ -13,7 +12,7 @@ from tokenseam.params import SamplingParams
 from tokenseam.runtimes.backends import IR, WEIGHTS
 from tokenseam.runtimes.loading import choose_format
 
-_MOST_TOKENS = 32
+_MOST_TOKENS = 12
 _FEWEST_STEPS = 4
 _ENOUGH_SECONDS = 0.2
 
@@ -30,7 +29,7 @@ def size_bytes(llm: LLM) -> int:
 
 
 def tokens_per_second(llm: LLM) -> float | None:
-    """Of one short output, by its median step. No id repeats, so that prompt lookup cannot flatter it."""
+    """Of one short output, by the step least disturbed. No id repeats, so that prompt lookup cannot flatter it."""
     most = min(_MOST_TOKENS, llm.max_model_len - 1)
     params = SamplingParams(temperature=0, max_tokens=most, ignore_eos=True, no_repeat_ngram_size=1)
     steps: list[float] = []
@@ -43,4 +42,4 @@ def tokens_per_second(llm: LLM) -> float | None:
             before = now
             if len(steps) >= _FEWEST_STEPS and sum(steps) > _ENOUGH_SECONDS:
                 break
-    return 1 / statistics.median(steps) if steps else None
+    return 1 / min(steps) if steps else None

@@ -84,9 +84,9 @@ def kl_divergence(codes: NDArray[np.uint16], logits: Logits) -> float:
 
 
 def _codes(shifted: Logits) -> NDArray[np.uint16]:
-    steps = np.maximum(shifted, np.float32(-_LAST / _STEPS))
+    steps: Logits = np.maximum(shifted, np.float32(-_LAST / _STEPS))
     steps *= np.float32(-_STEPS)
-    return np.rint(steps, out=steps).astype("<u2")
+    return np.asarray(np.rint(steps, out=steps), "<u2")
 
 
 class DistributionFile:
