@@ -43,7 +43,7 @@ class DocumentScore(NamedTuple):
     """Empty unless the model runs in this process."""
 
 
-class _Plan(NamedTuple):
+class _Pending(NamedTuple):
     document: Document
     key: bytes
     kept: DocumentScore | None
@@ -52,8 +52,8 @@ class _Plan(NamedTuple):
     """The one to write for it, or the baseline's to compare it with."""
 
 
-class _PlannedScoring(TokenScoring):
-    def __init__(self, plan: _Plan) -> None:
+class _DocumentScoring(TokenScoring):
+    def __init__(self, plan: _Pending) -> None:
         super().__init__(() if plan.kept else plan.document.examples, WHOLE_ROW if plan.entry else 1)
         self.plan = plan
         self.scores = TokenScores([], [], [], [], [])
@@ -95,7 +95,7 @@ class DocumentRunner:
                 runner.record(source, RequestRecord(plan.document.parts, score.logprob))
                 yield plan.document, score
 
-    def _plan(self, document: Document) -> _Plan:
+    def _plan(self, document: Document) -> _Pending:
         learned = document.learned_ids
         key = whole = _digest([(ids.tolist(), spans) for ids, spans in document.examples])
         entry: Entry | None = Entry(document.number, len(learned), _digest(learned.tolist()), whole)
@@ -110,11 +110,13 @@ class DocumentRunner:
         if file and not self.compares and not file.keep_entry(entry if answer else None):
             answer = None
         kept = DocumentScore(answer[0], answer[1], TokenScores(*answer[2])) if answer else None
-        return _Plan(document, key, kept, entry)
+        return _Pending(document, key, kept, entry)
 
-    def _by_token(self, engine: Engine, plans: Iterable[_Plan], bar: tqdm) -> Iterator[tuple[_Plan, DocumentScore]]:
+    def _by_token(
+        self, engine: Engine, plans: Iterable[_Pending], bar: tqdm
+    ) -> Iterator[tuple[_Pending, DocumentScore]]:
         threads = min(self._runner.model.threads or os.cpu_count() or 1, _MAX_THREADS)
-        with ThreadPoolExecutor(threads) as pool, closing(in_order(engine, map(_PlannedScoring, plans))) as updates:
+        with ThreadPoolExecutor(threads) as pool, closing(in_order(engine, map(_DocumentScoring, plans))) as updates:
             for request, logprobs in updates:
                 plan, scores = request.plan, request.scores
                 bar.update(len(logprobs))
@@ -150,7 +152,7 @@ class DocumentRunner:
             scores.baseline_logprobs.append(logprob)
             scores.baseline_best.append(best)
 
-    def _by_span(self, plans: Iterator[_Plan], bar: tqdm) -> Iterator[tuple[_Plan, DocumentScore]]:
+    def _by_span(self, plans: Iterator[_Pending], bar: tqdm) -> Iterator[tuple[_Pending, DocumentScore]]:
         """A server or a worker gives only sums, so each span is a request, and so is the stop id at its end."""
         while batch := list(islice(plans, _DOCUMENTS_AT_ONCE)):
             work = [(at, *each) for at, plan in enumerate(batch) if not plan.kept for each in self._requests(plan)]
@@ -165,7 +167,7 @@ class DocumentRunner:
             for plan, values, count in zip(batch, logprobs, stops, strict=True):
                 yield plan, plan.kept or DocumentScore(math.fsum(values), count, TokenScores([], [], [], [], []))
 
-    def _requests(self, plan: _Plan) -> Iterator[tuple[EncodedRequest, bool]]:
+    def _requests(self, plan: _Pending) -> Iterator[tuple[EncodedRequest, bool]]:
         for ids, spans in plan.document.examples:
             for span in spans:
                 last = ids[span[-1]]
