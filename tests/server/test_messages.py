@@ -133,6 +133,7 @@ def test_errors_have_anthropics_shape(ask, byte_codec):
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema: field required"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "runs no hosted tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "needs both"),
+        ({"tools": [TOOLS[0] | {"type": "function"}]}, "tools[0].type: input should be 'custom'"),
         ({"mcp_servers": [{"url": "a"}]}, "'mcp_servers' is not supported"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "content[0]: this block of type 'image'"),

@@ -119,10 +119,11 @@ def test_the_store_drops_what_was_used_longest_ago(served, model, monkeypatch, l
     assert list(map(is_kept, [create(), first, second])) == [True, True, False]
 
 
-def test_references_cannot_grow_a_body_past_its_limit(ask):
-    (item,) = ask("a" * 300).output
+def test_references_cannot_grow_a_body_past_its_limit(ask, monkeypatch):
+    (item,) = ask("a").output
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 1000)
     with pytest.raises(BadRequestError, match="references stand for"):
-        ask("", [{"id": item.id}] * 12_000)
+        ask("", [{"id": item.id}] * 10)
 
 
 def test_a_custom_tool_takes_free_text(ask, model):
@@ -195,6 +196,7 @@ def test_a_reply_that_reaches_its_limit_is_incomplete(ask):
         ({"tools": [{"type": "function", "name": "f", "paramters": {}}]}, "did you mean parameters?"),
         ({"tools": [{"type": "function"}]}, "tools[0].name: field required"),
         ({"tools": [{"name": "f"}]}, "needs a type"),
+        ({"tools": [*TOOLS, {"type": "funtion", "name": "f"}]}, "tools[2] needs a type"),
         ({"background": True}, "'background' is not supported"),
         ({"conversation": "c"}, "use previous_response_id"),
         ({"n": 2}, "'n' is not supported"),

@@ -19,7 +19,8 @@ def read_conversation(request: CountRequest) -> Conversation:
     for index, turn in enumerate(request.messages):
         add = {"system": _add_system, "user": _add_user, "assistant": _add_assistant}[turn.role]
         add(messages, turn.content, f"messages[{index}].content")
-    own = {index: tool for index, tool in enumerate(request.tools) if tool.get("type") in (None, "custom")}
+    # The types of Anthropic's own tools are like web_search_20250305.
+    own = {index: tool for index, tool in enumerate(request.tools) if "_" not in str(tool.get("type"))}
     return Conversation(
         messages=messages,
         tools=[_tool(ClientTool.parsed(tool, f"tools[{index}]")) for index, tool in own.items()],

@@ -27,7 +27,8 @@ class Turn(StrictFields):
 
 
 class ClientTool(StrictFields):
-    ignored = frozenset({"type", "cache_control", "defer_loading", "eager_input_streaming", "allowed_callers"})
+    ignored = frozenset({"cache_control", "defer_loading", "eager_input_streaming", "allowed_callers"})
+    type: Literal["custom"] = "custom"
     name: str
     description: str | None = None
     input_schema: Object

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from tokenseam.server.conversation import function_tool
@@ -48,8 +49,9 @@ def read_tools(tools: Sequence[Object]) -> tuple[list[Object], dict[str, Offered
                 add(member, f"{where}.tools[{number}]", group)
         elif given.get("type") in OWN_TYPES:
             add(given, where)
-        elif not isinstance(given.get("type"), str):
-            raise ApiError(f"{where} needs a type, such as function", f"{where}.type")
+        elif not isinstance(kind := given.get("type"), str) or get_close_matches(kind[:100].lower(), OWN_TYPES, 1, 0.8):
+            # A misspelled type would otherwise pass for that of a hosted tool.
+            raise ApiError(f"{where} needs a type, such as function, custom or namespace", f"{where}.type")
     return functions, offered
 
 
