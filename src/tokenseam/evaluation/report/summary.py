@@ -1,0 +1,100 @@
+"""What an evaluation found, in sentences for someone who did not run it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tokenseam.evaluation.comparison import Change, Comparison
+from tokenseam.evaluation.report.replies import task_replies
+from tokenseam.evaluation.report.score_rows import MeasureRows, counted
+from tokenseam.evaluation.report.text_report import percent, small
+from tokenseam.evaluation.run import Evaluation
+from tokenseam.evaluation.scores import ModelRun
+
+_MOST_NAMED = 4
+_REAL = ("worse", "better", "different")
+
+
+class RunSummary(NamedTuple):
+    verdict: str
+    """That of a `Change`, or "mixed" if some scores are worse and others better."""
+    headline: str
+    details: list[str]
+
+
+def summaries(evaluation: Evaluation, measures: Sequence[MeasureRows]) -> Iterator[RunSummary]:
+    """One for each comparison. A group speaks for its members."""
+    for at, comparison in enumerate(evaluation.comparisons, 1):
+        scores = [(each, change) for each in measures if not each.measure.is_subtask and (change := each.rows[at].change)]
+        verdicts = [change.verdict for _, change in scores]
+        details = [*_changes(scores), *_divergences(comparison), *_cost(evaluation.runs[0], evaluation.runs[at])]
+        if comparison.requests_with_other_ids:
+            details.append(
+                f"It was given other tokens than the baseline in {comparison.requests_with_other_ids:,} of "
+                f"{counted(comparison.requests, 'request')}, so a difference may not come from its weights alone."
+            )
+        yield RunSummary(*_overall(verdicts), details)
+
+
+def cautions(evaluation: Evaluation) -> Iterator[str]:
+    """What makes the scores say less than they seem to."""
+    for run in evaluation.runs:
+        whose = f"{run.label}: " if evaluation.comparisons else ""
+        replies = task_replies(run)
+        if cut := sum(each.cut for each in replies):
+            total = sum(each.total for each in replies)
+            yield f"{whose}{cut:,} of {total:,} replies hit the token limit, and were graded unfinished."
+        if cut := sum(counts.get("cut") or 0 for counts in run.results["requests"].values()):
+            yield f"{whose}{counted(cut, 'prompt')} lost some text to fit the model's window."
+
+
+def _overall(verdicts: Sequence[str]) -> tuple[str, str]:
+    if real := [verdict for verdict in _REAL if verdict in verdicts]:
+        counts = " and ".join(f"{verdict} on {verdicts.count(verdict)}" for verdict in real)
+        headline = f"{counts.capitalize()} of {counted(len(verdicts), 'score')}, by more than chance explains."
+        return "mixed" if {"worse", "better"} <= {*real} else real[0], headline
+    if "within noise" in verdicts:
+        return "within noise", "No score differs from the baseline's by more than chance explains."
+    if "unknown" in verdicts or not verdicts:
+        return "unknown", "These documents cannot show whether it differs from the baseline."
+    return "identical", "Every document got the same score as under the baseline."
+
+
+def _changes(scores: Sequence[tuple[MeasureRows, Change]]) -> Iterator[str]:
+    real = [(each, change) for verdict in _REAL for each, change in scores if change.verdict == verdict]
+    for each, change in real[:_MOST_NAMED]:
+        yield (
+            f"{change.verdict.capitalize()}: {each.name} {'rose' if change.difference > 0 else 'fell'} from "
+            f"{each.figure(change.baseline)} to {each.figure(change.score)}, on {counted(change.documents, 'document')}."
+        )
+    if len(real) > _MOST_NAMED:
+        yield f"{len(real) - _MOST_NAMED} more of them are under Scores."
+    # "Within noise" on a few documents says little, so the reader is told how large a change could have been missed.
+    reaches = [
+        (max(map(abs, change.interval)), each.name, change.documents)
+        for each, change in scores
+        if change.verdict == "within noise" and each.is_share and change.interval
+    ]
+    if reaches:
+        reach, name, documents = max(reaches)
+        yield f"With {counted(documents, 'document')}, {name} could still differ by up to {reach * 100:.1f} points."
+    if unknown := [each.name for each, change in scores if change.verdict == "unknown"]:
+        more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
+        yield f"No verdict on {', '.join(unknown[:_MOST_NAMED])}{more}: too few documents, or a score that is no number."
+
+
+def _divergences(comparison: Comparison) -> Iterator[str]:
+    for each in comparison.divergences:
+        yield (
+            f"On {each.task} it picks the baseline's next token {percent(each.top1_agreement)} of the time, over "
+            f"{counted(each.tokens, 'token')}. The mean KL divergence is {small(each.kl_divergence)}, where 0 is no change."
+        )
+
+
+def _cost(baseline: ModelRun, run: ModelRun) -> Iterator[str]:
+    parts = []
+    if baseline.size_bytes and run.size_bytes and run.size_bytes != baseline.size_bytes:
+        parts.append(f"its weights are {run.size_bytes / baseline.size_bytes:.0%} of the baseline's size")
+    if baseline.tokens_per_second and run.tokens_per_second:
+        parts.append(f"it generated {run.tokens_per_second / baseline.tokens_per_second:.1f} times as fast")
+    if text := ", and ".join(parts):
+        yield f"{text[0].upper()}{text[1:]}."
