@@ -6,6 +6,7 @@ the lines are put in the order of the input.
 
 import hashlib
 import json
+import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -54,7 +55,8 @@ class ReplyFile:
         # Bytes become lists of numbers. The error handler writes half a surrogate pair as its JSON escape.
         text = json.dumps({"version": VERSION, **record}, ensure_ascii=False, default=list) + "\n"
         line = text.encode(errors="backslashreplace")
-        self._file.truncate(self._end)
+        if self._file.seek(0, os.SEEK_END) > self._end:
+            self._file.truncate(self._end)
         self._file.write(line)
         self._file.flush()
         self._note(record, self._end)
@@ -111,15 +113,19 @@ def open_replies(path: Path) -> Iterator[ReplyFile]:
     """Open or make the file, and lock it against other runs. Nothing in it changes until a row is appended."""
     if path.exists() and not path.is_file():
         raise TokenseamError(f"{path} is not a plain file, so no run could resume from it: give --output a file")
+    lock = Path(f"{path.resolve()}.lock")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with (
-            FileLock(f"{path.resolve()}.lock", timeout=0),
+            FileLock(lock, timeout=0),
             path.open("a+b") as file,
             # A database without a name is a temporary file, so the index takes little memory however long it is.
             closing(sqlite3.connect("")) as index,
         ):
-            yield ReplyFile(path, file, index)
+            try:
+                yield ReplyFile(path, file, index)
+            finally:
+                lock.unlink(missing_ok=True)
     except Timeout as error:
         raise TokenseamError(f"another run is writing to {path}: wait, or give --output another file") from error
     except OSError as error:

@@ -1,6 +1,7 @@
-"""`tokenseam generate`: continue one prompt, or answer it as a chat message."""
+"""`tokenseam generate`: continue a prompt or answer it as a chat message, or do so for each row of a file."""
 
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -17,13 +18,35 @@ from tokenseam.model_options import ModelOptions
 @expand_groups
 def generate(
     loading: ModelOptions,
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - to read standard input.")],
     sampling: SamplingOptions,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text, or - to read standard input.")] = None,
+    dataset: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer each prompt or chat in this file, in place of PROMPT.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the replies to --dataset here, as JSON Lines. A run resumes it.")
+    ] = None,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
     system: System = None,
     as_json: Json = False,
 ) -> None:
-    """Continue a prompt, streaming the text."""
+    """Continue a prompt, streaming the text. Or answer a whole file of prompts."""
+    if dataset is not None:
+        if prompt is not None:
+            raise TokenseamError("--dataset holds the prompts: leave PROMPT out")
+        if output is None:
+            raise TokenseamError("--dataset needs a file for the replies: add --output replies.jsonl")
+        if as_json:
+            raise TokenseamError("the replies to --dataset are JSON already, in --output: leave --json out")
+
+        from tokenseam.cli.generate_dataset import generate_dataset
+
+        generate_dataset(loading, dataset, output, sampling.params(), chat, system)
+        return
+    if prompt is None:
+        raise TokenseamError("there is nothing to continue: give a PROMPT, or a file of them with --dataset")
+    if output is not None:
+        raise TokenseamError("--output is for the replies to --dataset: redirect one reply with > instead")
     if system is not None and not chat:
         raise TokenseamError("--system is a chat message: add --chat")
     params = sampling.params()
