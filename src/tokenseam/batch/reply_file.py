@@ -125,6 +125,9 @@ def open_replies(path: Path) -> Iterator[ReplyFile]:
             try:
                 yield ReplyFile(path, file, index)
             finally:
+                file.close()
+                if not path.stat().st_size:
+                    path.unlink()
                 lock.unlink(missing_ok=True)
     except Timeout as error:
         raise TokenseamError(f"another run is writing to {path}: wait, or give --output another file") from error
