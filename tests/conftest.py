@@ -1,6 +1,7 @@
 """Fixtures that several test folders share, and the selection of tests that tiers.py describes."""
 
 import os
+import shutil
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -108,3 +109,14 @@ def shared():
 @pytest.fixture(scope="session")
 def smollm():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("needs Chromium or Chrome on the PATH, and scripts/test --all")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

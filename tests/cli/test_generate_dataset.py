@@ -144,7 +144,7 @@ def test_another_input_is_refused_and_a_longer_one_goes_on(generate, pipeline, p
     rows, whole = read(prompts), output.read_bytes()
     for changed, cause in [
         ([*rows[:3], {"id": 3, "prompt": "Other"}, *rows[4:]], "prompts.jsonl, line 4 is not the row"),
-        ([*rows[:3], "{", *rows[4:]], "prompts.jsonl, line 4 is not the row"),
+        ([*rows[:3], {"prompt": ""}, *rows[4:]], "prompts.jsonl, line 4 is not the row"),
         (rows[1:], "line 1 is not the row"),
         (rows[:-1], "more rows than the 23"),
     ]:
@@ -159,7 +159,9 @@ def test_another_input_is_refused_and_a_longer_one_goes_on(generate, pipeline, p
 def test_bad_rows_are_named_and_alone_run_again_once_mended(generate, pipeline, prompts, output, tmp_path):
     generate(*SAMPLED, output=tmp_path / "whole.jsonl")
     rows = read(prompts)
-    write_rows(prompts, [rows[0], '{"prompt": "open', {"prompt": "x" * 99}, {"other": 1}, *rows[4:]])
+    write_rows(prompts, [*rows, '{"prompt": "open'])
+    assert generate(*SAMPLED).refused("line 25"), "broken JSON is found before any work"
+    write_rows(prompts, [rows[0], {"messages": "Hi"}, {"prompt": "x" * 99}, {"other": 1}, *rows[4:]])
     for _ in range(2):
         status, out, err = generate(*SAMPLED)
         assert (status, "21 of 24 rows answered" in out, "3 of the rows failed" in err) == (2, True, True)

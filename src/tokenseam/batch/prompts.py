@@ -32,22 +32,24 @@ class RowOptions:
 
 def prepare_row(pipeline: Pipeline, row: Row, number: int, options: RowOptions) -> RowJob:
     """A row that ends with an answer, as one for training does, is answered afresh."""
-    row = row.without_answer()
+    row = row if row.input_ids else row.without_answer()
     params = replace(options.params, seed=_row_seed(options.params.seed, number))
     text = row.text if row.prompt is None else row.prompt
     messages = [{"role": "user", "content": text}] if options.as_chat and text is not None else row.messages
-    if messages is not None:
+    if messages is not None and row.input_ids is None:
         if options.system is not None and not any(each["role"] in ("system", "developer") for each in messages):
             messages = [{"role": "system", "content": options.system}, *messages]
         chat = {"messages": messages, "tools": row.tools, "continue_final_message": False}
         chat["template_kwargs"] = {"now": options.today, **(row.template_kwargs or {})}
         return RowJob(*pipeline.prepare_plain_chat(chat, params, number), params.seed)
-    if options.system is not None:
-        raise TokenseamError("--system is a chat message, and this row is no chat: add --chat")
     if text is not None:
+        if options.system is not None:
+            raise TokenseamError("--system is a chat message, and this row is no chat: add --chat")
         ids = pipeline.encode(text)
-    elif options.as_chat:
-        raise TokenseamError("--chat needs text, and this row has only ids: leave --chat out")
+    elif options.as_chat or options.system is not None:
+        raise TokenseamError("this row holds ids, which run as they are: leave --chat and --system out")
+    elif len(row.lengths or ()) > 1:
+        raise TokenseamError("this row packs several examples: give each a row of its own")
     else:
         # Ids that are learned from the very start are a plain text, not a prompt and its answer.
         answers = [start for start, _ in learned_spans(row.labels or []) if start > 1]

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from tokenseam.batch.prompts import RowJob, RowOptions, prepare_row
 from tokenseam.batch.reply_file import WAY_OUT, ReplyFile, digest
-from tokenseam.dataset.rows import BadRow, Row, read_rows
+from tokenseam.dataset.rows import Row, read_dataset
 from tokenseam.engine.requests import Request
 from tokenseam.errors import TokenseamError
 from tokenseam.pipeline import Pipeline
@@ -30,13 +30,28 @@ class _OpenRow(NamedTuple):
     prepared: RowJob
 
 
+class _BadRow(NamedTuple):
+    line: int
+    message: str
+
+
+def _rows(dataset: Path) -> Iterator[Row | _BadRow]:
+    """A row that cannot be used keeps its place, so that mending it changes no other row's number."""
+    bad: list[_BadRow] = []
+    for row in read_dataset(dataset, lambda line, error: bad.append(_BadRow(line, str(error)))):
+        yield from bad
+        bad.clear()
+        yield row
+    yield from bad
+
+
 def count_rows(dataset: Path, replies: ReplyFile) -> int:
     """Count the rows, and check that those which have replies are the ones that were answered."""
     total = 0
-    for total, row in enumerate(read_rows(dataset), 1):
+    for total, row in enumerate(_rows(dataset), 1):
         answered = replies.answered_input(total - 1)
-        if answered and (isinstance(row, BadRow) or answered != digest(_input_of(row))):
-            raise TokenseamError(f"{row.place} is not the row that {replies.path} answers in its place: {WAY_OUT}")
+        if answered and (isinstance(row, _BadRow) or answered != digest(_input_of(row))):
+            raise TokenseamError(f"{dataset}, line {row.line} is not the row that {replies.path} answers: {WAY_OUT}")
     if replies.count_answered(from_row=total):
         raise TokenseamError(f"{replies.path} answers more rows than the {total:,} of {dataset}: {WAY_OUT}")
     return total
@@ -68,10 +83,10 @@ class BatchRun:
                 bar.update(0)
 
     def _prepared(self, dataset: Path, total: int, bar: Any) -> Iterator[_OpenRow]:
-        for number, row in zip(range(total), read_rows(dataset), strict=False):
+        for number, row in zip(range(total), _rows(dataset), strict=False):
             if self._replies.answered_input(number):
                 continue
-            if isinstance(row, BadRow):
+            if isinstance(row, _BadRow):
                 self._write_error(number, row.line, row.message, bar)
                 continue
             try:

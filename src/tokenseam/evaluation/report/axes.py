@@ -17,7 +17,8 @@ class Axis(NamedTuple):
         if not self.is_logarithmic:
             return round((value - low) / (high - low) * 100, 2)
         steps = 1 + math.log10(value / self.ticks[1]) if value > 0 else 0
-        return round(steps / (len(self.ticks) - 1) * 100, 2)
+        # The end of an interval may lie beyond the ticks, and is drawn at the edge.
+        return round(min(max(steps, 0), len(self.ticks) - 1) / (len(self.ticks) - 1) * 100, 2)
 
 
 def linear_axis(values: Iterable[float]) -> Axis:
@@ -25,7 +26,7 @@ def linear_axis(values: Iterable[float]) -> Axis:
     finite = list(filter(math.isfinite, values)) or [0]
     low, high = min(finite), max(finite)
     if math.isclose(low, high):
-        low, high = min(low, 0), max(high, 0) or 1
+        low, high = min(low, 0), max(high, 0) or -low or 1
     least = (high - low) / _MOST_STEPS
     unit = 10.0 ** math.floor(math.log10(least))
     step = next(unit * factor for factor in (1, 2, 2.5, 5, 10) if unit * factor >= least)

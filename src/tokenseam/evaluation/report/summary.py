@@ -69,14 +69,14 @@ def _changes(scores: Sequence[tuple[MeasureRows, Change]]) -> Iterator[str]:
     if len(real) > _MOST_NAMED:
         yield f"{len(real) - _MOST_NAMED} more of them are under Scores."
     # "Within noise" on a few documents says little, so the reader is told how large a change could have been missed.
-    reaches = [
-        (max(map(abs, change.interval)), each.name, change.documents)
-        for each, change in scores
-        if change.verdict == "within noise" and each.is_share and change.interval
-    ]
-    if reaches:
-        reach, name, documents = max(reaches)
-        yield f"With {counted(documents, 'document')}, {name} could still differ by up to {reach * 100:.1f} points."
+    noisy = [(each, change) for each, change in scores if change.verdict == "within noise"]
+    if noisy and not real:
+        each, change = max(noisy, key=lambda score: (score[0].is_share, max(map(abs, score[1].interval or ()))))
+        yield (
+            f"For {each.name} it has {each.figure(change.score)}, and the baseline {each.figure(change.baseline)}. "
+            f"With {counted(change.documents, 'document')}, the true difference may be anywhere from "
+            f"{each.span(change.interval, of_difference=True)}{' points' if each.is_share else ''}."
+        )
     if unknown := [each.name for each, change in scores if change.verdict == "unknown"]:
         more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
         yield f"No verdict on {', '.join(unknown[:_MOST_NAMED])}{more}: too few documents, or a score that is no number."
