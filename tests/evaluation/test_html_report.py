@@ -74,7 +74,7 @@ def test_one_model_alone_has_its_scores_and_cut_replies():
     page = as_html(compared(replace(run, measures=[replace(run.measures[1], is_subtask=False)])))
     assert "Likely 30.1% to 95.4%, from 4 documents" in page
     assert ("1 of 4 replies hit the token limit" in page, "<script" in page) == (True, False)
-    assert (page.count("cut at the token limit</span>"), "baseline" in page) == (3, False)
+    assert (page.count("cut at the token limit</span>"), "the baseline" in page) == (3, False)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from tokenseam.params import Location, SamplingParams
 FILE = "requests.sqlite"
 _VERSION = 1
 # These files do not count as a model's, since a run's output may be written into the model's folder.
-_NOT_OF_A_MODEL = (f"{FILE}*", "results.json", "*.jsonl", "*.html", "*.log", "*.partial")
+_NOT_OF_A_MODEL = (f"{FILE}*", "results.json", "*.jsonl", "*.html", "*.log", "*.lock", "*.partial")
 # Options that came after the first stored keys. They enter a key only when set, so that those keys stay valid.
 _LATER_OPTIONS = ("token_healing",)
 
