@@ -3,7 +3,8 @@ import shutil
 import signal
 import subprocess
 import sys
-import tracemalloc
+import weakref
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from serving import fake_pipeline
 from stored_formats import MODEL, write_inputs
 
 from tokenseam import Codec
+from tokenseam.dataset.rows import read_dataset
+from tokenseam.engine.generation import Generation
 
 SAMPLED = ["--seed", 7, "--temperature", 1, "--max-tokens", 12, "--stop", "e", "--stop", "a"]
 SAMPLE = Path(__file__).parents[1] / "released" / "0.1.0" / "replies.jsonl"
@@ -129,12 +132,11 @@ def test_other_options_are_refused(generate, pipeline, output, options, cause):
     assert output.read_bytes() == torn
 
 
-def test_another_model_or_precision_is_refused(generate, tmp_path):
+def test_another_model_is_refused(generate, tmp_path):
     model = write_byte_model(tmp_path / "model")
     output = model / "replies.jsonl"
     (model / "replies.jsonl.lock").touch()  # As a kill leaves it.
     assert [generate("--max-tokens", 1, model=model, output=output).status for _ in range(2)] == [0, 0]
-    assert generate("--max-tokens", 1, "--dtype", "int8", model=model, output=output).refused('and is "int8"')
     write_byte_model(model)
     assert generate("--max-tokens", 1, model=model, output=output).refused("model was")
 
@@ -176,8 +178,6 @@ def test_bad_rows_are_named_and_alone_run_again_once_mended(generate, pipeline, 
 
 
 def test_a_failure_in_the_engine_costs_its_row_and_many_end_the_run(generate, pipeline, output, monkeypatch):
-    from tokenseam.engine.generation import Generation
-
     advance, failing = Generation.advance, [b"11"]
 
     def fail(request, *arguments):
@@ -237,25 +237,32 @@ def test_a_later_day_keeps_the_first_days_date(generate, prompts, output, tmp_pa
     assert [bytes(row["prompt_token_ids"][:10]) for row in read(output)] == [b"2020-01-02"] * 2
 
 
-def test_the_engine_stays_full_in_memory_that_the_rows_do_not_add_to(generate, pipeline, prompts, output, monkeypatch):
-    engine, peaks, running = pipeline.engine, [], []
+def test_the_engine_stays_full_and_few_rows_are_held(generate, pipeline, prompts, monkeypatch):
+    engine, running, held, rows = pipeline.engine, [], [], weakref.WeakValueDictionary()
     engine._scheduler.max_sequences = 8
     forward = engine.runtime.forward
-    monkeypatch.setattr(engine.runtime, "forward", lambda chunks: running.append(len(chunks)) or forward(chunks))
-    write_rows(prompts, [{"prompt": chr(65 + at % 50)} for at in range(100)])
-    generate(*SAMPLED, "--stop", "i", "--max-num-seqs", 8)
+
+    def counted_forward(chunks):
+        running.append(len(chunks))
+        held.append(len(rows))
+        return forward(chunks)
+
+    def watched_rows(*arguments):
+        return (rows.setdefault(id(row), row) for row in read_dataset(*arguments))
+
+    monkeypatch.setattr(engine.runtime, "forward", counted_forward)
+    monkeypatch.setattr("tokenseam.batch.run.read_dataset", watched_rows)
+    write_rows(prompts, [{"prompt": chr(65 + at % 50)} for at in range(80)])
+    generate(*SAMPLED, *(f"--stop={each}" for each in "bcdfghijklmn"), "--max-num-seqs", 8)
     # Only the first steps, which share BOS, and those that finish the last rows have room to spare.
     assert set(running[3:-12]) == {8}
+    assert 8 < max(held) <= 2 * 8 + 1
 
-    monkeypatch.setattr(engine.runtime, "forward", forward)
-    for count in (100, 1000):
-        output.unlink()
-        write_rows(prompts, [{"prompt": "Hi", "note": "x" * 2000}] * count)
-        tracemalloc.start()
-        generate("--max-tokens", 1, "--max-num-seqs", 8)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < peaks[0] + 900 * 200
+
+def test_another_precision_is_refused(generate, pipeline, monkeypatch):
+    generate("--max-tokens", 1)
+    monkeypatch.setattr("tokenseam.cli.generate_dataset.load_pipeline", lambda **_: replace(pipeline, dtype="int8"))
+    assert generate("--max-tokens", 1).refused('dtype was "float32" and is "int8"')
 
 
 @pytest.mark.parametrize(

@@ -32,11 +32,11 @@ class RowOptions:
 
 def prepare_row(pipeline: Pipeline, row: Row, number: int, options: RowOptions) -> RowJob:
     """A row that ends with an answer, as one for training does, is answered afresh."""
-    row = row if row.input_ids else row.without_answer()
+    row = row.without_answer()
     params = replace(options.params, seed=_row_seed(options.params.seed, number))
     text = row.text if row.prompt is None else row.prompt
     messages = [{"role": "user", "content": text}] if options.as_chat and text is not None else row.messages
-    if messages is not None and row.input_ids is None:
+    if messages is not None:
         if options.system is not None and not any(each["role"] in ("system", "developer") for each in messages):
             messages = [{"role": "system", "content": options.system}, *messages]
         chat = {"messages": messages, "tools": row.tools, "continue_final_message": False}
