@@ -39,9 +39,9 @@ def prepare_row(pipeline: Pipeline, row: Row, number: int, options: RowOptions) 
     if messages is not None:
         if options.system is not None and not any(each["role"] in ("system", "developer") for each in messages):
             messages = [{"role": "system", "content": options.system}, *messages]
-        chat = {"messages": messages, "tools": row.tools, "continue_final_message": False}
-        chat["template_kwargs"] = {"now": options.today, **(row.template_kwargs or {})}
-        return RowJob(*pipeline.prepare_plain_chat(chat, params, number), params.seed)
+        variables = {"now": options.today, **(row.template_kwargs or {})}
+        chat = {"messages": messages, "tools": row.tools, "continue_final_message": False, "template_kwargs": variables}
+        return RowJob(*pipeline.prepare_chat(chat, params, number), params.seed)
     if text is not None:
         if options.system is not None:
             raise TokenseamError("--system is a chat message, and this row is no chat: add --chat")

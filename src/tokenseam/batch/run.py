@@ -58,17 +58,21 @@ def count_rows(dataset: Path, replies: ReplyFile) -> int:
 
 
 class BatchRun:
-    def __init__(self, pipeline: Pipeline, replies: ReplyFile, options: RowOptions, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, pipeline: Pipeline, replies: ReplyFile, options: RowOptions, settings: Mapping[str, Any]
+    ) -> None:
         self._pipeline, self._replies, self._options, self._settings = pipeline, replies, options, settings
         self._open: dict[Request, _OpenRow] = {}
         self._failures = 0
         self._engine_failures = 0
 
     def answer(self, dataset: Path, total: int, most_waiting: int) -> None:
-        """Answer the rows that have no reply. `most_waiting` sequences are kept ready for the room that a step frees."""
+        """Answer the rows that have no reply. `most_waiting` sequences stand ready for the room that a step frees."""
         engine, replies = self._pipeline.engine, self._replies
         interval = 0.2 if sys.stderr.isatty() else 30
-        with tqdm(desc="Generating", unit="row", total=total, initial=replies.count_answered(), mininterval=interval) as bar:
+        with tqdm(
+            desc="Generating", unit="row", total=total, initial=replies.count_answered(), mininterval=interval
+        ) as bar:
             waiting = self._prepared(dataset, total, bar)
             while True:
                 while engine.load().waiting < most_waiting and (each := next(waiting, None)):

@@ -24,7 +24,8 @@ def generate(
         Path | None, Option(metavar="FILE", help="Answer each prompt or chat in this file, in place of PROMPT.")
     ] = None,
     output: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the replies to --dataset here, as JSON Lines. A run resumes it.")
+        Path | None,
+        Option(metavar="FILE", help="Write the replies to --dataset here, as JSON Lines. A run resumes it."),
     ] = None,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
     system: System = None,

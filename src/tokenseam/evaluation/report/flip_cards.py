@@ -1,7 +1,7 @@
 """Explains a document that flipped: what each run answered under the metric that flipped, and what decided it."""
 
-import os.path
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from tokenseam.evaluation.comparison import Flip
@@ -85,8 +85,8 @@ def _lead_in(results: Mapping[str, Any], task: str) -> str:
 
 def _choice_requests(sample: Sample) -> Sequence[Any]:
     """For mutual information, a second half of the requests scores each choice with no question before it."""
-    requests = sample["arguments"]
-    return requests[: len(requests) // 2 if "acc_mutual_info" in sample["metrics"] else None]  # type: ignore[no-any-return]
+    requests: Sequence[Any] = sample["arguments"]
+    return requests[: len(requests) // 2 if "acc_mutual_info" in sample["metrics"] else None]
 
 
 def _choices_are_in_context(sample: Sample) -> bool:
@@ -102,10 +102,14 @@ def _question(sample: Sample) -> tuple[str, list[str]]:
     words = [text.split(" ") for text in texts]
     # Each choice keeps at least one word, even if it is the start of another.
     most = min(map(len, words)) - 1
-    before = min(len(os.path.commonprefix(words)), most)
-    after = min(len(os.path.commonprefix([each[::-1] for each in words])), most - before)
+    before = min(_shared_words(words), most)
+    after = min(_shared_words([each[::-1] for each in words]), most - before)
     prompt = " ".join([*words[0][:before], BLANK, *words[0][len(words[0]) - after :]])
     return prompt_end(prompt), [prompt_end(" ".join(each[before : len(each) - after])) for each in words]
+
+
+def _shared_words(texts: Sequence[Sequence[str]]) -> int:
+    return len(list(takewhile(lambda words: len(set(words)) == 1, zip(*texts, strict=False))))
 
 
 def _scored(decision: Decision, metric: str, samples: Sequence[Sample], lead_ins: Sequence[str]) -> Decision:
@@ -121,9 +125,9 @@ def _scored(decision: Decision, metric: str, samples: Sequence[Sample], lead_ins
 
     if metric in _RULES and len(choices) > 1:
         sides = [_figures(metric, sample, lead_in) for sample, lead_in in zip(samples, lead_ins, strict=True)]
-        picks = [max(side, key=lambda at: side[at][0], default=None) for side in sides]
+        picks = [max(side, key=lambda at: side[at][0], default=-1) for side in sides]
         known = right or {picks[winner]}
-        if None not in picks and picks[winner] in known and picks[1 - winner] not in known:
+        if all(sides) and picks[winner] in known and picks[1 - winner] not in known:
             places = max(_decimal_places([value for value, _ in side.values()]) for side in sides)
             rows = [
                 ChoiceRow(

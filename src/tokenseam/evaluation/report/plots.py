@@ -68,6 +68,10 @@ def _plots(evaluation: Evaluation, damages: dict[int, Damage], title: str, axis:
         ("speed in tokens a second", "right", [run.tokens_per_second for run in evaluation.runs]),
     ]
     for x_title, side, values in costs:
-        points = [PlotPoint(at, x, each) for at, each in damages.items() if (x := values[at]) and math.isfinite(each.value)]
+        points = [
+            PlotPoint(at, x, each) for at, each in damages.items() if (x := values[at]) and math.isfinite(each.value)
+        ]
         if len({point.x for point in points}) > 1:
-            yield Plot(x_title, title, best and f"{best} {side}", linear_axis(point.x for point in points), axis, points)
+            yield Plot(
+                x_title, title, best and f"{best} {side}", linear_axis(point.x for point in points), axis, points
+            )

@@ -24,7 +24,9 @@ class RunSummary(NamedTuple):
 def summaries(evaluation: Evaluation, measures: Sequence[MeasureRows]) -> Iterator[RunSummary]:
     """One for each comparison. A group speaks for its members."""
     for at, comparison in enumerate(evaluation.comparisons, 1):
-        scores = [(each, change) for each in measures if not each.measure.is_subtask and (change := each.rows[at].change)]
+        scores = [
+            (each, change) for each in measures if not each.measure.is_subtask and (change := each.rows[at].change)
+        ]
         verdicts = [change.verdict for _, change in scores]
         details = [*_changes(scores), *_divergences(comparison), *_cost(evaluation.runs[0], evaluation.runs[at])]
         if comparison.requests_with_other_ids:
@@ -64,7 +66,8 @@ def _changes(scores: Sequence[tuple[MeasureRows, Change]]) -> Iterator[str]:
     for each, change in real[:_MOST_NAMED]:
         yield (
             f"{change.verdict.capitalize()}: {each.name} {'rose' if change.difference > 0 else 'fell'} from "
-            f"{each.figure(change.baseline)} to {each.figure(change.score)}, on {counted(change.documents, 'document')}."
+            f"{each.figure(change.baseline)} to {each.figure(change.score)}, "
+            f"on {counted(change.documents, 'document')}."
         )
     if len(real) > _MOST_NAMED:
         yield f"{len(real) - _MOST_NAMED} more of them are under Scores."
@@ -79,14 +82,15 @@ def _changes(scores: Sequence[tuple[MeasureRows, Change]]) -> Iterator[str]:
         )
     if unknown := [each.name for each, change in scores if change.verdict == "unknown"]:
         more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
-        yield f"No verdict on {', '.join(unknown[:_MOST_NAMED])}{more}: too few documents, or a score that is no number."
+        yield f"No verdict on {', '.join(unknown[:_MOST_NAMED])}{more}: too few documents, or no finite score."
 
 
 def _divergences(comparison: Comparison) -> Iterator[str]:
     for each in comparison.divergences:
         yield (
             f"On {each.task} it picks the baseline's next token {percent(each.top1_agreement)} of the time, over "
-            f"{counted(each.tokens, 'token')}. The mean KL divergence is {small(each.kl_divergence)}, where 0 is no change."
+            f"{counted(each.tokens, 'token')}. The mean KL divergence is {small(each.kl_divergence)}, "
+            "where 0 is no change."
         )
 
 
