@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from tokenseam.evaluation.comparison import Flip
-from tokenseam.evaluation.report.replies import Reply, expected_text, prompt_end, reply_in
+from tokenseam.evaluation.report.replies import ShownReply, expected_text, prompt_end, reply_in
 from tokenseam.evaluation.scores import ModelRun, Sample
 
 BLANK = "_____"
@@ -41,7 +41,7 @@ class Decision(NamedTuple):
     is_lost: bool
     rule: str = ""
     rows: Sequence[ChoiceRow] = ()
-    replies: Sequence[Reply] = ()
+    replies: Sequence[ShownReply] = ()
     expected: str = ""
 
 

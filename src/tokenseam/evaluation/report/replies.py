@@ -9,7 +9,7 @@ _PROMPT_CHARACTERS = 600
 _REPLY_CHARACTERS = 1200
 
 
-class Reply(NamedTuple):
+class ShownReply(NamedTuple):
     text: str
     answer: str | None
     """What the task's filter took from the text, if that is not the text itself."""
@@ -20,7 +20,7 @@ class Reply(NamedTuple):
 class Example(NamedTuple):
     doc_id: int
     prompt: str
-    reply: Reply
+    reply: ShownReply
     expected: str
 
 
@@ -33,13 +33,13 @@ class TaskReplies(NamedTuple):
     examples: list[Example]
 
 
-def reply_in(sample: Sample) -> Reply | None:
+def reply_in(sample: Sample) -> ShownReply | None:
     """The sample's first reply. None if it only scored text."""
     for at, responses in enumerate(sample.get("resps", ())):
         if isinstance(text := responses[0], str):
             answer = _as_text(sample["filtered_resps"][at])
             reason = next(iter(sample.get("finish_reasons", ())), None)
-            return Reply(_shortened(text), None if answer.strip() == text.strip() else _shortened(answer), reason)
+            return ShownReply(_shortened(text), None if answer.strip() == text.strip() else _shortened(answer), reason)
     return None
 
 
