@@ -74,7 +74,9 @@ def test_bans_come_from_flags_and_from_files(saying, tmp_path):
     file = tmp_path / "words.txt"
     file.write_bytes(b"\xef\xbb\xbfCAT\r\n\r\nhot dog\r\n")
     options = ["--bad-words-file", file, "--bad-word", "owl", "--bad-words-ignore-case"]
-    assert saying("a cat, catalog, hot dog, owl.", *options).out == "a xat, catalog, xot dog, xwl.\n"
+    ended = saying("a cat, catalog, hot dog, owl.", *options)
+    assert ended.out == "a xat, catalog, xot dog, xwl.\n"
+    assert f"tokenseam: banning 2 entries from {file}: 'CAT', 'hot dog'\n" in ended.err
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ class Reference:
         self.table, self.options, self.max_tokens = codec.table, options, max_tokens
         self.prompt, self.fresh = "" if fresh else prompt, fresh
         self.fold = str.casefold if options["bad_words_ignore_case"] else str
+        self.forbidden = defaultdict(set)
 
     def data(self, ids):
         data = b"".join(self.table.bytes_of(token) for token in ids if token not in self.table.special_ids)
@@ -42,10 +43,12 @@ class Reference:
                     return stop, end if self.options["include_stop_str_in_output"] else end - len(stop)
         return None, len(text)
 
-    def first_ban(self, text, ended):
+    def first_ban(self, ids, text, ended):
         """The start and end of the match that is known first, and of those the longest."""
         origins = [at for at, each in enumerate(self.prompt + text, -len(self.prompt)) for _ in self.fold(each)]
         folded, seam = self.fold(self.prompt + text), len(self.fold(self.prompt))
+        rewound = [ids[:count] for count in range(len(ids)) if self.forbidden[tuple(ids[:count])]]
+        word_starts = {seam, *(seam + len(self.fold(self.text(kept, False))) for kept in rewound)}
 
         def is_letter(at):
             return 0 <= at < len(folded) and folded[at] in "abAsß"
@@ -55,7 +58,7 @@ class Reference:
             pattern = re.escape(self.fold(phrase)).replace(r"\ ", r"\s+")
             for start, end in (match.span(1) for match in re.finditer(f"(?=({pattern}))", folded)):
                 if not self.options["bad_words_match_inside"]:
-                    if start != seam and is_letter(start - 1) and is_letter(start):
+                    if start not in word_starts and is_letter(start - 1) and is_letter(start):
                         continue
                     if is_letter(end - 1) and (is_letter(end) or (end == len(folded) and not ended)):
                         continue
@@ -81,7 +84,7 @@ class Reference:
         ended = ids[-1] == EOS or len(ids) == self.max_tokens
         text = self.text(ids, ended)
         stop, cut = self.first_stop(ids, text)
-        ban = self.first_ban(text[:cut], ended or stop)
+        ban = self.first_ban(ids, text[:cut], ended or stop)
         if ban and not (ended or stop or self.options["include_stop_str_in_output"]):
             may_be_cut = any(each.startswith(text[at:]) for each in self.options["stop"] for at in range(ban[1]))
             ban = None if may_be_cut else ban
@@ -119,7 +122,7 @@ def test_every_verdict_mask_and_piece(seed):
         watcher = watch(codec, prompt, Reply(fresh=fresh), max_tokens, **options)
         unstreamed = watcher.copy()
         vocabulary = [*codec.ids(*rng.sample(PIECES, 6), *PIECES[:3] * 2), EOS, PAD]
-        ids, forbidden = [], defaultdict(set)
+        ids, forbidden = [], reference.forbidden
         text, taken_ids, offsets = "", [], []
         while not watcher.finish_reason:
             masked = forbidden[tuple(ids)] | ({EOS} if len(ids) < options["min_tokens"] else set())
@@ -150,7 +153,7 @@ def test_every_verdict_mask_and_piece(seed):
         assert watcher.take() == ("", [], [])
         assert taken_ids == watcher.token_ids and len(offsets) == len(taken_ids)
         assert offsets == sorted(offsets) and all(offset <= len(text) for offset in offsets)
-        assert reference.first_ban(text, True) is None, (case, ids)
+        assert reference.first_ban(taken_ids, text, True) is None, (case, ids)
         if expected:
             assert (text, watcher.finish_reason, watcher.stop_reason) == detail, (case, ids)
         else:

@@ -49,6 +49,10 @@ def test_matches(word, text):
         ("hot dog", "hotdog, hot-dog, shot dog"),
         ("кот", "который"),
         ("कम", "कमी"),
+        ("Phone", "iPhone"),
+        ("Donald", "McDonald"),
+        ("Java", "JavaScript"),
+        ("Name", "getName()"),
     ],
 )
 def test_other_words(word, text):
@@ -68,6 +72,16 @@ def test_a_rewind_forbids_the_first_token_of_the_match_there_only():
     assert (~watcher.mask()).nonzero()[0].tolist() == WORDS.ids(" c")
     feed(watcher, WORDS.ids(" tea"))
     assert watcher.mask() is None
+
+
+@pytest.mark.parametrize("word", ["Paris", "paris", "Париж"])
+def test_a_rewind_does_not_let_the_word_join_the_one_before_it(word):
+    codec = ToyCodec(["of", f" {word}"])
+    watcher = watch(codec, bad_words=[word])
+    assert feed(watcher, codec.ids("of", f" {word}", ".")) is Verdict.REWIND
+    assert feed(watcher.copy(), codec.encode_literal(f"{word}.")) is Verdict.REWIND
+    assert feed(watcher.copy(), codec.encode_literal(f"{word}ian.")) is Verdict.GO_ON
+    assert feed(watcher, codec.encode_literal(f"ten{word}.")) is Verdict.GO_ON
 
 
 def test_a_banned_word_in_the_prompt_does_not_fire():

@@ -1,7 +1,15 @@
+import json
+import logging
+
 import pytest
 
 from tokenseam import TokenseamError
-from tokenseam.text.watch.word_file import read_words
+from tokenseam.text.watch.word_file import parse_words, read_words
+
+
+@pytest.fixture(autouse=True)
+def _log_notices(caplog):
+    caplog.set_level(logging.INFO, "tokenseam")
 
 
 def read(tmp_path, name, content):
@@ -33,8 +41,41 @@ def read(tmp_path, name, content):
         ("a.json", '\ufeff["cat", " hot dog", "", "café"]'),
     ],
 )
-def test_as_people_save_it(tmp_path, name, content):
+def test_as_people_save_it(tmp_path, name, content, caplog):
     assert read(tmp_path, name, content) == ["cat", "hot dog", "café"]
+    assert caplog.messages == [f"banning 3 entries from {tmp_path / name}: 'cat', 'hot dog', 'café'"]
+
+
+@pytest.mark.parametrize(
+    ("text", "entries", "causes"),
+    [
+        ("cat*", ["cat*"], ["'cat*' is no pattern"]),
+        ("cat(s)\n\\bdog\\b\n/owl/i", ["cat(s)", "\\bdog\\b", "/owl/i"], ["'cat(s)' (like 2 more) is no pattern"]),
+        ("dog - a pet", ["dog - a pet"], ["'dog - a pet' is one phrase, with what looks like a note"]),
+        ("dog (pet)\ncat: a pet.", ["dog (pet)", "cat: a pet."], ["(like 1 more) is one phrase"]),
+        ("cat/dog", ["cat/dog"], ["give each word its own line"]),
+        ("cat, dog and zebra.", ["cat", "dog and zebra."], ["only with its punctuation", "'and' in 'dog and zebra'"]),
+        ("cat, dog, or zebra", ["cat", "dog", "or zebra"], ["the 'or' in 'dog, or zebra'"]),
+        ("1,000", ["1", "000"], ["'1,000' is split at its comma"]),
+        ("Pets:\n•cat\n«dog»\n1.owl", ["Pets:", "•cat", "«dog»", "1.owl"], ["'Pets:' (like 3 more) matches only"]),
+        ('"1,000", "cat*", "rock and roll", "Mr."', ["1,000", "cat*", "rock and roll", "Mr."], []),
+        ("rock and roll\nC++\nC#\ne-mail\n'tis\n3.5", ["rock and roll", "C++", "C#", "e-mail", "'tis", "3.5"], []),
+    ],
+)
+def test_entries_that_look_unintended_are_kept_and_named(text, entries, causes):
+    words = parse_words(text, "the list")
+    assert words.entries == entries
+    for warning, cause in zip(words.warnings, causes, strict=True):
+        assert cause in warning
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.txt", "{}"), ("a.csv", "word\n{}"), ("a.json", None)])
+def test_a_long_list_is_summed_up_in_two_lines(tmp_path, caplog, name, form):
+    words = [f"w{number}*" for number in range(2000)]
+    assert read(tmp_path, name, form.format("\n".join(words)) if form else json.dumps(words)) == words
+    summary, warning = caplog.messages
+    assert summary == f"banning 2,000 entries from {tmp_path / name}: 'w0*', 'w1*', 'w2*', 'w3*', 'w4*', ..."
+    assert warning.startswith(f"{tmp_path / name}: 'w0*' (like 1,999 more) is no pattern")
 
 
 def test_entries_that_only_look_like_layout(tmp_path):

@@ -4,8 +4,13 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
+from pydantic import Field
 
 from tokenseam.server.body import BoundedRoute
+from tokenseam.server.schema import Object, StrictFields
+from tokenseam.text.watch.word_file import parse_words
+
+MAX_BAN_CHARACTERS = 200_000
 
 _FOLDER = Path(__file__).parent
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
@@ -23,6 +28,16 @@ FILES = {
 """The page's files by their paths, which need no key. Each has a route of its own, so no request can reach another."""
 
 router = APIRouter(route_class=BoundedRoute, include_in_schema=False)
+
+
+class BanText(StrictFields):
+    text: str = Field(max_length=MAX_BAN_CHARACTERS)
+
+
+@router.post("/playground/bans")
+def _read_bans(request: BanText) -> Object:
+    """Reads the page's list of banned words as a word file is read, so that the two cannot differ."""
+    return parse_words(request.text, "Banned words")._asdict()
 
 
 async def _send_file(request: Request) -> Response:

@@ -54,6 +54,10 @@ class BanScan(NamedTuple):
     match: TextSpan | None = None
     """The first match that counts. Nothing after it is read."""
 
+    def at_word_start(self) -> "BanScan":
+        """The same state, but a match may begin at the next character even if that follows a letter."""
+        return self._replace(last_kind=_OTHER) if self.last_kind == _LETTER else self
+
 
 class Bans:
     def __init__(self, phrases: Iterable[str], ignore_case: bool, match_inside: bool) -> None:
@@ -76,7 +80,7 @@ class Bans:
     def after_prompt(self, ending: str) -> BanScan:
         """The state after the prompt. A match may begin in it, and the output's start is a word boundary too."""
         scan = self.feed(BanScan(), ending, -len(ending))
-        return BanScan(scan.partials, _SPACE if scan.last_kind == _SPACE else _OTHER)
+        return BanScan(scan.partials, scan.last_kind).at_word_start()
 
     def feed(self, scan: BanScan, text: str, position: int) -> BanScan:
         """Read `text`, which starts at `position`."""

@@ -143,7 +143,9 @@ class TextWatcher:
         self._rewinds += 1 + (len(self.token_ids) - first) // TOKENS_PER_REWIND
         first_token = self.token_ids[first]
         self._truncate(first)
-        self._steps[-1] = self._steps[-1]._replace(forbidden=(*self._steps[-1].forbidden, first_token))
+        step = self._steps[-1]
+        # A model that may not write " Paris" often tries "Paris" next, which would join the word before it.
+        self._steps[-1] = step._replace(forbidden=(*step.forbidden, first_token), scan=step.scan.at_word_start())
         return Verdict.REWIND
 
     def finish(self) -> None:
