@@ -143,5 +143,7 @@ def _cells(source: str, line: _Line, separator: str) -> list[str]:
     try:
         cells = next(csv.reader([line.text], delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
-        raise TokenseamError(f"{source}, line {line.number}: {error}: write each entry whole on its own line") from error
+        raise TokenseamError(
+            f"{source}, line {line.number}: {error}: write each entry whole on its own line"
+        ) from error
     return [cell.strip() for cell in cells]
