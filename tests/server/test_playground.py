@@ -379,7 +379,7 @@ def test_bans_are_read_as_a_word_file_is_and_shown(open_page, model):
         expect(turn.locator(".ban")).to_have_text(entries)
     bans.fill("\n".join(["<b>cat*", *map(str, range(20))]))
     expect(read).to_contain_text("and 9 more")
-    expect(read.locator(".warning")).to_contain_text("'<b>cat*' is no pattern")
+    expect(read.locator(".warning")).to_contain_text("'<b>cat*' is not read as a pattern")
     bans.fill("cat\ndog, owl")
     expect(read).to_contain_text("Banned words, line 2, could be one phrase")
     send(page, "Again")

@@ -3,7 +3,7 @@ import unicodedata
 import pytest
 from watching import EOS, PAD, ToyCodec, allows, feed, stream, watch
 
-from tokenseam import TokenseamError
+from tokenseam import LLM, SamplingParams, TokenseamError
 from tokenseam.text.reply import Reply
 from tokenseam.text.watch.bans import MAX_PHRASE_LENGTH
 from tokenseam.text.watch.watcher import FREE_REWINDS, REWINDS_PER_TOKEN, TOKENS_PER_REWIND
@@ -82,6 +82,12 @@ def test_a_rewind_does_not_let_the_word_join_the_one_before_it(word):
     assert feed(watcher.copy(), codec.encode_literal(f"{word}.")) is Verdict.REWIND
     assert feed(watcher.copy(), codec.encode_literal(f"{word}ian.")) is Verdict.GO_ON
     assert feed(watcher, codec.encode_literal(f"ten{word}.")) is Verdict.GO_ON
+
+
+def test_a_real_model_does_not_get_round_a_ban_by_dropping_the_space(smollm):
+    llm, params = LLM(smollm, dtype="float32"), SamplingParams(temperature=0, max_tokens=12, bad_words=["Paris"])
+    prompt = llm.codec.encode_chat([{"role": "user", "content": "What is the capital of France?"}])
+    assert llm.generate([prompt], params)[0].outputs[0].text.startswith("The capital of France is indeed the city of S")
 
 
 def test_a_banned_word_in_the_prompt_does_not_fire():

@@ -34,7 +34,7 @@ def read(tmp_path, name, content):
         ("a.txt", "1. cat\n2) hot dog\n10.\tcafé\n"),
         ("a.md", "- [ ] cat\n- [x] hot dog\n- [ ] café\n"),
         ("a.txt", "“cat”, “hot dog”, “café”\n"),
-        ("a.txt", "cat\u200b\n\ufeffhot dog\nca\xadfé\n"),
+        ("a.txt", "cat\u200b\n\ufeffhot\xa0dog\nca\xadfé\n"),
         ("a.txt", "cat\u2028hot dog\x0bcafé"),
         ("a.txt", "cat\uff1bhot dog\uff1bcafé"),
         ("a.csv", "word,why\ncat,rude; very\nhot dog,a\tb\ncafé,a | b\n"),
@@ -49,10 +49,15 @@ def test_as_people_save_it(tmp_path, name, content, caplog):
 @pytest.mark.parametrize(
     ("text", "entries", "causes"),
     [
-        ("cat*", ["cat*"], ["'cat*' is no pattern"]),
-        ("cat(s)\n\\bdog\\b\n/owl/i", ["cat(s)", "\\bdog\\b", "/owl/i"], ["'cat(s)' (like 2 more) is no pattern"]),
+        ("cat*", ["cat*"], ["'cat*' is not read as a pattern"]),
+        (
+            "cat(s)\n\\bdog\\b\n/owl/i",
+            ["cat(s)", "\\bdog\\b", "/owl/i"],
+            ["'cat(s)' (like 2 more) is not read as a pattern"],
+        ),
         ("dog - a pet", ["dog - a pet"], ["'dog - a pet' is one phrase, with what looks like a note"]),
         ("dog (pet)\ncat: a pet.", ["dog (pet)", "cat: a pet."], ["(like 1 more) is one phrase"]),
+        ("\x1b[32mcat", ["\x1b[32mcat"], ["only with its control characters"]),
         ("cat/dog", ["cat/dog"], ["give each word its own line"]),
         ("cat, dog and zebra.", ["cat", "dog and zebra."], ["only with its punctuation", "'and' in 'dog and zebra'"]),
         ("cat, dog, or zebra", ["cat", "dog", "or zebra"], ["the 'or' in 'dog, or zebra'"]),
@@ -75,7 +80,7 @@ def test_a_long_list_is_summed_up_in_two_lines(tmp_path, caplog, name, form):
     assert read(tmp_path, name, form.format("\n".join(words)) if form else json.dumps(words)) == words
     summary, warning = caplog.messages
     assert summary == f"banning 2,000 entries from {tmp_path / name}: 'w0*', 'w1*', 'w2*', 'w3*', 'w4*', ..."
-    assert warning.startswith(f"{tmp_path / name}: 'w0*' (like 1,999 more) is no pattern")
+    assert warning.startswith(f"{tmp_path / name}: 'w0*' (like 1,999 more) is not read as a pattern")
 
 
 def test_entries_that_only_look_like_layout(tmp_path):

@@ -23,8 +23,8 @@ _COMMENT = re.compile(r"\s*#+(\s|$)|sep=.$|```")
 _EMPTY_ROW = re.compile(rf'([\s{_SEPARATORS}]|""(?!"))*')
 _BULLET = re.compile(r"^\s*([-*•]\s+(\[[ xX]\]\s+)?|\d+[.)]\s+)")
 _QUOTED = re.compile(r'"[^"]*"')
-# Invisible characters that pasting and joining files leave behind. They are removed, or the word would never match.
-_INVISIBLE = str.maketrans("", "", "\ufeff\u200b\u200e\u200f\xad")
+# Pasting and joining files leave these behind. No-break spaces become spaces, and the invisible characters are removed.
+_INVISIBLE = str.maketrans("\xa0\u202f", "  ", "\ufeff\u200b\u200e\u200f\xad")
 _CURLY_QUOTES = str.maketrans("“”", '""')
 # Lines that would never match as written: JSON, RTF, a drawn table, a trailing comment, and quoted or bold words.
 _MARKUP = re.compile(r"""^([\[{]\s*["'\\]|\|\s)|\w\s*\|\s*\w|\s#\s|^(['\u2018`]|\*\*).*\w(['\u2019`]|\*\*),?$""")

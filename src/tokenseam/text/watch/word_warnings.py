@@ -4,8 +4,9 @@ import re
 
 _SHOWN_LENGTH = 60
 _SIGNS = {
+    r"[\x00-\x08\x0e-\x1f]": "matches only with its control characters: type it again",
     r"\*|\w[?%]\w|\.\+|\\[bdsw]|\w[(\[]|[)\]]\w|^\^|^/.*/\w?$": (
-        "is no pattern, and matches only as it is written: list each form of the word"
+        "is not read as a pattern, and matches only as it is written: list each form of the word"
     ),
     r"\s(--?|[–=]|[-=]>|→)\s|—|\S:\s|\s(\(|#|//)|\s\s|\t": (
         "is one phrase, with what looks like a note: keep only the word"
