@@ -1,14 +1,13 @@
 """The page in headless Chromium, against the real server over a scripted or a tiny model."""
 
 import json
-import shutil
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from serving import Script, fake_pipeline, serve_model, serve_pipeline
 
 from tokenseam import Codec
@@ -36,15 +35,6 @@ class Model:
             (token,) = self.script.codec.encode(text)
             logits[token] = max(logits[token], 30 + np.log(odds))
         return logits
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        pytest.skip("needs Chromium or Chrome on the PATH, and scripts/test --all")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture(scope="module")
