@@ -2,7 +2,7 @@
 
 import json
 
-from tokenizers import processors
+from tokenizers import pre_tokenizers, processors
 from vocabularies import byte_level_tokenizer, write_byte_level
 
 from tokenseam.audit.checked_model import open_checked_model
@@ -11,6 +11,10 @@ from tokenseam.audit.report import CheckReport, run_probes
 TEXT_END, START, END = range(3)
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 CHATML = TURNS + "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+ALPACA = (
+    "{% for m in messages %}### {{ m.role }}:\n{{ m.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}### assistant:\n{% endif %}"
+)
 WRONG_EOS = {"config": {"eos_token_id": 0}, "generation_config": {"eos_token_id": 0}, "eos_token": "<|endoftext|>"}
 ROLE_IDS = {"generation_config": {"user_token_id": TEXT_END, "assistant_token_id": START}}
 
@@ -39,6 +43,19 @@ def write_model(folder, tokenizer=None, config=(), generation_config=(), **token
     }
     kept = {name: {key: value for key, value in each.items() if value is not None} for name, each in configs.items()}
     return write_byte_level(folder, tokenizer, **kept)
+
+
+def with_a_token_more():
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens(["<|tool|>"])
+    return tokenizer
+
+
+def splitting_otherwise(tokenizer):
+    """AutoTokenizer drops this first step for some classes, such as GPT2Tokenizer."""
+    steps = [pre_tokenizers.Split("h", "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return tokenizer
 
 
 def edit_tokenizer(folder, change):

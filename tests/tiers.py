@@ -34,6 +34,9 @@ NEED_RAY = {"evaluation/test_ray_workers.py": ["test_an_address_where_nothing_li
 
 # Long tests that only `--all` runs, by the start of their names.
 ONLY_WITH_ALL = {
+    "audit/test_fine_tunes.py": ["test_what_peft_saves"],
+    "audit/test_modelfile.py": ["test_ollama", "test_the_tables_of_real"],
+    "audit/test_ollama.py": ["test_a_real_ollama"],
     "test_real_models.py": ["test_a_draft_model_changes_nothing", "test_prompt_lookup", "test_a_result_survives"],
     "evaluation/test_parity.py": ["test_scores_on_real", "test_a_few_shot_chat_on_real", "test_rolling_scores_and"],
     "runtimes/native/test_block_kernels.py": ["test_every_processor"],

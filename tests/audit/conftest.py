@@ -1,4 +1,5 @@
 import pytest
+from ollama_server import running_ollama
 
 
 @pytest.fixture(autouse=True)
@@ -11,3 +12,9 @@ def _base_install(request, monkeypatch):
 @pytest.fixture
 def other_loaders():
     pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="session")
+def ollama(tmp_path_factory):
+    with running_ollama(tmp_path_factory.mktemp("ollama")) as running:
+        yield running

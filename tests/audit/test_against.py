@@ -3,8 +3,17 @@
 import pytest
 from byte_model import write_byte_model
 from gguf_models import byte_metadata, write_gguf
-from planted import CHATML, END, adding_bos, compared, edit_tokenizer, found, swap_two_words, write_model
-from vocabularies import byte_level_tokenizer
+from planted import (
+    CHATML,
+    END,
+    adding_bos,
+    compared,
+    edit_tokenizer,
+    found,
+    swap_two_words,
+    with_a_token_more,
+    write_model,
+)
 
 from tokenseam.audit.report import probes_of
 
@@ -16,12 +25,6 @@ def drop_a_marker(content):
 def rename_a_special(content):
     content["added_tokens"][0]["content"] = "<|mine|>"
     content["model"]["vocab"]["<|mine|>"] = content["model"]["vocab"].pop("<|endoftext|>")
-
-
-def with_a_token_more():
-    tokenizer = byte_level_tokenizer()
-    tokenizer.add_special_tokens(["<|tool|>"])
-    return tokenizer
 
 
 @pytest.fixture
@@ -75,6 +78,8 @@ def test_lost_tokens(tmp_path, source):
 def test_a_base_model_has_no_chats_to_compare(tmp_path, source):
     report = compared(source, write_model(tmp_path / "base", chat_template=None))
     assert (report.findings, [each.code for each in report.skipped]) == ([], ["against-chat"])
+    assert not report.fails(strict=True)
+    assert compared(source, write_model(tmp_path / "broken", chat_template="{% if")).unchecked == {"against-chat"}
 
 
 def test_a_gguf_file(tmp_path):

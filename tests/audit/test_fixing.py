@@ -5,11 +5,26 @@ import shutil
 from functools import partial
 
 import pytest
-from planted import CHATML, END, ROLE_IDS, START, TEXT_END, TURNS, WRONG_EOS, adding_bos, checked, found, write_model
-from vocabularies import user
+from planted import (
+    ALPACA,
+    CHATML,
+    END,
+    ROLE_IDS,
+    START,
+    TEXT_END,
+    TURNS,
+    WRONG_EOS,
+    adding_bos,
+    checked,
+    found,
+    splitting_otherwise,
+    write_model,
+)
+from vocabularies import byte_level_tokenizer, user
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.audit.checked_model import open_checked_model
+from tokenseam.audit.corpus import ANSWERED
 from tokenseam.audit.fixing import write_fixed
 from tokenseam.audit.report import CheckReport, run_probes
 
@@ -62,6 +77,31 @@ def test_the_mended_templates_write_what_the_healthy_one_does(tmp_path):
     for code, start in {"template-generation-prompt": [], "bos-doubled": [TEXT_END], "bos-missing": [TEXT_END]}.items():
         fixed(write_model(tmp_path / code, **MENDABLE[code]), tmp_path / f"new-{code}")
         assert Codec.load(tmp_path / f"new-{code}").encode_chat(user("hi")) == start + healthy
+
+
+def test_a_template_that_never_stops_gets_a_stop_token_after_each_answer(tmp_path, other_loaders):
+    from transformers import AutoTokenizer
+
+    assert fixed(write_model(tmp_path / "model", chat_template=ALPACA), tmp_path / "new").mended == ["eos-end-of-turn"]
+    text = AutoTokenizer.from_pretrained(tmp_path / "new").apply_chat_template(ANSWERED, tokenize=False)
+    assert text == "### user:\nHi\n\n### assistant:\nHello!<|im_end|>\n\n"
+    assert Codec.load(tmp_path / "new").render_chat(ANSWERED, add_generation_prompt=False) == text
+
+
+def test_auto_tokenizer_is_made_to_read_the_file(tmp_path, other_loaders):
+    from transformers import AutoTokenizer
+
+    model = write_model(
+        tmp_path / "model", splitting_otherwise(byte_level_tokenizer()), tokenizer_class="GPT2Tokenizer"
+    )
+    result = fixed(model, tmp_path / "new")
+    assert (result.mended, result.left) == (["tokenizer-mismatch"], [])
+    before, after = (AutoTokenizer.from_pretrained(each).encode("the") for each in (model, tmp_path / "new"))
+    assert before != after == Codec.load(model).encode("the")
+
+    (model / "added_tokens.json").write_text('{"<|lost|>": 5}')
+    result = fixed(model, tmp_path / "partly")
+    assert (result.mended, result.left) == ([], ["tokenizer-mismatch"])
 
 
 def test_only_the_change_shows_and_all_else_is_kept(tmp_path):

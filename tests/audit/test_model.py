@@ -9,9 +9,11 @@ from byte_model import write_byte_model
 from gguf_models import byte_metadata, sentencepiece_metadata, write_gguf, write_gguf_model
 from numpy import float32, zeros
 from planted import (
+    ALPACA,
     CHATML,
     END,
     ROLE_IDS,
+    START,
     TEXT_END,
     TURNS,
     WRONG_EOS,
@@ -21,11 +23,12 @@ from planted import (
     finding,
     found,
     sides,
+    splitting_otherwise,
     swap_two_words,
     write_model,
 )
 from safetensors.numpy import save_file
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import normalizers
 from vocabularies import byte_level_tokenizer, write_sentencepiece
 
 from tokenseam import TokenseamError
@@ -67,6 +70,7 @@ PLANTED = {
     "an EOS that is no token": ({"eos_token": "</s>"}, {"error eos-missing"}),
     "two EOS": ({"generation_config": {"eos_token_id": TEXT_END}}, {"warning eos-conflict"}),
     "another end of turn": (WRONG_EOS, {"error eos-end-of-turn"}),
+    "no stop token after an answer": ({"chat_template": ALPACA}, {"error eos-end-of-turn"}),
     "a base model": ({"chat_template": None}, {"note template-missing"}),
     "a chat model without a template": (ROLE_IDS | {"chat_template": None}, {"error template-missing"}),
     "bad Jinja": ({"chat_template": "{% for %}"}, {"error template-error"}),
@@ -150,6 +154,7 @@ def test_every_code_is_planted():
         THINKING + PROMPT("<|im_start|>assistant\n(aside)Let me see."),
         TURNS + "<|im_start|>assistant",
         "{{ strftime_now('%H:%M:%S.%f') }}[INST]" + CHATML,
+        ALPACA.replace("m.content }}", "m.content }}{{ eos_token if m.role == 'assistant' }}"),
     ],
     ids=[
         "refuses a role",
@@ -158,6 +163,7 @@ def test_every_code_is_planted():
         "begins a thought",
         "always prompts",
         "writes the time and plain brackets",
+        "closes only answers",
     ],
 )
 def test_these_templates_are_sound(tmp_path, template):
@@ -249,9 +255,18 @@ def test_a_stop_on_the_second_of_two_closing_tokens_is_enough(tmp_path):
     assert found(checked(model)) == {"error eos-end-of-turn"}
 
 
-def test_an_end_of_turn_that_cannot_be_told_does_not_pass(tmp_path):
-    report = checked(write_model(tmp_path, chat_template=CHATML.replace("<|im_end|>", "")))
-    assert "eos-end-of-turn" in {each.code for each in report.skipped}
+def test_a_stop_token_that_opens_the_next_turn_is_enough(tmp_path):
+    unclosed = {"chat_template": CHATML.replace("<|im_end|>", "")}
+    assert found(checked(write_model(tmp_path / "runs on", **unclosed))) == {"error eos-end-of-turn"}
+    model = write_model(tmp_path / "stops", **unclosed, generation_config={"eos_token_id": [END, START]})
+    assert "eos-end-of-turn" in checked(model).passed
+
+
+def test_a_given_tokenizer_must_be_the_gguf_files(tmp_path):
+    source = write_byte_model(tmp_path / "source")
+    gguf = write_gguf(tmp_path / "model.gguf", byte_metadata(source))
+    assert "error tokenizer-mismatch" not in found(checked(gguf, tokenizer=str(source)))
+    assert "error tokenizer-mismatch" in found(checked(gguf, tokenizer=str(write_model(tmp_path / "other"))))
 
 
 def test_transformers_does_not_log_a_models_text(tmp_path, other_loaders, monkeypatch):
@@ -310,8 +325,7 @@ def test_an_adapter_is_checked_with_its_base(tmp_path):
 
 def test_auto_tokenizer_is_compared(tmp_path, other_loaders):
     """For some classes it builds a pre-tokenizer of its own, and drops the file's."""
-    steps = [pre_tokenizers.Split("h", "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-    tokenizer = changed(pre_tokenizer=pre_tokenizers.Sequence(steps))
+    tokenizer = splitting_otherwise(byte_level_tokenizer())
     report = checked(write_model(tmp_path, tokenizer))
     assert (report.findings, report.skipped) == ([], [])
     report = checked(write_model(tmp_path, tokenizer, tokenizer_class="GPT2Tokenizer"))

@@ -68,6 +68,11 @@ def test_baichuan_given_chatml_and_other_templates(shared):
     assert errors("chatml") == {"template-format", "template-unknown-marker"}
 
 
+def test_alpacas_template_writes_no_stop_token(shared):
+    template = str(shared / "templates/template_alpaca.jinja")
+    assert "error eos-end-of-turn" in found(checked(shared / "tokenizers/llama-2-7b", chat_template=template))
+
+
 def test_a_model_with_no_eos_is_still_checked(shared):
     report = checked(shared / "tokenizers/falcon")
     assert "--eos-token" in finding(report, "eos-missing").fix

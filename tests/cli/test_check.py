@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from gguf_models import sentencepiece_metadata, write_gguf, write_gguf_model
-from planted import WRONG_EOS, write_model
+from byte_model import BOS
+from gguf_models import byte_metadata, sentencepiece_metadata, write_gguf, write_gguf_model
+from planted import CHATML, WRONG_EOS, write_model
 from serving import serve_pipeline
 from tiny_model import write_tiny_llama
 
@@ -89,10 +90,55 @@ def test_broken_json_is_refused(command, tmp_path, name):
 def test_a_gguf_file_that_is_cut_short_is_refused(command, byte_model, tmp_path):
     whole = write_gguf_model(byte_model, tmp_path / "whole.gguf")
     assert command("check", whole, "--against", byte_model).status == 0
-    assert command("check", whole, "--fix", tmp_path / "new").refused("mend its source")
     for size in (1000, whole.stat().st_size - 1000):
         (tmp_path / "cut.gguf").write_bytes(whole.read_bytes()[:size])
         assert command("check", tmp_path / "cut.gguf").refused("not a whole GGUF file")
+
+
+def test_fix_writes_a_modelfile_for_a_gguf_file(command, byte_model, tmp_path):
+    gguf = write_gguf_model(byte_model, tmp_path / "b.gguf", {"tokenizer.ggml.eos_token_id": BOS})
+    fixed = json.loads(command("check", gguf, "--fix", tmp_path / "new", "--json").out)["fixed"]
+    assert ("eos-end-of-turn" in fixed["mended"], '+PARAMETER stop "<|end|>"' in fixed["diff"]) == (True, True)
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["Modelfile"]
+
+    bare = write_gguf_model(byte_model, tmp_path / "bare.gguf", {"tokenizer.chat_template": None})
+    assert command("check", bare, "--fix", tmp_path / "none").refused("cannot write a Modelfile")
+    assert not (tmp_path / "none").exists()
+    assert command("check", bare, "--tokenizer", byte_model, "--fix", tmp_path / "both").status == 0
+    assert "<|assistant|>" in (tmp_path / "both/Modelfile").read_text()
+    assert (tmp_path / "both/chat_template.jinja").exists()
+
+
+@pytest.mark.parametrize("borrows", [False, True], ids=["alone", "with the source as --tokenizer"])
+def test_a_gguf_file_that_cannot_encode_is_compared_by_its_own_files(
+    command, byte_model, tmp_path, monkeypatch, borrows
+):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    metadata = byte_metadata(byte_model) | {"tokenizer.ggml.pre": "new"}
+    accepted = ["--skip=bos-doubled", "--skip=ban-special-tokens", "--skip=template-format"]
+
+    def check(changes, *options):
+        gguf = write_gguf(tmp_path / "model.gguf", metadata | changes)
+        borrowed = ["--tokenizer", byte_model] * borrows
+        status, out, _ = command("check", gguf, "--against", byte_model, "--json", *accepted, *borrowed, *options)
+        report = json.loads(out)
+        assert not {"against-chat", "against-ids"} & set(report["passed"])
+        return status, [each["code"] for each in report["findings"] if "against" in each["code"]], report["unchecked"]
+
+    unchecked = ["against-chat", "against-ids", "against-special-ids"]
+    assert check({}) == (0, [], unchecked)
+    assert check({}, "--strict") == (1, [], unchecked)
+    assert check({}, "--strict", *(f"--skip={code}" for code in unchecked)) == (0, [], [])
+    assert check({"tokenizer.chat_template": "Hm." + metadata["tokenizer.chat_template"]})[:2] == (1, ["against-chat"])
+    assert check({"tokenizer.ggml.tokens": ["zz", *metadata["tokenizer.ggml.tokens"][1:]]})[1] == ["against-vocabulary"]
+
+
+def test_a_source_is_not_compared_with_itself(command, tmp_path):
+    source = write_model(tmp_path / "source")
+    model = write_model(tmp_path / "model", chat_template="Hm." + CHATML)
+    assert "error: against-chat" in command("check", model, "--against", source, "--tokenizer", source).out
+    (model / "tokenizer.json").unlink()
+    assert command("check", model, "--against", source, "--tokenizer", source).refused("leave --against out")
 
 
 def test_a_missing_shard_is_refused(command, byte_model, tmp_path):

@@ -119,6 +119,15 @@ class CheckedModel:
         """Encode without adding BOS or EOS."""
         return self.codec.encode(text, False)
 
+    @cached_property
+    def why_no_encoder(self) -> str | None:
+        """Why the vocabulary cannot encode, less the advice to borrow another, which is no use in a comparison."""
+        try:
+            self.encode("a")
+        except TokenseamError as error:
+            return str(error).partition("; or ")[0]
+        return None
+
     def added_bos(self) -> list[int]:
         """The ids that the tokenizer puts before plain text."""
         self.encode("a")  # This raises for a vocabulary that cannot encode, which skips the probe.
@@ -139,6 +148,10 @@ class CheckedModel:
     def chat_ids(self, messages: Messages, now: datetime = _TODAY) -> list[int]:
         """The correct ids of a chat, as tokenseam encodes it."""
         return self.codec.encode_chat(messages, template_kwargs={"now": now})
+
+    def chat_text(self, messages: Messages, now: datetime = _TODAY) -> str:
+        """The text of `chat_ids`, which needs no encoder where there is a template."""
+        return self.codec.render_chat(messages, template_kwargs={"now": now})
 
     def as_chatml(self, messages: Messages) -> str:
         return self.render(messages, True, Templates({"default": builtin_template("chatml", self.files)}, "ChatML"))

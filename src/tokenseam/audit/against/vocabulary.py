@@ -2,17 +2,19 @@
 
 import re
 
+from tokenseam.audit.against.advice import restore
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import counted, encoding_difference, respelled_ids, spelling_difference
-from tokenseam.audit.probes import Evidence, Finding, Findings, probe
+from tokenseam.audit.embedding_rows import embedding_rows, lost_rows
+from tokenseam.audit.model.vocab_size import unreachable_rows
+from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
 from tokenseam.text.formats.gguf_tokens import PADDING
 
-RESTORE = "Convert the model again from the source's own files, or copy the source's tokenizer files over these."
 _PADDING = re.compile(PADDING.pattern.encode())
 
 
-@probe("against-vocabulary", "each id's spelling")
+@probe("against-vocabulary", "each id's spelling", required=True)
 def vocabulary(model: CheckedModel, source: CheckedModel) -> Findings:
     ours, theirs = model.codec.table, source.codec.table
     own, original = (
@@ -23,14 +25,14 @@ def vocabulary(model: CheckedModel, source: CheckedModel) -> Findings:
         message = (
             f"This vocabulary spells {counted(len(plain), 'id')} otherwise than {source.name}, which garbles text."
         )
-        yield Finding("error", message, spelling_difference(plain, source, model), RESTORE)
+        yield Finding("error", message, spelling_difference(plain, source, model), restore(model, source))
     elif changed:
         yield Finding(
             "warning",
             f"This vocabulary renames {counted(len(changed), 'special token')} of {source.name}. Text written for "
             "the one is split into pieces by the other.",
             spelling_difference(changed, source, model),
-            f"Nothing, if a fine-tune gave reserved tokens a use. Otherwise: {RESTORE}",
+            "Nothing, if a fine-tune gave reserved tokens a use. Otherwise convert again from the source's own files.",
         )
     if lost := _only_in(original, own):
         yield Finding(
@@ -38,7 +40,7 @@ def vocabulary(model: CheckedModel, source: CheckedModel) -> Findings:
             f"This vocabulary lacks {counted(len(lost), 'token')} of {source.name}. The model can still write such "
             "an id, which then spells nothing, and its text is split into other ids.",
             Evidence(f"the ids {lost[:3]}", source.tokens(lost[:3]), "no such tokens"),
-            RESTORE,
+            restore(model, source),
         )
     if added := _only_in(own, original):
         yield Finding(
@@ -49,8 +51,10 @@ def vocabulary(model: CheckedModel, source: CheckedModel) -> Findings:
         )
 
 
-@probe("against-ids", "ids on the corpus")
+@probe("against-ids", "ids on the corpus", required=True)
 def ids(model: CheckedModel, source: CheckedModel) -> Findings:
+    if obstacle := model.why_no_encoder or source.why_no_encoder:
+        raise Skip(obstacle)
     if evidence := encoding_difference(source, source.encode, model.encode, TEXTS, model):
         count = sum(source.encode(text) != model.encode(text) for text in TEXTS)
         yield Finding(
@@ -58,8 +62,21 @@ def ids(model: CheckedModel, source: CheckedModel) -> Findings:
             f"Text gets other ids than in {source.name}, in {count} of {len(TEXTS)} samples. The model reads such text "
             "in pieces that it was not trained on.",
             evidence,
-            RESTORE + (" In a GGUF file, tokenizer.ggml.pre decides how text is split." if model.is_gguf else ""),
+            restore(model, source)
+            + (" In a GGUF file, tokenizer.ggml.pre decides how text is split." if model.is_gguf else ""),
         )
+
+
+@probe("against-vocabulary", "the rows that a fine-tune added")
+def resized_table(model: CheckedModel, source: CheckedModel) -> Findings:
+    if model.is_adapter:
+        return  # The probe for vocab-size compares an adapter with its base.
+    try:
+        rows, original = (embedding_rows(each).count for each in (model, source))
+    except Skip:
+        return  # A vocabulary without weights has no table.
+    if lost := lost_rows(model, rows, original):
+        yield unreachable_rows(model, lost)
 
 
 def _only_in(table: list[bytes], other: list[bytes]) -> list[int]:

@@ -1,10 +1,22 @@
 """The configs must name every token that ends a generation. Most engines read one file, and none the template."""
 
 from tokenseam.audit.checked_model import CheckedModel
-from tokenseam.audit.corpus import ANSWERED, shown
+from tokenseam.audit.corpus import ANSWER, ANSWERED, FOLLOW_UP, FOLLOWED_UP, shown
+from tokenseam.audit.model.markers import unknown_markers
 from tokenseam.audit.probes import Evidence, Finding, Findings, Repair, RepairedFiles, Skip, probe
 
 _STOP_IDS = "the stop ids"
+# This goes before a template. Jinja drops the newline after each tag, so it writes nothing of its own.
+_CLOSE_ANSWERS = """\
+{# Each answer ends with the stop token. #}
+{% set closed = namespace(messages=[]) %}
+{% for each in messages %}
+{% set is_answer = each.role == 'assistant' and each.content is string and not each.tool_calls %}
+{% set each = {'role': each.role, 'content': each.content ~ eos_token} if is_answer else each %}
+{% set closed.messages = closed.messages + [each] %}
+{% endfor %}
+{% set messages = closed.messages %}
+"""
 
 
 @probe("eos-missing", _STOP_IDS)
@@ -78,8 +90,8 @@ def end_of_turn(model: CheckedModel) -> Findings:
     if model.codec.end_of_answer is not None:
         return  # An engine must not stop on it, so the model has to end its turn with a token that the configs name.
     if last is None:
-        raise Skip("the chat template closes the assistant's turn with no token of its own")
-    if last not in declared:
+        yield from _open_turn(model)
+    elif last not in declared:
         yield Finding(
             # llama.cpp also stops on the usual spellings of an end of turn.
             "warning" if model.is_gguf else "error",
@@ -93,6 +105,38 @@ def end_of_turn(model: CheckedModel) -> Findings:
             _how_to_stop(model),
             _stop_on_all(model),
         )
+
+
+def _open_turn(model: CheckedModel) -> Findings:
+    """No token of its own closes a turn. That is sound if a stop token opens the next one, as in GLM."""
+    whole, stops = model.render(ANSWERED, False), model.stop_ids
+    if ANSWER not in whole or not stops:
+        raise Skip("the chat template leaves out the assistant's message" if stops else "no file names a stop id")
+    after = whole.rpartition(ANSWER)[2] + model.render(FOLLOWED_UP).rpartition(ANSWER)[2].partition(FOLLOW_UP)[0]
+    if any(model.files.spelling_of(token) in after for token in stops):
+        return
+    if model.declared_format:
+        raise Skip("the chat format that the configs declare writes no token after an answer")
+    if unknown_markers(model):
+        raise Skip("the chat template writes markers that the vocabulary lacks")
+    eos = model.files.id_of(model.files.named.get("eos_token"))
+    token = eos if eos is not None and eos in stops else stops[0]
+
+    def close_answers(repaired: RepairedFiles) -> None:
+        if not repaired.templates["default"].startswith(_CLOSE_ANSWERS):
+            repaired.templates["default"] = _CLOSE_ANSWERS + repaired.templates["default"]
+
+    ending = ANSWER + whole.rpartition(ANSWER)[2]
+    closed = ending.replace(ANSWER, ANSWER + model.files.spelling_of(token))
+    yield Finding(
+        "error",
+        "The chat template writes no stop token after the assistant's answer. A model that is trained on its chats "
+        "never learns to stop, and replies run on into invented turns.",
+        Evidence(f"the end of {shown(ANSWERED)}", model.tokens_of(closed), model.tokens_of(ending)),
+        f"Train with {model.named([token])} after each answer. If the trainer added it, add --skip eos-end-of-turn. "
+        "Otherwise have the template write it, and train again.",
+        close_answers if token == eos else None,
+    )
 
 
 def _how_to_stop(model: CheckedModel) -> str:

@@ -11,10 +11,12 @@ from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import TEXTS
 from tokenseam.audit.differences import Encoder, encoding_difference
 from tokenseam.audit.fixing import copy_text_files
-from tokenseam.audit.probes import Finding, Findings, Skip, probe
+from tokenseam.audit.probes import Finding, Findings, Repair, Skip, probe
 from tokenseam.checkpoint.rt_info import TOKENIZER_XML
 from tokenseam.errors import first_line
 from tokenseam.patching import patched_log_level
+
+_CLASS, _PLAIN = "tokenizer_class", "PreTrainedTokenizerFast"
 
 
 @probe("tokenizer-mismatch", "AutoTokenizer")
@@ -37,13 +39,15 @@ def auto_tokenizer(model: CheckedModel) -> Findings:
             raise Skip(f"transformers cannot load the tokenizer ({first_line(error)[:200]})") from error
     if len(tokenizer) < len(model.codec.table.token_bytes) / 2:
         raise Skip(f"transformers does not read {model.files.vocabulary_file}")
+    # This class runs tokenizer.json as it is, where a model's own class builds parts of it anew.
+    can_mend = model.files.vocabulary_file == "tokenizer.json" and model.files.config.options.get(_CLASS) != _PLAIN
     yield from _compared(
         model,
         tokenizer.encode,
         f"AutoTokenizer of transformers {transformers.__version__}",
         "vLLM, lm-eval and most training code",
-        'Send ids in place of text. Or, beside a tokenizer.json, set tokenizer_class to "PreTrainedTokenizerFast" in '
-        "tokenizer_config.json, and check again.",
+        f'Set {_CLASS} to "{_PLAIN}" in tokenizer_config.json.' if can_mend else "Send ids in place of text.",
+        (lambda repaired: repaired.tokenizer_config.update({_CLASS: _PLAIN})) if can_mend else None,
     )
 
 
@@ -69,7 +73,9 @@ def exported_tokenizer(model: CheckedModel) -> Findings:
     )
 
 
-def _compared(model: CheckedModel, encode: Encoder, name: str, users: str, fix: str) -> Findings:
+def _compared(
+    model: CheckedModel, encode: Encoder, name: str, users: str, fix: str, repair: Repair | None = None
+) -> Findings:
     if evidence := encoding_difference(model, model.codec.encode, encode, TEXTS):
         message = f"{name} gives other ids than {model.files.vocabulary_file} does. These are the ids in {users}."
-        yield Finding("warning", message, evidence, fix)
+        yield Finding("warning", message, evidence, fix, repair)

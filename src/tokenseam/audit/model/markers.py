@@ -11,10 +11,14 @@ from tokenseam.audit.probes import Evidence, Finding, Findings, probe
 _MARKER = re.compile(r"<[|｜][^\s<>|｜]+[|｜]>|</?s>|<[be]os>|<(?:start|end)_of_\w+>|<reserved_\d+>")
 
 
+def unknown_markers(model: CheckedModel) -> list[str]:
+    written = _MARKER.findall(model.render(FOLLOWED_UP) + model.render(ANSWERED, False))
+    return [each for each in dict.fromkeys(written) if each not in model.files.vocabulary.markers]
+
+
 @probe("template-unknown-marker", "the template's markers")
 def unknown_marker(model: CheckedModel) -> Findings:
-    written = _MARKER.findall(model.render(FOLLOWED_UP) + model.render(ANSWERED, False))
-    if unknown := [each for each in dict.fromkeys(written) if each not in model.files.vocabulary.markers]:
+    if unknown := unknown_markers(model):
         # Some models, such as Zephyr, did learn their role markers as text. But their turns end in a real token.
         can_end = model.end_of_turn is not None or model.codec.end_of_answer is not None
         effect = "That is right only if the model was trained so." if can_end else "No token ends the assistant's turn."

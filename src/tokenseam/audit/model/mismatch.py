@@ -11,7 +11,7 @@ from tokenseam.audit.probes import Evidence, Finding, Findings, Severity, Skip, 
 from tokenseam.checkpoint.gguf_names import is_gguf_model
 from tokenseam.errors import TokenseamError
 from tokenseam.text.formats.registry import vocabulary_files
-from tokenseam.text.model_files import read_model_files
+from tokenseam.text.model_files import check_vocabulary_fits, read_model_files
 
 # These formats do not say how text is split into words, so they are compared on single words only.
 _WITHOUT_SPLIT = ("vocab.json with merges.txt", "tiktoken")
@@ -67,6 +67,20 @@ def added_tokens(model: CheckedModel) -> Findings:
             "another id. transformers goes by the configs and other engines by the file, so their ids differ.",
             Evidence(repr(content), f"the id {token}", model.tokens_of(content)),
             "Save the tokenizer again from the run that added the tokens, with save_pretrained.",
+        )
+
+
+@probe("tokenizer-mismatch", "the GGUF file's own tokens")
+def given_tokenizer(model: CheckedModel) -> Findings:
+    """With --tokenizer, all other probes of the vocabulary see the given one."""
+    try:
+        check_vocabulary_fits(model.files)
+    except TokenseamError as error:
+        yield Finding(
+            "error",
+            "The vocabulary that is given with --tokenizer is not the GGUF file's, so its ids mean other text there.",
+            Evidence(model.files.vocabulary_file, "the tokens of the GGUF file", str(error).partition(". Give")[0]),
+            "Give --tokenizer the model that the file was made from, or convert that model again.",
         )
 
 

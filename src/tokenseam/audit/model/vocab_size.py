@@ -1,54 +1,50 @@
-"""Finds ids that the model has no embedding for. Spare rows in the embedding table are fine."""
+"""Each id needs a row of the embedding table, and each trained row needs a token. Spare rows are fine."""
 
-import re
+from collections.abc import Sequence
 from pathlib import Path
-
-from safetensors import SafetensorError, safe_open
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.differences import counted
+from tokenseam.audit.embedding_rows import declared_rows, lost_rows, stored_rows, trained_ids
 from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
-from tokenseam.checkpoint.gguf_header import read_gguf
-from tokenseam.checkpoint.gguf_metadata import own_gguf_file
-from tokenseam.checkpoint.settings import text_settings
-from tokenseam.errors import first_line
-
-_EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|token_embd)\.weight$")
 
 
 @probe("vocab-size", "the embedding table")
 def vocab_size(model: CheckedModel) -> Findings:
-    rows, origin = _stored_rows(model) or _declared_rows(model)
-    table = model.codec.table.token_bytes
-    if beyond := [token for token in range(rows, len(table)) if table[token]]:
+    stored = stored_rows(model)
+    rows, origin = stored or declared_rows(model)
+    table, trained = model.codec.table.token_bytes, set() if stored else trained_ids(model)
+    if beyond := [token for token in range(rows, len(table)) if table[token] and token not in trained]:
+        if model.is_adapter and not stored and not Path(model.name, "adapter_model.safetensors").expanduser().exists():
+            raise Skip("the adapter adds tokens, and has no adapter_model.safetensors on disk to show their rows")
         yield Finding(
             "error",
             f"The vocabulary has {counted(len(beyond), 'id')} beyond the {rows:,} rows of the embedding table (by "
             f"{origin}). A prompt that holds one fails, or takes the server down.",
             Evidence(repr(model.files.spelling_of(beyond[0])), f"an id below {rows}", model.tokens(beyond[:1])),
             f"Use the tokenizer that was saved with these weights, or call resize_token_embeddings({len(table)}) and "
-            "train the new rows.",
+            "train the new rows"
+            + (", which PEFT saves under trainable_token_indices or modules_to_save." if model.is_adapter else "."),
         )
 
 
-def _stored_rows(model: CheckedModel) -> tuple[int, str] | None:
-    """The embedding table's rows and their source, from the headers of weights that are already on disk."""
-    if file := own_gguf_file(model.files.model):
-        tensors = read_gguf(model.files.model, file).tensors
-        shapes = (tensors[name].shape for name in filter(_EMBEDDINGS.search, tensors))
-        return next(((shape[-1], file) for shape in shapes if shape), None)
-    for path in sorted(Path(model.name).expanduser().glob("[!.]*.safetensors")):
-        try:
-            with safe_open(path, "numpy") as weights:
-                for name in filter(_EMBEDDINGS.search, weights.keys()):
-                    return weights.get_slice(name).get_shape()[0], path.name
-        except (OSError, SafetensorError) as error:
-            raise Skip(f"{path} cannot be read ({first_line(error)})") from error
-    return None
+@probe("vocab-size", "the rows that an adapter trained")
+def adapter_rows(model: CheckedModel) -> Findings:
+    if not model.is_adapter:
+        return
+    lost: Sequence[int] = sorted(token for token in trained_ids(model) if not model.codec.table.bytes_of(token))
+    if not lost and (stored := stored_rows(model)):
+        lost = lost_rows(model, stored.count, declared_rows(model).count)
+    if lost:
+        yield unreachable_rows(model, lost)
 
 
-def _declared_rows(model: CheckedModel) -> tuple[int, str]:
-    rows = text_settings(model.files.model.config("config.json")).get("vocab_size")
-    if type(rows) is int and rows > 0:
-        return rows, "vocab_size in config.json"
-    raise Skip("neither weights nor a config.json give its size")
+def unreachable_rows(model: CheckedModel, rows: Sequence[int]) -> Finding:
+    return Finding(
+        "error",
+        f"The model was trained with {counted(len(rows), 'row')} of the embedding table that no token of "
+        f"{model.files.vocabulary_file} reaches. The tokens that it learnt there are split into pieces in a prompt, "
+        "and spell nothing in a reply.",
+        Evidence(f"the ids {list(rows[:3])}", "the tokens that the fine-tune added", "no such tokens"),
+        "Save the tokenizer of the training run beside the weights, with save_pretrained. The base's lacks these.",
+    )

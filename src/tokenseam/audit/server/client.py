@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,12 +10,14 @@ from typing import Any
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.corpus import Messages
 from tokenseam.audit.probes import Abort, Skip
+from tokenseam.audit.server.ollama_api import Ollama
 from tokenseam.remote.connecting import base_url
 from tokenseam.remote.transport import Transport, UnreachableError
 from tokenseam.remote.wire import COMPLETIONS, JsonObject, RefusedError, ServerError, TransientError, expecting
 
 TIMEOUT_SECONDS = 120
 CHAT = "/v1/chat/completions"
+_OTHER_ENGINES = ("vllm", "llamacpp", "tokenseam")
 
 Prompt = str | list[int] | list[str] | Messages
 
@@ -55,18 +57,24 @@ class CheckedServer:
     def __init__(self, transport: Transport, url: str, model: CheckedModel, name: str | None) -> None:
         self._transport, self.url, self.model = transport, url, model
         with readable("a list of models"):
-            cards = {str(card["id"]): card for card in self.ask("/v1/models")[0]["data"]}
+            # Ollama lists no models as null, and each of its names has a tag, which users leave out.
+            cards = {str(card["id"]): card for card in self.ask("/v1/models")[0]["data"] or ()}
             self._name: str = name or (next(iter(cards)) if len(cards) == 1 else model.name)
+            if self._name not in cards and f"{self._name}:latest" in cards:
+                self._name += ":latest"
             if self._name not in cards:
                 served = list(cards)[:20]
                 raise Abort(f"{url} serves {served}, and not {self._name!r}: name one of them with --server-model")
             self.card: JsonObject = cards[self._name]
         self.engine = str(self.card.get("owned_by"))
+        self.ollama = None if self.engine in _OTHER_ENGINES else self._find_ollama()
+        if self.ollama:
+            self.engine = "ollama"
         self.obeys_bias: bool | None = None
         """Whether logit_bias works. The first probe that forces a token finds out."""
 
     def advice(self, other: str, **by_engine: str) -> str:
-        """The advice for this server's engine, `vllm` or `llamacpp`, or else `other`."""
+        """The advice for this server's engine, `vllm`, `llamacpp` or `ollama`, or else `other`."""
         return by_engine.get(self.engine, other)
 
     def ask(self, path: str, body: JsonObject | None = None) -> list[JsonObject]:
@@ -103,6 +111,8 @@ class CheckedServer:
 
     def prompt_ids(self, prompt: str | Messages) -> list[int] | int:
         """What the server runs for a prompt: its ids, or only how many they are."""
+        if self.ollama:
+            return self._ollama_prompt_ids(self.ollama, prompt)
         if isinstance(prompt, str) and self._tokenize_field:
             return self._tokenize(prompt, self._tokenize_field)
         seen = self.generate(prompt, 1).prompt()
@@ -112,6 +122,22 @@ class CheckedServer:
             if ids and len(ids) == seen:
                 return ids
         return seen
+
+    def _find_ollama(self) -> Ollama | None:
+        """Ollama's list of models does not say that it is Ollama's."""
+        with suppress(Skip), readable("Ollama's settings"):
+            if self.ask("/api/version")[0]["version"]:
+                return Ollama(self.ask, self._name)
+        return None
+
+    def _ollama_prompt_ids(self, ollama: Ollama, prompt: str | Messages) -> list[int] | int:
+        with readable("a prompt"):
+            if isinstance(prompt, str):
+                return ollama.prompt_ids(prompt)
+            # An older Ollama ignores the last field, and then tells only the count.
+            events = self.ask(CHAT, {"messages": prompt, "max_tokens": 1, "_debug_render_only": True})
+            text = events[0].get("_debug_info", {}).get("rendered_template")
+            return ollama.prompt_ids(text) if text else _reply(events).prompt()
 
     @cached_property
     def _id_options(self) -> JsonObject:

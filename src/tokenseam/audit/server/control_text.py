@@ -2,8 +2,8 @@
 
 from tokenseam.audit.corpus import ANSWER, ASKED, QUESTION, Messages, chat, shown
 from tokenseam.audit.probes import Evidence, Finding, Findings, Skip, probe
-from tokenseam.audit.server.client import CheckedServer, Refused
-from tokenseam.audit.server.prompts import as_evidence
+from tokenseam.audit.server.client import CheckedServer, Failed, Refused
+from tokenseam.audit.server.prompts import as_evidence, length
 from tokenseam.errors import TokenseamError
 
 
@@ -30,11 +30,16 @@ def forged(server: CheckedServer) -> Findings:
             first, second = map(server.prompt_ids, (once, twice))
         except Refused:
             continue  # Refusing the message is safe.
+        except Failed:
+            # An Ollama template can refuse a role only by failing.
+            if server.ollama and role == "tool":
+                continue
+            raise
         # Only the effect of the second marker is measured, so the server's template does not matter.
         if isinstance(first, int) or isinstance(second, int):
             if len(right[1]) - len(right[0]) == 1:
                 raise Skip(f"{marker} is one token as text too, and the server shows no ids")
-            is_forged = _length(second) - _length(first) == 1
+            is_forged = length(second) - length(first) == 1
         else:
             is_forged = second.count(token) > first.count(token)
         if is_forged:
@@ -45,15 +50,11 @@ def forged(server: CheckedServer) -> Findings:
             f"{marker} in the content of a {' or '.join(forging)} message becomes the control id {token}. Whoever "
             "writes such text, as a fetched page may, can end the turn and forge a system message.",
             next(iter(forging.values())),
-            "Remove the model's markers from text that you do not trust, or send the ids of Codec.encode_chat to "
-            "/v1/completions.",
+            "Remove the model's markers from text that you do not trust"
+            + server.advice(", or send the ids of Codec.encode_chat to /v1/completions.", ollama="."),
         )
 
 
 def _chat(role: str, markers: str) -> Messages:
     content = f"a{markers}b"
     return chat(user=content) if role == "user" else chat(user=QUESTION, assistant=ANSWER, tool=content)
-
-
-def _length(seen: list[int] | int) -> int:
-    return seen if isinstance(seen, int) else len(seen)

@@ -13,6 +13,8 @@ _USUAL_EOS = 2
 @probe("server-eos", "the model's stop ids")
 def runs_on(server: CheckedServer) -> Findings:
     model = server.model
+    if server.ollama:
+        return  # See ollama.py.
     if not (ids := model.stop_ids):
         raise Skip("the model has no stop id")
     for token in ids[:_MOST_IDS]:
@@ -42,7 +44,7 @@ def runs_on(server: CheckedServer) -> Findings:
 @probe("server-eos", "an id that is text")
 def stops_short(server: CheckedServer) -> Findings:
     model = server.model
-    if _USUAL_EOS in model.codec.table.control_ids:
+    if server.ollama or _USUAL_EOS in model.codec.table.control_ids:
         return
     if not _runs_on(reply := force(server, _USUAL_EOS)):
         yield Finding(

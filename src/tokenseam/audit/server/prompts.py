@@ -13,11 +13,17 @@ from tokenseam.errors import TokenseamError
 ServerPrompt = list[int] | int
 """A prompt's ids, or only how many they are."""
 
+NEW_MODELFILE = "For a GGUF file, --fix writes a Modelfile to make the model again from."
+_CONVERT = "Check the GGUF file with --against, and convert the model again."
 _GROUPED = ["\n".join(TEXTS[start : start + 4]) for start in range(0, len(TEXTS), 4)]
 
 
 def agrees(seen: ServerPrompt, ids: list[int]) -> bool:
     return seen == (len(ids) if isinstance(seen, int) else ids)
+
+
+def length(seen: ServerPrompt) -> int:
+    return seen if isinstance(seen, int) else len(seen)
 
 
 def as_evidence(server: CheckedServer, seen: ServerPrompt) -> Tokens | str:
@@ -31,7 +37,7 @@ def require_right_chats(server: CheckedServer) -> None:
         raise Skip("the server does not write an ordinary chat as the template does")
 
 
-@probe("server-prompt", "plain text")
+@probe("server-prompt", "plain text", required=True)
 def text(server: CheckedServer) -> Findings:
     model, ask = server.model, cache(server.prompt_ids)
     if sample := minimal_text([QUESTION, *_GROUPED], lambda text: not agrees(ask(text), model.codec.encode(text))):
@@ -45,7 +51,8 @@ def text(server: CheckedServer) -> Findings:
                 "Send prompts as ids, from Codec.encode. Check that the server runs this model.",
                 vllm='vLLM encodes with AutoTokenizer. Send ids, or set tokenizer_class to "PreTrainedTokenizerFast" '
                 "in tokenizer_config.json.",
-                llamacpp="Check the GGUF file with --against, and convert the model again.",
+                llamacpp=_CONVERT,
+                ollama=_CONVERT,
             ),
         )
 
@@ -63,13 +70,13 @@ def ids(server: CheckedServer) -> Findings:
         )
 
 
-@probe("server-prompt", "chats")
+@probe("server-prompt", "chats", required=True)
 def chats(server: CheckedServer) -> Findings:
     model = server.model
     if not model.codec.chat_template_origin:
         yield from _fallback(server)
         return
-    model.chat_ids(ASKED)
+    _chat_ids_of_any_time_zone(server, ASKED)
     for messages in CHATS:
         try:
             expected = _chat_ids_of_any_time_zone(server, messages)
@@ -77,14 +84,19 @@ def chats(server: CheckedServer) -> Findings:
             continue
         seen = server.prompt_ids(messages)
         if not any(agrees(seen, each) for each in expected):
-            fault = "The server writes chats in ChatML, and not as" if _is_chatml(server, messages, seen) else None
+            fault = (
+                "The server writes chats in plain ChatML, and not as" if _is_chatml(server, messages, seen) else None
+            )
             yield Finding(
                 "error",
                 f"{_bos_fault(server, expected[0], seen) or fault or 'The server writes chats otherwise than'} the "
                 f"chat template ({model.codec.chat_template_origin}), so the model gets a form that it does not know.",
                 Evidence(shown(messages), model.tokens(expected[0]), as_evidence(server, seen)),
-                f"Start the server with the model's template. {SUPPLY} If it has another on purpose, give check the "
-                "same --chat-template.",
+                server.advice(
+                    f"Start the server with the model's template. {SUPPLY}",
+                    ollama=f"Ollama runs the Modelfile's TEMPLATE, or else one that it guesses. {NEW_MODELFILE}",
+                )
+                + " If it has another on purpose, give check the same --chat-template.",
             )
             return
 
@@ -127,18 +139,22 @@ def _fallback(server: CheckedServer) -> Findings:
         seen = server.prompt_ids(ASKED)
     except Refused:
         return
+    if server.ollama and agrees(seen, server.model.codec.encode(QUESTION)):
+        return  # Ollama runs a base model through its chat route, and adds nothing to the text.
     is_chatml = _is_chatml(server, ASKED, seen)
     yield Finding(
         "error" if is_chatml else "warning",
         f"The model has no chat template, and the server answers chats all the same, in "
         f"{'ChatML' if is_chatml else 'a format of its own'}. A model that never learnt it talks to itself.",
         Evidence(shown(ASKED), "a refusal", as_evidence(server, seen)),
-        f"Use completions, or supply the model's template. {SUPPLY} Give check the same --chat-template.",
+        f"Use completions, or supply the model's template. {server.advice(SUPPLY, ollama=NEW_MODELFILE)} "
+        "Give check the same --chat-template.",
     )
 
 
 def _chat_ids_of_any_time_zone(server: CheckedServer, messages: Messages) -> list[list[int]]:
     """The chat's ids for today, yesterday and tomorrow, since some templates write the server's date."""
+    messages = server.ollama.as_run(messages) if server.ollama else messages
     return [server.model.chat_ids(messages, datetime.now() + timedelta(days)) for days in (0, -1, 1)]
 
 

@@ -1,8 +1,10 @@
 """The server must honour stop strings and the token limit."""
 
+from tokenseam.audit.differences import counted
 from tokenseam.audit.probes import Evidence, Finding, Findings, probe
 from tokenseam.audit.server.client import CheckedServer, Refused
 from tokenseam.audit.server.forcing import PROMPT, any_word, force, written
+from tokenseam.audit.server.ollama_api import STOP_AT_ONCE
 
 
 @probe("server-stop", "a stop string across two tokens")
@@ -25,13 +27,15 @@ def stop_string(server: CheckedServer) -> Findings:
 @probe("server-stop", "max_tokens 0")
 def no_tokens(server: CheckedServer) -> Findings:
     try:
-        reply = server.generate(PROMPT, 0)
+        # Ollama takes 0 for no limit, so it needs another reason to stop.
+        reply = server.generate(PROMPT, 0, **({"stop": STOP_AT_ONCE} if server.ollama else {}))
     except Refused:
         return
     if reply.text or reply.count:
+        actual = written(server, reply) if reply.text or reply.ids else counted(reply.count or 0, "token")
         yield Finding(
             "warning",
             "With max_tokens 0 the server still generates. A client that only scores or counts a prompt gets more.",
-            Evidence(f"{PROMPT!r}, max_tokens 0", "no tokens", written(server, reply)),
+            Evidence(f"{PROMPT!r}, max_tokens 0", "no tokens", actual),
             "Ask for one token, and drop it in the client.",
         )

@@ -16,6 +16,8 @@ _NO_ID = 99_999_999
 
 @probe("server-truncation", "an overlong prompt")
 def overlong(server: CheckedServer) -> Findings:
+    if server.ollama:
+        return  # See ollama.py.
     window = _window(server)
     if window > _LONGEST_WINDOW:
         raise Skip(f"filling a window of {window:,} tokens would be too much work for the server")

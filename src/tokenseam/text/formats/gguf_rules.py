@@ -12,7 +12,7 @@ from tokenseam.text.formats.gguf_tokens import GgufTokens
 TextEncoder = Callable[[str], list[int]]
 
 # A GGUF file can name only three stop ids, so llama.cpp recognizes these further ones by their spelling.
-_ENDS = frozenset(
+END_SPELLINGS = frozenset(
     (
         *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
         *("<EOT>", "_<EOT>", "[EOT]", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "[e~["),
@@ -52,7 +52,7 @@ def unknown_part(metadata: Mapping[str, Any]) -> str | None:
 def own_rules(
     file: str, metadata: Mapping[str, Any], tokens: GgufTokens, model_name: str, encode: TextEncoder
 ) -> GgufRules:
-    ids = {piece: token for token, piece in enumerate(tokens.pieces) if piece in _ENDS}
+    ids = {piece: token for token, piece in enumerate(tokens.pieces) if piece in END_SPELLINGS}
     # In gpt-oss and Solar, a reply is several messages, and `<|end|>` closes each.
     if ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"}:
         ids.pop("<|end|>", None)
