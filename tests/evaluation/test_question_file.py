@@ -51,6 +51,20 @@ FORMS = {
     "json lines": lines(*({"question": q, "choices": choices, "answer": at} for q, choices, at in EXPECTED)),
     "json lines from Windows": "\ufeff"
     + "".join(json.dumps({"question": q, "choices": c, "answer": str(at)}) + "\r\n\r\n" for q, c, at in EXPECTED),
+    "json array": json.dumps([{"question": q, "choices": c, "answer": at} for q, c, at in EXPECTED], indent=2),
+    "arc": lines(
+        *(
+            {
+                "id": "x",
+                "question": {"stem": q, "choices": [{"text": c, "label": n} for c, n in zip(cs, labels, strict=False)]},
+                "answerKey": labels[at],
+            }
+            for (q, cs, at), labels in zip(EXPECTED, ("ABC", "12"), strict=True)
+        )
+    ),
+    "arc on the Hub": lines(
+        *({"question": q, "choices": {"text": c, "label": [*"123"]}, "answerKey": "123"[at]} for q, c, at in EXPECTED)
+    ),
     "json columns": lines(
         {"Question": EXPECTED[0][0], "A": "wet", "B": "dry", "C": 'so "hot"', "Answer": "A"},
         {"Question": "Bees make", "A": "silk", "B": "honey", "C": None, "Answer": "B"},
@@ -85,7 +99,7 @@ FAULTS = {
     "line 2: not a JSON object": '{"question": "q", "choices": ["a", "b"], "answer": 0}\n[]',
     "line 1: the choices are not a list": lines({"question": "q", "choices": "ab", "answer": 0}),
     "line 1: the text holds half": lines({"question": "\ud83d", "choices": ["a", "b"], "answer": 0}),
-    "is not UTF-8": CLEAN.replace("wet", "thé").encode("cp1252"),
+    'is not UTF-8 .line 2.*"CSV UTF-8"': CLEAN.replace("wet", "thé").encode("cp1252"),
     "as UTF-16 does": CLEAN.encode("utf-16-le"),
 }
 
@@ -115,6 +129,10 @@ def test_an_answer_with_two_meanings_is_never_guessed(read, row, readings):
 def test_the_other_rows_or_the_header_settle_a_doubt(read):
     assert [each[2] for each in read("question,A,B,C,answer\n1+1,2,3,4,2\n4+4,7,8,9,8\n")] == [0, 1]
     assert read("question,choice 1,choice 2,answer\nBees make,honey,silk,1\n")[0][2] == 0
+
+
+def test_a_cell_may_be_longer_than_pythons_usual_limit(read):
+    assert read(CLEAN.replace("Bees make", "b" * 132_000))[1] == ("b" * 132_000, ["silk", "honey"], 1)
 
 
 def test_json_numbers_stay_as_written(read):

@@ -24,6 +24,8 @@ from tokenseam.text.chat.limits import Budget, GrowingList, LimitError
 
 MAX_SOURCE = 200_000
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
 _budget: ContextVar[Budget] = ContextVar("budget")
 
 
@@ -52,6 +54,11 @@ def compile_template(source: str) -> Template:
         _budget.reset(reset)
 
 
+def parse_template(source: str) -> nodes.Template:
+    """The syntax tree of a template that compiles."""
+    return _ENVIRONMENT.parse(source)
+
+
 def render_template(template: Template, variables: Mapping[str, Any], now: datetime, seconds: float) -> str:
     """Render within the limits. As in `compile_template`, the caller puts the template's name before an error."""
 
@@ -59,9 +66,8 @@ def render_template(template: Template, variables: Mapping[str, Any], now: datet
         _budget.get().check_result_size("strftime", [format], {})
         return now.strftime(format)
 
-    reset = _budget.set(Budget(None, seconds))
+    reset = _budget.set(Budget(variables, seconds))
     try:
-        _budget.set(Budget(variables, seconds))
         return template.render({"strftime_now": strftime_now, **variables})
     except _RefusalError as error:
         raise TokenseamError(f"refuses this chat: {first_line(error)[:300]}") from error
@@ -168,6 +174,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _budget.get().join(pieces)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        # This is most of what templates compute.
+        if operator == "+" and type(left) is type(right) is str:
+            _budget.get().allow(len(left) + len(right))
+            return left + right
         _budget.get().check_result_size(operator, [left, right], {})
         return _sized(super().call_binop(context, operator, left, right))
 
@@ -179,6 +189,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             options = {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}
             _budget.get().check_result_size(method.__name__, [subject, *args], options)
         return _sized(super().call(context, function, *args, **kwargs))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Jinja reaches a message's field only after a failed look for an attribute, which is slow.
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
