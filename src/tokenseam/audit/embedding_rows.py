@@ -24,7 +24,7 @@ _MULTIPLES = [2**power for power in range(3, 11)]
 
 
 class Rows(NamedTuple):
-    count: int
+    size: int
     origin: str
 
 

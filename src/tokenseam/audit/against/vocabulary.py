@@ -72,7 +72,7 @@ def resized_table(model: CheckedModel, source: CheckedModel) -> Findings:
     if model.is_adapter:
         return  # The probe for vocab-size compares an adapter with its base.
     try:
-        rows, original = (embedding_rows(each).count for each in (model, source))
+        rows, original = (embedding_rows(each).size for each in (model, source))
     except Skip:
         return  # A vocabulary without weights has no table.
     if lost := lost_rows(model, rows, original):

@@ -2,6 +2,8 @@
 
 import importlib
 import logging
+from functools import lru_cache
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,10 +21,10 @@ from tokenseam.patching import patched_log_level
 _CLASS, _PLAIN = "tokenizer_class", "PreTrainedTokenizerFast"
 
 
-@probe("tokenizer-mismatch", "AutoTokenizer")
-def auto_tokenizer(model: CheckedModel) -> Findings:
+@lru_cache(1)
+def load_auto_tokenizer(model: CheckedModel) -> Any:
     if model.is_gguf:
-        return
+        raise Skip("AutoTokenizer is not compared with a GGUF file")
     if not find_spec("transformers"):
         raise Skip("transformers is not installed")
     if model.files.config.options.get("auto_map"):
@@ -39,12 +41,20 @@ def auto_tokenizer(model: CheckedModel) -> Findings:
             raise Skip(f"transformers cannot load the tokenizer ({first_line(error)[:200]})") from error
     if len(tokenizer) < len(model.codec.table.token_bytes) / 2:
         raise Skip(f"transformers does not read {model.files.vocabulary_file}")
+    return tokenizer
+
+
+@probe("tokenizer-mismatch", "AutoTokenizer")
+def auto_tokenizer(model: CheckedModel) -> Findings:
+    if model.is_gguf:
+        return
+    tokenizer = load_auto_tokenizer(model)
     # This class runs tokenizer.json as it is, where a model's own class builds parts of it anew.
     can_mend = model.files.vocabulary_file == "tokenizer.json" and model.files.config.options.get(_CLASS) != _PLAIN
     yield from _compared(
         model,
         tokenizer.encode,
-        f"AutoTokenizer of transformers {transformers.__version__}",
+        f"AutoTokenizer of transformers {version('transformers')}",
         "vLLM, lm-eval and most training code",
         f'Set {_CLASS} to "{_PLAIN}" in tokenizer_config.json.' if can_mend else "Send ids in place of text.",
         (lambda repaired: repaired.tokenizer_config.update({_CLASS: _PLAIN})) if can_mend else None,

@@ -34,7 +34,7 @@ def adapter_rows(model: CheckedModel) -> Findings:
         return
     lost: Sequence[int] = sorted(token for token in trained_ids(model) if not model.codec.table.bytes_of(token))
     if not lost and (stored := stored_rows(model)):
-        lost = lost_rows(model, stored.count, declared_rows(model).count)
+        lost = lost_rows(model, stored.size, declared_rows(model).size)
     if lost:
         yield unreachable_rows(model, lost)
 

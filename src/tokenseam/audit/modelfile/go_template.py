@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import date
 from itertools import groupby
 
-from tokenseam.audit.modelfile.chat_format import BLANKS, EDGE, ChatFormat, Date, Pieces, Place, SystemText
+from tokenseam.audit.modelfile.chat_format import BLANKS, EDGE, ChatFormat, Date, Pieces, SystemText
 
 _ESCAPES = {"\n": r"\n", "\t": r"\t", "\r": r"\r", "\\": r"\\"}
 # Ollama gives the date as YYYY-MM-DD.
@@ -60,21 +60,18 @@ def _branches(format: ChatFormat, at_end: bool) -> Iterator[str]:
     branches: dict[str, Pieces] = {}
     for (before, role), group in groupby(places, key=lambda place: place[:2]):
         alike = {place: format.texts[place] for place in group}
+        needs_system = alike != {each._replace(has_system=not each.has_system): alike[each] for each in alike}
+        needs_last = alike != {each._replace(is_last=not each.is_last): alike[each] for each in alike}
         for place, pieces in alike.items():
             tests = [f"(eq $before {literal(before)})", *([] if at_end else [f"(eq .Role {literal(role)})"])]
-            if _matters(alike, "has_system"):
+            if needs_system:
                 tests.append("$hasSystem" if place.has_system else "(not $hasSystem)")
-            if not at_end and _matters(alike, "is_last"):
+            if needs_last and not at_end:
                 tests.append("$isLast" if place.is_last else "(not $isLast)")
             branches[f"and {' '.join(tests)}" if len(tests) > 1 else tests[0]] = pieces
     for index, (test, pieces) in enumerate(branches.items()):
         yield f"{{{{- {'else if' if index else 'if'} {test} }}}}" + "".join(_piece(format, each) for each in pieces)
     yield "{{- else }}" + _failure("these roles in this order") + "{{ end }}"
-
-
-def _matters(texts: dict[Place, Pieces], flag: str) -> bool:
-    flipped = {place._replace(**{flag: not getattr(place, flag)}): pieces for place, pieces in texts.items()}
-    return flipped != texts
 
 
 def _piece(format: ChatFormat, piece: str | Date | SystemText) -> str:

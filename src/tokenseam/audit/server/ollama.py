@@ -54,7 +54,7 @@ def missing_stops(server: CheckedServer) -> Findings:
 
 @probe("server-eos", "an end of sequence that is text in Ollama")
 def eos_that_is_text(server: CheckedServer) -> Findings:
-    model, eos = server.model, server.ollama and server.ollama.token_id("eos")
+    model, eos = server.model, server.ollama.token_id("eos") if server.ollama else None
     if eos is not None and eos not in model.codec.table.control_ids:
         yield Finding(
             "error",
