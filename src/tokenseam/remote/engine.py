@@ -40,7 +40,7 @@ class Server:
 
 
 @dataclass(eq=False)
-class _Call:
+class _OpenCall:
     task: Task
     server: Server
     reader: ResponseReader
@@ -58,8 +58,8 @@ class RemoteEngine(Engine):
         self._tasks: dict[Request, set[Task]] = {}
         self._waiting: dict[Hashable, OrderedDict[Task, None]] = {}
         """By caller, each of which has at least one."""
-        self._calls: dict[Task, _Call] = {}
-        self._events: SimpleQueue[tuple[_Call, Event]] = SimpleQueue()
+        self._calls: dict[Task, _OpenCall] = {}
+        self._events: SimpleQueue[tuple[_OpenCall, Event]] = SimpleQueue()
         self._updated: dict[Request, None] = {}
 
     def check_options(self, params: SamplingParams, sampling: Sampling) -> None:
@@ -177,13 +177,13 @@ class RemoteEngine(Engine):
             return
         if task.request.cache_salt is not None:
             body["cache_salt"] = task.request.cache_salt
-        call, events = _Call(task, server, ResponseReader(body, self.vocab_size)), self._events
+        call, events = _OpenCall(task, server, ResponseReader(body, self.vocab_size)), self._events
         call.future = self._transport.send(
             server.url, COMPLETIONS, body | {"model": server.model}, lambda each: events.put((call, each)), task.pause
         )
         self._calls[task] = call
 
-    def _receive(self, call: _Call, event: Event) -> None:
+    def _receive(self, call: _OpenCall, event: Event) -> None:
         task, server = call.task, call.server
         if self._calls.get(task) is not call:
             return
@@ -209,7 +209,7 @@ class RemoteEngine(Engine):
                 # The next call goes to the same server, whose cache holds the output so far.
                 self._send(task, server)
 
-    def _retry(self, call: _Call, error: TransientError) -> None:
+    def _retry(self, call: _OpenCall, error: TransientError) -> None:
         task = call.task
         task.failures += 1
         call.server.failed_at = time.monotonic()
@@ -221,7 +221,7 @@ class RemoteEngine(Engine):
         tasks[task] = None
         tasks.move_to_end(task, last=False)
 
-    def _close_call(self, call: _Call, interrupt: bool = True) -> None:
+    def _close_call(self, call: _OpenCall, interrupt: bool = True) -> None:
         del self._calls[call.task]
         if interrupt:
             call.future.cancel()
