@@ -4,8 +4,8 @@
 
 Each run is a new process, timed from start to exit, so both import transformers. The peer streams the file too, and is
 run in two ways: a chat at a time, as TRL calls it, and in batches, which use every core. The chats are made of the
-manual's own lines, unless --dataset names a JSON Lines file with `messages`. The check also runs on a tenth of them, to
-show that its memory does not grow.
+manual's own lines, unless --dataset names a JSON Lines file with `messages`. A length makes the check tokenize each
+chat that could be over it. The check also runs on a tenth of the chats, to show that its memory does not grow.
 """
 
 import argparse
@@ -16,12 +16,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 
 from harness import alternate, report
 
-CHECK = "from tokenseam.cli import main; main(['check', model, '--dataset', file, '--max-length', '8192'])"
+CHECK = "from tokenseam.cli import main; main(['check', model, '--dataset', file, *{options}])"
 PEER = """
 import itertools, json, transformers
 tokenizer, count = transformers.AutoTokenizer.from_pretrained(model), 0
@@ -30,7 +30,8 @@ while batch := list(itertools.islice(chats, {size})):
     count += len(tokenizer.apply_chat_template(batch if {size} > 1 else batch[0], return_dict=False))
 print(count)
 """
-SCRIPTS = {"tokenseam check": CHECK, "apply_chat_template": PEER.format(size=1), "in batches": PEER.format(size=256)}
+CHECKS = {"check": CHECK.format(options=[]), "check --max-length 1024": CHECK.format(options=["--max-length", "1024"])}
+PEERS = {"apply_chat_template": PEER.format(size=1), "the same in batches": PEER.format(size=256)}
 
 
 def made_up_chats():
@@ -65,7 +66,7 @@ def run(script, model, file, round_number):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--chats", type=int, default=5000)
+    parser.add_argument("--chats", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--dataset", type=Path)
     given = parser.parse_args()
@@ -76,15 +77,16 @@ def main():
             with file.open("w") as lines:
                 lines.writelines(islice(cycle(own) if own else made_up_chats(), count))
         # This run also fills the caches.
-        small = run(CHECK, given.model, tenth, 0)
+        small = run(CHECKS["check"], given.model, tenth, 0)
         contenders = {
             name: lambda number, script=script: run(script, given.model, whole, number)
-            for name, script in SCRIPTS.items()
+            for name, script in (CHECKS | PEERS).items()
         }
         costs = alternate(contenders, given.rounds, warm_up=False)
-    for index, clock in enumerate(("time", "processor time")):
-        report(f"{given.chats:,} chats, {clock}", {name: [each[index] for each in runs] for name, runs in costs.items()})
-    peak = max(each[2] for each in costs["tokenseam check"])
+    for check, (index, clock) in product(CHECKS, enumerate(("time", "processor time"))):
+        compared = {name: [each[index] for each in costs[name]] for name in (check, *PEERS)}
+        report(f"{given.chats:,} chats, {clock}", compared)
+    peak = max(each[2] for check in CHECKS for each in costs[check])
     print(f"the check's peak memory: {peak:.0f} MB, and {small[2]:.0f} MB on a tenth of the chats")
 
 

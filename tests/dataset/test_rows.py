@@ -125,6 +125,7 @@ FAULTS = {
     r"line 2: its columns \(role, content\)": GOOD + lines(*user("Hi")),
     "line 2: its messages must be a list": GOOD + lines({"messages": []}),
     "line 2: its messages are not valid JSON": table(["messages"], [[repr(CHATS[1])]]),
+    "line 1: message 1 has the role 'User': write it as 'user'": lines({"messages": [said("User", "Hi")]}),
     "line 1: the question is empty": lines({"question": " ", "answer": "a"}),
     "line 1: the answer is a list": lines({"question": "q", "answer": ["a"]}),
     "line 1: both output and answer": lines({"question": "q", "answer": "a", "output": "b"}),

@@ -63,7 +63,9 @@ def tokens(
 ) -> None:
     """Show the tokens of a text, a pair, a chat or a data set, and the stop ids. Needs no weights."""
     if dataset is not None and (chat or continuation or (text, system, messages) != (None, None, None)):
-        raise TokenseamError("--dataset is the whole input: drop the text, --chat, --system, --messages and --continuation")
+        raise TokenseamError(
+            "--dataset is the whole input: drop the text, --chat, --system, --messages and --continuation"
+        )
     if dataset is None and (output is not None or rows is not None):
         raise TokenseamError("--output and --rows are for a data set: add --dataset FILE")
     if messages is not None and (text is not None or continuation or system is not None):

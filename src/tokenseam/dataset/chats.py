@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenseam.errors import TokenseamError
 
+_ROLES = ("system", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 
 
@@ -23,18 +24,20 @@ def chat_messages(value: Any, what: str) -> list[dict[str, Any]]:
     messages = decoded(value, what)
     if not (isinstance(messages, list) and messages and all(isinstance(each, dict) for each in messages)):
         raise TokenseamError(f"its {what} must be a list of one or more messages, each an object")
+    for number, message in enumerate(messages, 1):
+        if (role := message.get("role")) not in _ROLES and str(role).strip().lower() in _ROLES:
+            raise TokenseamError(f"message {number} has the role {role!r}: write it as {role.strip().lower()!r}")
     return [_from_sharegpt(each) if "from" in each and not each.get("role") else each for each in messages]
 
 
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
-    speaker, value = turn["from"], turn.get("value")
+    speaker, value = str(turn["from"]).strip().lower(), turn.get("value")
     rest = {key: each for key, each in turn.items() if key not in ("from", "value")}
     if speaker == "function_call":
         calls = decoded(value, "function calls")
         listed = calls if isinstance(calls, list) else [calls]
         return rest | {"role": "assistant", "tool_calls": [{"type": "function", "function": each} for each in listed]}
-    role = _SHAREGPT_ROLES.get(speaker, speaker) if isinstance(speaker, str) else speaker
-    return rest | {"role": role, "content": value}
+    return rest | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": value}
 
 
 def alpaca_messages(question: str, answer: str | None, history: Any) -> list[dict[str, Any]]:

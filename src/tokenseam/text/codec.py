@@ -60,7 +60,7 @@ class Codec:
         self.chat_template_origin = "mistral-common" if self._mistral else template.origin if template else None
 
         self.stop_sources = declared_stop_sources(files, eos_token)
-        self.samples = samples = render_samples(template) if template else TurnSamples()
+        self._samples = samples = render_samples(template) if template else TurnSamples()
         self._unknown_markers = markers_left_to_code(files, samples.texts()) if chat_template is None else []
         special = special_ids(files)
         written = written_ids(files, [*sources.values(), *samples.texts()]) if template else frozenset()
@@ -149,10 +149,16 @@ class Codec:
         self, messages: Objects, tools: Objects | None = None, *, template_kwargs: Mapping[str, Any] | None = None
     ) -> list[TrainingExample]:
         """Examples in which each assistant's turn is labelled once, after the very ids that `encode_chat` serves it."""
+        return self.encode_training_chat_over(0, messages, tools, template_kwargs)
+
+    def encode_training_chat_over(
+        self, length: float, messages: Objects, tools: Objects | None, template_kwargs: Mapping[str, Any] | None
+    ) -> list[TrainingExample]:
+        """The same examples or error, but perhaps no examples if none has over `length` tokens, which is quicker."""
         chat = read_chat(messages, tools, False, template_kwargs=template_kwargs)
         if self._mistral:
             return joined_examples(mistral_turns(chat, partial(self._encode_mistral, self._mistral)))
-        return joined_examples(self._training_encoder.encode(chat))
+        return joined_examples(self._training_encoder.encode(chat, length))
 
     def encode_training_text(self, text: str, prompt: str = "") -> TrainingExample:
         """An example that learns the text and a stop id after a raw prompt, or else all but its first id."""
@@ -277,7 +283,7 @@ class Codec:
         template, marker = self._require_template(), TextMarker(self._control)
         # GLM's turns have no end of their own: the marker that opens the next turn is the stop id.
         between = (
-            self._control.find("".join(each[2:3])) for each in (self.samples.followed_up, self.samples.tool_answered)
+            self._control.find("".join(each[2:3])) for each in (self._samples.followed_up, self._samples.tool_answered)
         )
         after_answer, after_call = ([token for token in ids if token in self.stop_token_ids] for ids in between)
         after_answer.append(self._end_of_text)

@@ -29,7 +29,9 @@ def read_chat_format(codec: Codec) -> ChatFormat:
         turn_ids = codec.table.control_ids.intersection(chats[0]) - in_any_text
         ending = codec.decode(chats[1]).rpartition(ANSWER)[2]
         stops = any(codec.decode([each]) in ending for each in ending_ids(codec))
-        return ChatFormat(unspaced(header).strip(), turn_ids, tuple(chats[0][:2]), () if stops else tuple(chats[1][-4:]))
+        return ChatFormat(
+            unspaced(header).strip(), turn_ids, tuple(chats[0][:2]), () if stops else tuple(chats[1][-4:])
+        )
     return ChatFormat()
 
 

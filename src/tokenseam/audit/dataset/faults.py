@@ -85,7 +85,10 @@ CONTROL_TEXT = Fault(
     f"Remove it. Or, to keep it as text in a chat: {_TOKENIZE}",
 )
 PROMPT_LEARNED = Fault(
-    "data-prompt-labels", "warning", "the prompt is learned too, so the model learns to write the user's part.", _TOKENIZE
+    "data-prompt-labels",
+    "warning",
+    "the prompt is learned too, so the model learns to write the user's part.",
+    _TOKENIZE,
 )
 UNKNOWN_ROLE = Fault(
     "data-role",

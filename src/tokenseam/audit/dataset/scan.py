@@ -1,5 +1,6 @@
 """Goes once through a data set, and keeps a count and the first example of each fault."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -21,7 +22,7 @@ from tokenseam.dataset.rows import Row, read_dataset
 from tokenseam.errors import TokenseamError
 from tokenseam.text.examples import TrainingExample, learned_spans
 
-# AutoTokenizer takes as long as the whole check, so a large file is compared on a sample.
+# AutoTokenizer is slower than all the rest of the check, so a large file is compared on a sample.
 ALWAYS_COMPARED, THEN_ONE_IN = 1000, 50
 
 
@@ -61,11 +62,22 @@ class DatasetScan:
             yield faults.NOTHING_LEARNED, Evidence("", "an answer after the prompt", "none")
             return
         try:
-            examples = examples_of(self.model.codec, row)
+            examples = self._examples(row)
             yield from self._cut(examples)
-            yield from self._text_faults(row, examples) if row.input_ids is None else self._id_faults(row, examples)
+            yield from (self._text_faults if row.input_ids is None else self._id_faults)(row, examples)
         except TokenseamError as error:
             yield faults.REFUSED, Evidence("", "ids", str(error).removeprefix(f"{row.place}: "))
+
+    def _examples(self, row: Row) -> list[TrainingExample]:
+        if row.messages is None or row.input_ids is not None or self._is_sampled:
+            return examples_of(self.model.codec, row)
+        # A chat's ids are right as tokenseam makes them, so only their number matters.
+        length = self.max_length or math.inf
+        return self.model.codec.encode_training_chat_over(length, row.messages, row.tools, row.template_kwargs)
+
+    @property
+    def _is_sampled(self) -> bool:
+        return self.rows <= ALWAYS_COMPARED or self.rows % THEN_ONE_IN == 0
 
     def _cut(self, examples: list[TrainingExample]) -> Iterator[Found]:
         limit = self.max_length
@@ -89,7 +101,7 @@ class DatasetScan:
             yield from self._checks.faults(examples[0])
         elif self._chat.unstopped_end:
             yield faults.STOP_UNWRITTEN, Evidence("", "a stop id", self.model.tokens(self._chat.unstopped_end))
-        if self._auto and (self.rows < ALWAYS_COMPARED or self.rows % THEN_ONE_IN == 0):
+        if self._auto and self._is_sampled:
             self.compared_rows += 1
             yield from self._compared(row, self._auto)
 
@@ -97,8 +109,8 @@ class DatasetScan:
         text, fault = row_text(row), faults.AUTO_TOKENIZER
         if row.messages is not None:
             # The last answer follows its prompt, since some templates drop a message from a finished chat.
-            text = self.model.codec.render_chat(row.without_answer().messages or [], row.tools, template_kwargs=row.template_kwargs)
-            text += row.answer or ""
+            asked, codec = row.without_answer().messages or [], self.model.codec
+            text = codec.render_chat(asked, row.tools, template_kwargs=row.template_kwargs) + (row.answer or "")
         if self.model.encode(text) != auto(text):
             # Only the first is worth trimming to a short example.
             evidence = self.examples.get(fault) or encoding_difference(self.model, self.model.encode, auto, [text])

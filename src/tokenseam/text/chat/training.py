@@ -1,5 +1,6 @@
 """Encodes the turns of a chat for training, with one rendering and one pass over its text where that is exact."""
 
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -45,10 +46,13 @@ class TrainingEncoder:
         self._plans: dict[str, _Plan | None] = {}
         self._cached_characters = 0
 
-    def encode(self, chat: Chat) -> Iterator[tuple[list[int], list[int]]]:
-        """The ids of each learned turn's prompt and reply."""
+    def encode(self, chat: Chat, longer_than: float = 0) -> Iterator[tuple[list[int], list[int]]]:
+        """The ids of each learned turn's prompt and reply. None are made if no turn can be `longer_than` in tokens."""
+        turns = self._from_outline(chat) or list(self._writer.turns(chat))
+        if longer_than and _most_tokens(turns) <= longer_than:
+            return
         encoder, earlier = _PrefixEncoder(self._control, self._marker, self._encoders), ""
-        for turn in self._from_outline(chat) or self._writer.turns(chat):
+        for turn in turns:
             prompt = earlier + turn.prompt if turn.continues else turn.prompt
             earlier = prompt + turn.reply
             prompt_ids, joint = encoder.encode(prompt), encoder.encode(earlier)
@@ -103,6 +107,17 @@ class TrainingEncoder:
 
     def _marker_count(self, turns: list[TurnText]) -> int:
         return sum(len(self._control.pattern.findall(turn.prompt + turn.reply)) for turn in turns)
+
+
+def _most_tokens(turns: list[TurnText]) -> int:
+    """A token has at least one byte, of the text or of its normal form. A dummy space and a stop id may be added."""
+    longest = total = 0
+    for turn in turns:
+        text = unescaped(turn.prompt + turn.reply)
+        size = max(len(each.encode()) for each in (text, unicodedata.normalize("NFKC", text)))
+        total = total * turn.continues + size + 2
+        longest = max(longest, total)
+    return longest
 
 
 class _PrefixEncoder:
