@@ -34,6 +34,8 @@ NEED_RAY = {"evaluation/test_ray_workers.py": ["test_an_address_where_nothing_li
 
 # Long tests that only `--all` runs, by the start of their names.
 ONLY_WITH_ALL = {
+    "text/chat/test_training.py": ["test_the_rule_holds_for_every_real_vocabulary", "test_the_rule_holds_under"],
+    "audit/test_dataset.py": ["test_rows_that_tokenseam_wrote"],
     "audit/test_fine_tunes.py": ["test_what_peft_saves"],
     "audit/test_modelfile.py": ["test_ollama", "test_the_tables_of_real"],
     "audit/test_ollama.py": ["test_a_real_ollama"],

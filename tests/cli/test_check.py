@@ -182,6 +182,6 @@ def test_the_base_install_imports_no_runtime(byte_model):
 
 
 def test_the_manual_has_every_code_and_no_other():
-    page = (Path(__file__).parents[2] / "docs/check.md").read_text()
-    tables = page.partition("\n## Codes\n")[2].partition("\n## ")[0]
+    pages = [(Path(__file__).parents[2] / "docs" / name).read_text() for name in ("check.md", "training.md")]
+    tables = "".join(page.partition("\n## Codes\n")[2].partition("\n## ")[0] for page in pages)
     assert sorted(re.findall(r"^\| `([a-z-]+)` \|", tables, re.MULTILINE)) == all_codes()

@@ -127,6 +127,8 @@ FAULTS = {
     "line 2: its messages are not valid JSON": table(["messages"], [[repr(CHATS[1])]]),
     "line 1: message 1 has the role 'User': write it as 'user'": lines({"messages": [said("User", "Hi")]}),
     "line 1: the question is empty": lines({"question": " ", "answer": "a"}),
+    "line 1: the instruction is empty": lines({"instruction": None, "input": "a", "output": "b"}),
+    "line 1: both instruction and question": lines({"instruction": "i", "question": "q", "answer": "a"}),
     "line 1: the answer is a list": lines({"question": "q", "answer": ["a"]}),
     "line 1: both output and answer": lines({"question": "q", "answer": "a", "output": "b"}),
     "line 2: two columns are named": "text,Text\na,b\n",
@@ -148,6 +150,11 @@ def test_a_caller_may_go_on_after_a_bad_row(read):
     failed = []
     rows = read(GOOD + lines({"text": ""}) + GOOD, on_error=lambda line, error: failed.append(line))
     assert ([row.line for row in rows], failed) == ([1, 3], [2])
+
+
+def test_an_unusual_role_is_named_once(read, caplog):
+    read(GOOD + lines({"messages": [said("bot", "Hi")]}) * 2)
+    assert [message.partition("set.txt, ")[2][:22] for message in caplog.messages] == ["line 2: the role 'bot'"]
 
 
 def test_a_column_beside_a_question_is_named_once(read, caplog):

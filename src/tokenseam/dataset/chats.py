@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenseam.errors import TokenseamError
 
-_ROLES = ("system", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 
 
@@ -25,7 +25,7 @@ def chat_messages(value: Any, what: str) -> list[dict[str, Any]]:
     if not (isinstance(messages, list) and messages and all(isinstance(each, dict) for each in messages)):
         raise TokenseamError(f"its {what} must be a list of one or more messages, each an object")
     for number, message in enumerate(messages, 1):
-        if (role := message.get("role")) not in _ROLES and str(role).strip().lower() in _ROLES:
+        if (role := message.get("role")) not in ROLES and str(role).strip().lower() in ROLES:
             raise TokenseamError(f"message {number} has the role {role!r}: write it as {role.strip().lower()!r}")
     return [_from_sharegpt(each) if "from" in each and not each.get("role") else each for each in messages]
 

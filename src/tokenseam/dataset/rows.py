@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenseam.dataset.chats import alpaca_messages, chat_messages, decoded, text_of, tool_list
+from tokenseam.dataset.chats import ROLES, alpaca_messages, chat_messages, decoded, text_of, tool_list
 from tokenseam.dataset.csv_records import Header
 from tokenseam.dataset.record import Record, column_key
 from tokenseam.dataset.records import naming, place, read_records
@@ -71,6 +71,7 @@ class Row:
 def read_dataset(path: Path, on_error: Callable[[int, TokenseamError], None] | None = None) -> Iterator[Row]:
     """`on_error` takes the line and the fault of a row that cannot be used. Broken JSON or CSV always ends the rows."""
     unread: set[str] = set()
+    roles = set(ROLES)
     for record in _records(path):
         row = Row(record.line, place(path, record.line), dict(zip(record.names, record.values, strict=True)))
         try:
@@ -83,7 +84,17 @@ def read_dataset(path: Path, on_error: Callable[[int, TokenseamError], None] | N
             # Beside a question, another column may well be a part of it, such as its context.
             if row.input_ids is None and row.text is None and columns.keys().isdisjoint(_CHATS):
                 _warn_of_unread(path, record.names, unread)
+            _warn_of_roles(row, roles)
             yield row
+
+
+def _warn_of_roles(row: Row, known: set[str]) -> None:
+    for role in (str(each["role"]) for each in row.messages or () if each.get("role")):
+        if role not in known and len(known) < _MAX_NAMED:
+            known.add(role)
+            log.warning(
+                "%s: the role %r is unusual, so it is not taken for the user or the assistant", row.place, role[:40]
+            )
 
 
 def _warn_of_unread(path: Path, names: Sequence[str], warned: set[str]) -> None:
@@ -113,7 +124,10 @@ def _columns(record: Record) -> dict[str, Any]:
     """The values that a data set's form can use, by their columns' keys. A null is as good as no column."""
     columns: dict[str, Any] = {}
     for name, value in zip(record.names, record.values, strict=True):
-        if (key := column_key(name)) in _READ and value is not None:
+        key = column_key(name)
+        # Without its instruction, a row's input would pass for the question.
+        value = "" if key == "instruction" and value is None and "input" in record.names else value
+        if key in _READ and value is not None:
             if key in columns:
                 raise TokenseamError(f"two columns are named {name.strip()!r}: rename or delete one")
             columns[key] = value
@@ -147,13 +161,15 @@ def _messages(columns: dict[str, Any]) -> list[dict[str, Any]] | None:
         asked = chat_messages(columns["prompt"], "prompt")
         asked = [each | {"weight": 0} if each.get("role") == "assistant" else each for each in asked]
         return asked + (chat_messages(columns["completion"], "completion") if columns.get("completion") else [])
-    question = next((key for key in _QUESTIONS if key in columns), None)
-    answers = [key for key in _ANSWERS if key in columns]
-    is_raw = question == "prompt" and answers[:1] in ([], ["completion"])
-    if question is None or is_raw or (question != "prompt" and not answers and "text" in columns):
+    questions, answers = ([key for key in keys if key in columns] for keys in (_QUESTIONS, _ANSWERS))
+    if not questions:
         return None
-    if len(answers) > 1:
-        raise TokenseamError(f"both {answers[0]} and {answers[1]} could be the answer: rename or delete one")
+    question = questions[0]
+    for what, keys in (("question", [key for key in questions if key != "input"]), ("answer", answers)):
+        if len(keys) > 1:
+            raise TokenseamError(f"both {keys[0]} and {keys[1]} could be the {what}: rename or delete one")
+    if question == "prompt" and answers in ([], ["completion"]) and not (columns.get("system") or columns.get("input")):
+        return None
     asked_in = [_required(columns, question), _text(columns, "input") if question != "input" else None]
     answer = _text(columns, answers[0]) if answers else None
     return alpaca_messages("\n\n".join(filter(None, asked_in)), answer, columns.get("history"))

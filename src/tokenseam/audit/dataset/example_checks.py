@@ -104,7 +104,7 @@ class ExampleChecks:
                 yield faults.AUTO_TOKENIZER if is_autos else faults.OTHER_IDS, evidence
 
     def other_chat(self, row: Row, ids: list[int]) -> Iterator[Found]:
-        """Compare a tokenized row with the messages that it kept. A template's date has changed since, if it has one."""
+        """Compare a tokenized row with the messages that it kept, unless the template writes the day's date."""
         if row.messages is None or "strftime_now" in (self._codec.chat_template or ""):
             return
         bos = self._codec.bos_token_id

@@ -7,9 +7,8 @@ from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.dataset import faults
 from tokenseam.audit.dataset.faults import Found
 from tokenseam.audit.probes import Evidence
-from tokenseam.dataset.chats import text_of
+from tokenseam.dataset.chats import ROLES, text_of
 from tokenseam.dataset.rows import Row
-from tokenseam.text.chat.parts import ROLES
 
 
 def message_faults(model: CheckedModel, row: Row) -> Iterator[Found]:
