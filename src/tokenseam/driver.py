@@ -64,7 +64,7 @@ class _TaskThread:
 
 
 @dataclass(eq=False)
-class _Call:
+class _Caller:
     """One caller's requests. Only the engine's thread changes it."""
 
     replies: "weakref.ref[SimpleQueue[Reply]]"
@@ -83,9 +83,9 @@ class Driver:
         self._engine = engine
         self._threads: dict[int, _TaskThread] = {}
         self._process = os.getpid()
-        self._calls: dict[_Call, None] = {}
-        self._call_of: dict[Request, _Call] = {}
-        self._waiting: dict[_Call, None] = {}
+        self._calls: dict[_Caller, None] = {}
+        self._call_of: dict[Request, _Caller] = {}
+        self._waiting: dict[_Caller, None] = {}
         self._outbox: list[tuple[SimpleQueue[Reply] | None, Reply]] = []
         self._is_in_task = self._is_step_due = False
 
@@ -94,7 +94,7 @@ class Driver:
     ) -> Generator[Any, None, None]:
         """Yield `read(request)` as each request ends and, with `streams`, as it advances. Closing cancels the rest."""
         unsent, replies = iter(requests), SimpleQueue[Reply]()
-        call = _Call(weakref.ref(replies), read, streams)
+        call = _Caller(weakref.ref(replies), read, streams)
         try:
             while (added := list(islice(unsent, at_once and at_once - len(call.open)))) or call.open:
                 self._submit(partial(self._wait, call, added))
@@ -167,7 +167,7 @@ class Driver:
         for call in list(self._waiting):
             self._cancel(call)
 
-    def _wait(self, call: _Call, added: list[Request]) -> None:
+    def _wait(self, call: _Caller, added: list[Request]) -> None:
         self._calls[call] = self._waiting[call] = None
         for request in added:
             call.open[request], self._call_of[request] = None, call
@@ -187,7 +187,7 @@ class Driver:
             if (call := self._call_of.get(request)) and (call.streams or request.done or request.error):
                 call.news[request] = None
 
-    def _answer(self, call: _Call) -> None:
+    def _answer(self, call: _Caller) -> None:
         """With no news the engine is idle, which means that a reset has ended the call's requests."""
         advanced, call.news = list(call.news or call.open), {}
         reply: Reply
@@ -205,7 +205,7 @@ class Driver:
             del self._calls[call]
         self._outbox.append((call.replies(), reply))
 
-    def _cancel(self, call: _Call) -> None:
+    def _cancel(self, call: _Caller) -> None:
         self._calls.pop(call, None)
         self._waiting.pop(call, None)
         while call.open:

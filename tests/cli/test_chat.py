@@ -34,11 +34,11 @@ def test_old_turns_are_dropped_aloud_and_the_system_message_stays(command, byte_
     assert "dropped the oldest 2 turns to fit the window of 64 tokens" in outcome.err
 
 
-def test_a_turn_renders_its_history_at_most_three_times(command, byte_model, monkeypatch):
+def test_a_turn_renders_its_history_once_and_at_most_three_times_near_the_window(command, byte_model, monkeypatch):
     renders, encode_chat = Counter(), Codec.encode_chat
 
     def counting(codec, messages, *arguments, **options):
-        renders[messages[-1]["content"]] += len(messages) > 1
+        renders[messages[-1]["content"]] += len(messages) > 3
         return encode_chat(codec, messages, *arguments, **options)
 
     monkeypatch.setattr(Codec, "encode_chat", counting)
@@ -47,7 +47,10 @@ def test_a_turn_renders_its_history_at_most_three_times(command, byte_model, mon
     lengths = [len(turn["prompt_token_ids"]) for turn in turns(outcome)]
     trimmed = [after for before, after in pairwise(lengths) if after < before]
     assert len(trimmed) == outcome.err.count("dropped") > 3
-    assert Counter(renders.values()) == {0: 2, 2: 59 - len(trimmed), 3: len(trimmed)}
+    expected = [3 if after < before else 2 if after + 32 > 252 else 1 for before, after in pairwise(lengths)]
+    # The model is tried with one message first, and the first two turns have no more history than one.
+    assert list(renders.values())[3:] == expected[1:]
+    assert 1 in expected[30:]
     # Each time, just enough goes to come under three quarters of the room. No turn has more than 16 tokens.
     assert all(189 - 16 < length <= 189 for length in trimmed)
 

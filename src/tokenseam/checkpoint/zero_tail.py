@@ -40,12 +40,13 @@ def check_safetensors_tail(path: Path) -> None:
             file.seek(0)
             start = 8 + int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(min(start, size) - 8))
-            tensors = [
-                _Tensor(*(start + each for each in entry["data_offsets"]), math.prod(entry["shape"][:-1]), name)
-                for name, entry in header.items()
+            header.pop("__metadata__", None)
+            tensors = []
+            for name, entry in header.items():
+                first, last = entry["data_offsets"]
                 # Masks and tables of indices may hold anything.
-                if name != "__metadata__" and entry["dtype"].startswith(("F", "BF"))
-            ]
+                if entry["dtype"].startswith(("F", "BF")):
+                    tensors.append(_Tensor(start + first, start + last, math.prod(entry["shape"][:-1]), name))
             _check(path, file, tensors)
 
 

@@ -38,17 +38,21 @@ def chat(loading: ModelOptions, sampling: SamplingOptions, system: System = None
                 raise
             notify(f"error: {error}")
             continue
-        reply: list[Output] = []
+        pieces: list[Result] = []
         try:
             with closing(llm.chat_stream(messages, params)) as stream:
-                show(_noting_first_output(stream, reply), params, as_json)
+                show(_noting(stream, pieces), params, as_json)
         except KeyboardInterrupt:
             if not interactive:
                 raise
             notify("stopped")
-            if not any(piece.text for piece in reply):
+            if not any(output.text for output in _first_output(pieces)):
                 continue
-        history.add(question, _as_message(reply))
+        history.add(question, _as_message(_first_output(pieces)), len(pieces[0].prompt_token_ids))
+
+
+def _first_output(pieces: list[Result]) -> list[Output]:
+    return [output for piece in pieces for output in piece.outputs if output.index == 0]
 
 
 def _as_message(reply: list[Output]) -> Message:
@@ -57,10 +61,10 @@ def _as_message(reply: list[Output]) -> Message:
     return message | {"reasoning": reasoning} if reasoning else message
 
 
-def _noting_first_output(stream: Iterable[Result], reply: list[Output]) -> Iterator[Result]:
-    """Pass the stream on and copy its first output to `reply`, so that the history keeps an interrupted reply too."""
+def _noting(stream: Iterable[Result], pieces: list[Result]) -> Iterator[Result]:
+    """Pass the stream on and copy it to `pieces`, so that the history keeps an interrupted reply too."""
     for piece in stream:
-        reply += [output for output in piece.outputs if output.index == 0]
+        pieces.append(piece)
         yield piece
 
 

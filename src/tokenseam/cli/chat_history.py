@@ -16,6 +16,8 @@ Message = dict[str, str]
 
 # With no max_tokens, old turns are dropped to leave this many tokens for the reply, or a quarter of a small window.
 _REPLY_ROOM = 1024
+# A template may write a turn a little longer within a chat than alone, as when it numbers the turns.
+_ESTIMATE_MARGIN = 32
 
 
 @dataclass
@@ -27,33 +29,37 @@ class ChatHistory:
     _turns: list[tuple[str, Message]] = field(default_factory=list, init=False)
     _starts: list[int] = field(default_factory=list, init=False)
     """How many tokens of history came before each turn, when it was asked."""
-    _end: int = field(default=0, init=False)
+    _alone: int = field(default=0, init=False)
+    """The length of the latest question without any history."""
 
-    def add(self, question: str, reply: Message) -> None:
+    def add(self, question: str, reply: Message, prompt_tokens: int) -> None:
         """Keep the turn that `messages_for` began."""
         self._turns.append((question, reply))
-        self._starts.append(self._end)
+        self._starts.append(prompt_tokens - self._alone)
 
     def messages_for(self, question: str) -> list[Message]:
         """The history and the question. Old turns are dropped if the reply would not fit; the system message stays."""
         least = max(self.params.max_tokens or 0, self.params.min_tokens, 1)
-        alone = self._length(question, [])
+        alone = self._alone = self._length(question, [])
         if alone + least > self.window:
             raise TokenseamError(
                 f"the message takes {alone} tokens and the reply needs {least}, but the window is {self.window}: "
                 f"shorten the message{' or lower --max-tokens' if self.params.max_tokens else ''}"
             )
         budget = self.window - (self.params.max_tokens or max(least, min(_REPLY_ROOM, self.window // 4)))
-        length, before = self._length(question, self._turns) if self._turns else alone, len(self._turns)
-        while self._turns and length > budget:
+        # The last prompt's length is known, so the whole history is rendered here only when it may no longer fit.
+        if self._turns and self._starts[-1] + self._length(question, self._turns[-1:]) + _ESTIMATE_MARGIN > budget:
+            self._trim(question, budget)
+        return as_messages(self.system, question, self._turns)
+
+    def _trim(self, question: str, budget: int) -> None:
+        before = len(self._turns)
+        while self._turns and (length := self._length(question, self._turns)) > budget:
             # Dropping anything empties the prefix cache, so free enough for the next few turns as well.
             self._drop(length - budget * 3 // 4)
-            length = self._length(question, self._turns)
         if dropped := before - len(self._turns):
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             notify(f"dropped the oldest {turns} to fit the window of {self.window} tokens")
-        self._end = length - alone
-        return as_messages(self.system, question, self._turns)
 
     def _drop(self, tokens: int) -> None:
         """Drop the fewest turns that took so many tokens. Their lengths are known, so nothing is rendered."""

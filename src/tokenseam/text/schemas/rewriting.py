@@ -216,7 +216,7 @@ def _optional_properties(root: Node, node: Node) -> int:
     """With those of the schemas that `allOf` and `$ref` merge into this one."""
     names: set[str] = set()
     required: set[str] = set()
-    left, seen = [node], set()
+    left, seen = [node], set[int]()
     for each in left:
         if isinstance(each, dict) and id(each) not in seen and len(seen) < MAX_OPTIONAL_PROPERTIES:
             seen.add(id(each))

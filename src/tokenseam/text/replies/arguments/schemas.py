@@ -118,7 +118,7 @@ def _branches(keyword: str, body: Mapping[str, Any], root: Mapping[str, Any]) ->
 def _are_disjoint(branches: list[Any]) -> bool:
     """Whether no value fits two branches, as each has a type or a constant of its own, itself or in a property."""
     if branches and all(isinstance(each, Mapping) and each.get("type") == "object" for each in branches):
-        required = [each["required"] if isinstance(each.get("required"), list) else [] for each in branches]
+        required: list[Any] = [each["required"] if isinstance(each.get("required"), list) else [] for each in branches]
         shared = [key for key in properties_of(branches[0]) if all(key in each for each in required)]
         return any(_are_disjoint([properties_of(each).get(key) for each in branches]) for key in shared)
     for keyword in ("type", "const"):
