@@ -150,6 +150,21 @@ def test_the_thread_keeps_no_model_alive(codec):
     wait_for(lambda: engine() is None)
 
 
+def test_a_second_thread_that_starts_late_does_not_serve(monkeypatch):
+    starts = []
+    monkeypatch.setattr(tokenseam.driver, "start_new_thread", lambda serve, _: starts.append(serve))
+    thread, ran = tokenseam.driver._TaskThread(), []
+    thread.submit(lambda: ran.append(1))
+    thread.submit(lambda: ran.append(2))
+    thread.stop()
+    for serve in starts:
+        serving = threading.Thread(target=serve, daemon=True)
+        serving.start()
+        serving.join(PATIENCE_SECONDS)
+        assert not serving.is_alive()
+    assert (len(starts), ran) == (2, [1, 2])
+
+
 def in_a_child(check):
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()

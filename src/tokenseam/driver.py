@@ -33,34 +33,32 @@ class _TaskThread:
 
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._serving = threading.Lock()
+        self._claim = threading.Lock()
         self._process, self._ident = os.getpid(), 0
 
     @property
     def is_current(self) -> bool:
         return threading.get_ident() == self._ident
 
+    @property
+    def has_started(self) -> bool:
+        return self._process == os.getpid() and self._claim.locked()
+
     def submit(self, task: Callable[[], None]) -> None:
-        if not self._serving.locked():
+        if not self.has_started:
             # `Thread.start` takes locks that an interrupt could leave held. If two threads start, only one serves.
             start_new_thread(self._serve, ())
         self._tasks.put(task)
 
     def stop(self) -> None:
-        """End after the tasks so far. Some libraries abort a process that exits while they compute."""
         self._tasks.put(None)
-        if self._process == os.getpid() and not self.is_current:
-            with self._serving:
-                pass
 
     def _serve(self) -> None:
-        if self._serving.acquire(blocking=False):
+        if self._claim.acquire(blocking=False):
             self._ident = threading.get_ident()
             while task := self._tasks.get():
                 task()
                 del task
-            self._ident = 0
-            self._serving.release()
 
 
 @dataclass(eq=False)
@@ -127,9 +125,17 @@ class Driver:
         """This process's own, since a fork copies no thread."""
         if (process := os.getpid()) not in self._threads:
             thread = _TaskThread()
-            weakref.finalize(self, thread.stop)
+            weakref.finalize(self, self._finalize, weakref.ref(self), thread)
             self._threads.setdefault(process, thread)
         return self._threads[process]
+
+    @staticmethod
+    def _finalize(reference: "weakref.ref[Driver]", thread: _TaskThread) -> None:
+        if (driver := reference()) is None:
+            thread.stop()
+        elif thread.has_started:
+            # The process is exiting, which some libraries abort if they are computing. So the last step is awaited.
+            _received(driver._execute(driver._waiting.clear))
 
     def _submit(self, task: Callable[[], None]) -> None:
         self._thread().submit(partial(self._run_task, task))
