@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from architectures import load, save_random
 from byte_model import BOS, END, SIZE, TEMPLATE, write_byte_model
+from fakes import run
 from serving import serve_model
 from targets import HOST, TARGETS, target_for
 
@@ -163,6 +164,14 @@ def test_outputs_under_batching_caching_preemption_and_speculation(chat_model, d
     results = cramped.generate([prompts[index] for index in order], [params[index] for index in order])
     assert facts(results) == [expected[index] for index in order]
     assert cramped.stats.preemptions
+
+    # As on a server, where callers share shorter steps and displace one another's sequences.
+    cramped.reset_prefix_cache()
+    jobs = list(map(cramped._pipeline.prepare, prompts, params))
+    for number, job in enumerate(jobs):
+        job.request.caller = number % 3
+    run(cramped._pipeline.engine, *(job.request for job in jobs))
+    assert facts(job.take() for job in jobs) == expected
 
     guessing = model(prompt_lookup=None)
     assert facts(one_at_a_time(guessing, prompts, params)) == expected
