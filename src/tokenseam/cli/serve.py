@@ -1,4 +1,4 @@
-"""`tokenseam serve`: a model behind OpenAI's API."""
+"""`tokenseam serve`: a model behind OpenAI's and Anthropic's APIs."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ def serve(
     loading: _ServedModel,
     named_model: Annotated[str, Option("--model", metavar="MODEL", help="The same as MODEL.", show_default=False)] = "",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    port: Annotated[int, Option(metavar="PORT", min=0, max=65535, help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[
         list[str] | None, Option(metavar="NAME", help="What requests call the model. Repeatable.", show_default="MODEL")
     ] = None,
@@ -50,12 +50,12 @@ def serve(
     ] = None,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"],
-        Option(case_sensitive=False, help="At info, each request logs a line."),
+        Option(metavar="LEVEL", case_sensitive=False, help="debug, info, warning or error. info logs each request."),
     ] = "info",
     # `ServeCommand` has turned the file into flags by now.
     config: Annotated[str | None, Option(metavar="FILE", help="Flags in YAML. The command line wins.")] = None,
 ) -> None:
-    """Serve a model through OpenAI's API, with a playground page."""
+    """Serve a model through OpenAI's and Anthropic's APIs, with a playground page."""
     if bool(loading.model) == bool(named_model):
         raise TokenseamError("name the model once: as MODEL, or with --model")
     if any(not key or key != key.strip() for key in api_key or ()):
