@@ -20,6 +20,10 @@ class _ServedModel(ModelOptions):
     model: Model = ""
 
 
+def _default(metavar: str, meaning: str) -> Any:
+    return Option(metavar=metavar, help=meaning, rich_help_panel="Defaults of requests")
+
+
 @expand_groups
 def serve(
     loading: _ServedModel,
@@ -39,15 +43,11 @@ def serve(
     ] = None,
     ssl_certfile: Annotated[str | None, Option(metavar="FILE", help="Serve HTTPS with this certificate.")] = None,
     ssl_keyfile: Annotated[str | None, Option(metavar="FILE", help="The certificate's private key.")] = None,
-    generation_config: Annotated[
-        str, Option(metavar="auto|vllm", help="Default sampling: auto is the model's, and vllm is neutral.")
-    ] = "auto",
+    generation_config: Annotated[str, _default("FROM", "Sampling: auto is the model's, and vllm is neutral.")] = "auto",
     override_generation_config: Annotated[
-        str | None, Option(metavar="JSON", help="Default sampling options, and max_new_tokens as a cap on outputs.")
+        str | None, _default("JSON", "Sampling options, and max_new_tokens as a cap on outputs.")
     ] = None,
-    default_chat_template_kwargs: Annotated[
-        str | None, Option(metavar="JSON", help="Variables of the chat template, for requests that do not set them.")
-    ] = None,
+    default_chat_template_kwargs: Annotated[str | None, _default("JSON", "Variables of the chat template.")] = None,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"],
         Option(metavar="LEVEL", case_sensitive=False, help="debug, info, warning or error. info logs each request."),
