@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from tokenseam.audit.corpus import Messages
@@ -26,7 +27,6 @@ class Ollama:
         """The GGUF file's, less its lists."""
         self.parameters = _parameters(shown.get("parameters") or "")
         self._system, self._messages = shown.get("system"), list(shown.get("messages") or ())
-        self._edges: tuple[list[int], list[int]] | None = None
 
     def token_id(self, name: str) -> int | None:
         token = self.metadata.get(f"tokenizer.ggml.{name}_token_id")
@@ -47,28 +47,37 @@ class Ollama:
         ]
 
     def prompt_ids(self, text: str) -> list[int] | int:
-        answer = self.complete(text, 1, stop=STOP_AT_ONCE)
-        if not answer.get("context"):
-            return int(answer["prompt_eval_count"])
-        prefix, suffix = self._added_ids()
-        return [*prefix, *map(int, answer["context"]), *suffix]
+        ids, count = self._read(text)
+        if not ids:
+            return count
+        prefix, suffix = self._added_ids
+        return [*prefix, *ids, *suffix]
 
     def window(self) -> int:
         """The context that the model is loaded with. It is known only while the model is loaded."""
         loaded = {each["name"]: each for each in self._ask("/api/ps", None)[0]["models"]}
         return int(loaded[self._name]["context_length"])
 
+    def _read(self, text: str) -> tuple[list[int], int]:
+        """The text's ids, if Ollama shows them, and how many ids it ran."""
+        # Ollama's own engine looks for no stop in the last token that the limit allows.
+        answer = self.complete(text, 2, stop=STOP_AT_ONCE)
+        # `context` holds the ids of the prompt and the reply together.
+        ids = () if answer["response"] else answer.get("context") or ()
+        return list(map(int, ids)), int(answer["prompt_eval_count"])
+
+    @cached_property
     def _added_ids(self) -> tuple[list[int], list[int]]:
         """`context` lacks the BOS and EOS that the model is given, but the count of a short prompt includes them."""
-        if self._edges is None:
-            answer = self.complete("a", 1, stop=STOP_AT_ONCE)
-            added = answer["prompt_eval_count"] - len(answer["context"])
-            ends = bool(added and self.metadata.get("tokenizer.ggml.add_eos_token"))
-            prefix, suffix = [self.token_id("bos")] * (added - ends), [self.token_id("eos")] * ends
-            if None in prefix + suffix:
-                raise Skip("Ollama adds a BOS or EOS that its model's metadata does not name")
-            self._edges = [token or 0 for token in prefix], [token or 0 for token in suffix]
-        return self._edges
+        ids, count = self._read("a")
+        ends = count > len(ids) and bool(self.metadata.get("tokenizer.ggml.add_eos_token"))
+        return self._repeated("bos", count - len(ids) - ends), self._repeated("eos", ends)
+
+    def _repeated(self, name: str, times: int) -> list[int]:
+        token = self.token_id(name)
+        if times and (token is None or times > 1):
+            raise Skip(f"Ollama adds other ids to a prompt than the {name.upper()} of its model's metadata")
+        return [] if token is None else [token] * times
 
 
 def _parameters(text: str) -> dict[str, list[Any]]:
