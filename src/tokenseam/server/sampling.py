@@ -13,6 +13,7 @@ def sampling_params(
 ) -> SamplingParams:
     """`shape` is the format that the protocol's own field asks for, and `decided` holds its other options."""
     options = {name: getattr(request, name) for name in SamplingFields.model_fields} | decided
+    options |= {name: each for name, each in settings.default_penalties.items() if name not in request.model_fields_set}
     # These three values mean something at llama-server, OpenAI or both, and `SamplingParams` takes none of them.
     options["stop"] = [each for each in ([request.stop] if isinstance(request.stop, str) else request.stop) if each]
     if request.top_p == 0:
