@@ -37,7 +37,8 @@ def write_adapter(base, tokenizer, shapes, **config):
     ],
 )
 def test_an_adapters_added_token_has_a_row_and_its_row_needs_the_token(base, shapes, config):
-    assert checked(write_adapter(base, with_a_token_more(), shapes, **config)).findings == []
+    lacks_table = {"note vocab-size"} if config else set()
+    assert found(checked(write_adapter(base, with_a_token_more(), shapes, **config))) == lacks_table
     report = checked(write_adapter(base, byte_level_tokenizer(), shapes, **config))
     assert (found(report), finding(report, "vocab-size").evidence.input) == ({"error vocab-size"}, f"the ids [{SIZE}]")
 

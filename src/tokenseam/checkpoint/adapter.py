@@ -102,7 +102,10 @@ class Adapter:
             indices = next((each for end, each in indices.items() if module.endswith(end)), None)
         rows = as_float32(self.weights.tensor(stored))
         if not isinstance(indices, list) or not all(type(each) is int and 0 <= each < len(matrix) for each in indices):
-            raise self._misfit(f"its trainable_token_indices are not all among the {len(matrix)} rows of {name}")
+            raise self._misfit(
+                f"its trainable_token_indices are not all among the {len(matrix)} rows of {name}. If it adds tokens, "
+                "save it again with save_embedding_layers=True"
+            )
         if rows.shape != (len(indices), matrix.shape[1]):
             raise self._misfit(f"its tokens for {name} are {rows.shape}, and not {(len(indices), matrix.shape[1])}")
         matrix = as_float32(matrix)

@@ -26,6 +26,14 @@ def vocab_size(model: CheckedModel) -> Findings:
             "train the new rows"
             + (", which PEFT saves under trainable_token_indices or modules_to_save." if model.is_adapter else "."),
         )
+    elif new := sorted(token for token in trained if token >= rows and model.codec.table.bytes_of(token)):
+        yield Finding(
+            "note",
+            f"The adapter holds the rows of {counted(len(new), 'added token')}, but not the resized embedding table. "
+            "PEFT loads it only onto a base that is resized first, and tokenseam cannot run it.",
+            Evidence("trainable_token_indices", f"ids below {rows}, or a saved table", model.tokens(new[:3])),
+            "Save the adapter with save_embedding_layers=True, so that it loads anywhere.",
+        )
 
 
 @probe("vocab-size", "the rows that an adapter trained")
