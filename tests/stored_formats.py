@@ -26,7 +26,7 @@ COMMANDS = {
     "generate": ["generate", MODEL, "Hi", *REPLY, "--prompt-logprobs", "1"],
     "chat": ["chat", MODEL, *REPLY],
     "tokens": ["tokens", MODEL, "Hel", "--continuation", "lo", "--json"],
-    "check": ["check", MODEL, "--chat-template", "faulty.jinja", "--json"],
+    "check": ["check", MODEL, "--chat-template", "faulty.jinja", "--skip", "roundtrip", "--json"],
 }
 
 

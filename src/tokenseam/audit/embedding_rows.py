@@ -23,37 +23,37 @@ _TABLE = re.compile(
 _MULTIPLES = [2**power for power in range(3, 11)]
 
 
-class Rows(NamedTuple):
+class TableSize(NamedTuple):
     size: int
     origin: str
 
 
-def embedding_rows(model: CheckedModel) -> Rows:
+def embedding_rows(model: CheckedModel) -> TableSize:
     return stored_rows(model) or declared_rows(model)
 
 
-def stored_rows(model: CheckedModel) -> Rows | None:
+def stored_rows(model: CheckedModel) -> TableSize | None:
     """For an adapter, these are the rows that it was trained with, if it saved them."""
     if file := model.gguf_file:
         tensors = read_gguf(model.files.model, file).tensors
         shapes = (tensors[name].shape for name in filter(_TABLE.search, tensors))
-        return next((Rows(shape[-1], file) for shape in shapes if shape), None)
+        return next((TableSize(shape[-1], file) for shape in shapes if shape), None)
     for path in sorted(Path(model.name).expanduser().glob("[!.]*.safetensors")):
         try:
             with safe_open(path, "numpy") as weights:
                 for found in filter(None, map(_TABLE.search, weights.keys())):
                     if shape := weights.get_slice(found.string).get_shape():
-                        return Rows(shape[-1 if found["transposed"] else 0], path.name)
+                        return TableSize(shape[-1 if found["transposed"] else 0], path.name)
         except (OSError, SafetensorError) as error:
             raise Skip(f"{path} cannot be read ({first_line(error)})") from error
     return None
 
 
-def declared_rows(model: CheckedModel) -> Rows:
+def declared_rows(model: CheckedModel) -> TableSize:
     """For an adapter, these are the rows of its base."""
     rows = text_settings(model.files.model.config("config.json")).get("vocab_size")
     if type(rows) is int and rows > 0:
-        return Rows(rows, "vocab_size in config.json")
+        return TableSize(rows, "vocab_size in config.json")
     raise Skip("neither weights nor a config.json give the size of the embedding table")
 
 
