@@ -10,6 +10,8 @@ from safetensors.numpy import save_file
 from tiny_model import write_tiny_llama
 from vocabularies import byte_level_tokenizer
 
+from tokenseam import TokenseamError
+
 SIZE = byte_level_tokenizer().get_vocab_size()
 TABLE = "base_model.model.model.embed_tokens"
 
@@ -49,6 +51,12 @@ def test_an_added_token_that_the_adapter_has_no_row_for(base):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     report = checked(adapter)
     assert (report.findings, "vocab-size" in report.passed) == ([], False)
+
+
+@pytest.mark.parametrize("indices", [["5"], [5.0], [None], 5, {"embed_tokens": 5}], ids=str)
+def test_token_indices_that_are_no_ids_are_refused(base, indices):
+    with pytest.raises(TokenseamError, match="no list of ids"):
+        checked(write_adapter(base, None, {"other": (1, 2)}, trainable_token_indices=indices))
 
 
 def test_rows_that_only_round_the_table_up_need_no_token(base):

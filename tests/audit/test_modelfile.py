@@ -121,6 +121,8 @@ def test_ollama_refuses_what_the_format_cannot_write(ollama, having, tmp_path):
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
     for messages in (INSTRUCTED, chat(user="a", assistant="b", tool="c"), [*ASKED, call, *ASKED]):
         assert "this chat format cannot write" in ollama.rendered("written", messages)
+    with_tools = {"model": "written", "messages": ASKED, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    assert "does not support tools" in ollama.http.post("/api/chat", json=with_tools).text
     cut = chat(user="a" * 9000, assistant="b", user2="c")
     assert ollama.rendered("written", cut) == ollama.rendered("written", cut[-1:])
 

@@ -133,6 +133,11 @@ def test_a_real_ollama_is_mended_by_the_modelfile(ollama, gguf, tmp_path):
     assert found(probed_for_real(ollama, gguf, tmp_path, modelfile(open_checked_model(str(gguf))))) == ALWAYS | {CUT}
 
 
+def test_a_real_ollamas_own_messages_are_no_fault(ollama, gguf, tmp_path):
+    text = modelfile(open_checked_model(str(gguf))) + "MESSAGE user a\nMESSAGE assistant b"
+    assert found(probed_for_real(ollama, gguf, tmp_path, text)) == ALWAYS | {CUT}
+
+
 def test_a_doubled_bos_is_named(stand_in):
     assert (
         "one BOS more"

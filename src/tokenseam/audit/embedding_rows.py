@@ -1,14 +1,13 @@
 """The size of a model's embedding table, from its configs and from the headers of weights that are already on disk."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from tokenseam.audit.checked_model import CheckedModel
-from tokenseam.audit.probes import Skip
+from tokenseam.audit.probes import Abort, Skip
 from tokenseam.checkpoint.gguf_header import read_gguf
 from tokenseam.checkpoint.lora import ADAPTER_CONFIG
 from tokenseam.checkpoint.settings import text_settings
@@ -60,8 +59,10 @@ def declared_rows(model: CheckedModel) -> TableSize:
 def trained_ids(model: CheckedModel) -> set[int]:
     """The single rows that an adapter trains. PEFT lists them for the embedding table, or for each of some modules."""
     given = model.files.model.config(ADAPTER_CONFIG).get("trainable_token_indices")
-    lists: Iterable[object] = given.values() if isinstance(given, dict) else [given]
-    return {token for each in lists if isinstance(each, list) for token in each if type(token) is int and token >= 0}
+    lists = list(given.values()) if isinstance(given, dict) else [given or []]
+    if not all(isinstance(each, list) and all(type(token) is int and token >= 0 for token in each) for each in lists):
+        raise Abort(f"trainable_token_indices in {ADAPTER_CONFIG} of {model.name} is no list of ids: restore the file")
+    return {token for each in lists for token in each}
 
 
 def lost_rows(model: CheckedModel, rows: int, original_rows: int) -> range:
