@@ -155,11 +155,11 @@ def test_rows_that_tokenseam_wrote_have_no_fault(scan, shared, name):
 
 def test_memory_does_not_grow_with_the_rows(model, tmp_path):
     peaks = []
-    for count in (1, 150, 600):
+    for count in (1, 150, 450):
         rows = (chat(*user(f"{number} <|end|>" + "word " * 300), CHAT[1]) for number in range(count))
         (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         tracemalloc.start()
         assert DatasetScan(model, path).counts == {faults.CONTROL_TEXT: count}
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]
+    assert peaks[2] < 1.3 * peaks[1]

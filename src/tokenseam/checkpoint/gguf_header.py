@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.checkpoint.gguf_names import shards
-from tokenseam.checkpoint.gguf_parser import EndsEarlyError, Parsed, Row, parse_header
+from tokenseam.checkpoint.gguf_parser import EndsEarlyError, Parsed, TensorRow, parse_header
 from tokenseam.checkpoint.gguf_types import TENSOR_TYPES
 from tokenseam.checkpoint.lfs import refuse_lfs_pointer
 from tokenseam.errors import TokenseamError, first_line
@@ -135,7 +135,7 @@ def _type_name(kind: int) -> str:
     return TENSOR_TYPES[kind].name if kind in TENSOR_TYPES else f"type {kind}"
 
 
-def _size(name: str, row: Row) -> int | None:
+def _size(name: str, row: TensorRow) -> int | None:
     if math.prod(filter(None, row.shape)) >= 2**63:
         raise ValueError(f"the tensor {name[:60]!r} claims more values than a file can hold")
     if row.kind not in TENSOR_TYPES:
@@ -146,7 +146,7 @@ def _size(name: str, row: Row) -> int | None:
     return math.prod(row.shape) // kind.block_values * kind.block_bytes
 
 
-def _least_rates(rows: Mapping[str, Row], alignment: int) -> dict[int, tuple[int, int]]:
+def _least_rates(rows: Mapping[str, TensorRow], alignment: int) -> dict[int, tuple[int, int]]:
     """So many bytes for so many values, for the unknown types. The room up to the next tensor shows it."""
     rates: dict[int, tuple[int, int]] = {}
     for row, after in pairwise(sorted(rows.values())):

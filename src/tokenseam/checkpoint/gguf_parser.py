@@ -23,7 +23,7 @@ class EndsEarlyError(ValueError):
     """More data may mend it."""
 
 
-class Row(NamedTuple):
+class TensorRow(NamedTuple):
     """A row of the table of tensors, as it is stored."""
 
     offset: int
@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 class Parsed(NamedTuple):
     metadata: dict[str, Any]
-    rows: dict[str, Row]
+    rows: dict[str, TensorRow]
     size: int
     is_big_endian: bool
 
@@ -74,12 +74,12 @@ class _Reader:
     def entry(self) -> tuple[str, Any]:
         return self._strings(1)[0], self._values(self.numbers("I")[0], 1, 0)[0]
 
-    def row(self) -> tuple[str, Row]:
+    def row(self) -> tuple[str, TensorRow]:
         (name,), (dimensions,) = self._strings(1), self.numbers("I")
         if dimensions > MAX_DIMENSIONS:
             raise ValueError(f"the tensor {name[:60]!r} claims {dimensions:,} dimensions")
         *shape, kind, offset = self.numbers(f"{dimensions}QIQ")
-        return name, Row(offset, kind, tuple(shape))
+        return name, TensorRow(offset, kind, tuple(shape))
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
         start = self.position

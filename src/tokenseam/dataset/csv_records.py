@@ -17,7 +17,7 @@ _DELIMITERS = ",;\t|"
 _Cells = tuple[int, list[str]]
 
 
-class Header(NamedTuple):
+class HeaderRule(NamedTuple):
     """How to know the header of one kind of file."""
 
     needed_columns: Callable[[int, Sequence[str]], Sequence[int]]
@@ -25,7 +25,7 @@ class Header(NamedTuple):
     advice: str
 
 
-def csv_records(lines: Iterator[str], header: Header) -> Iterator[Record]:
+def csv_records(lines: Iterator[str], header: HeaderRule) -> Iterator[Record]:
     head = list(islice(lines, _MAX_LINES_BEFORE_HEADER))
     if not "".join(head).strip():
         return
@@ -66,7 +66,7 @@ def guess_header(lines: Iterator[str]) -> tuple[str, int]:
     return delimiter, header(delimiter)[1]
 
 
-def _find_header(head: list[str], header: Header) -> tuple[str, int, Sequence[int]]:
+def _find_header(head: list[str], header: HeaderRule) -> tuple[str, int, Sequence[int]]:
     """The first separator that gives a header, with the header's line and its needed columns."""
     for delimiter in _DELIMITERS:
         rows = list(islice(_rows(head, delimiter, True, 1, strict=False), MAX_ROWS_BEFORE_HEADER))

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
-from tokenseam.dataset.csv_records import Header, csv_records, guess_header
+from tokenseam.dataset.csv_records import HeaderRule, csv_records, guess_header
 from tokenseam.dataset.json_records import json_records
 from tokenseam.dataset.record import MAX_ROW_CHARACTERS, Record
 from tokenseam.errors import TokenseamError, first_line
@@ -19,7 +19,7 @@ _PARQUET_ROWS = 256
 _NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 
 
-def read_records(path: Path, header: Header, numbers_as_text: bool = False) -> Iterator[Record]:
+def read_records(path: Path, header: HeaderRule, numbers_as_text: bool = False) -> Iterator[Record]:
     """The records that hold something. An error starts with its line, and `naming` adds the file's name."""
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):

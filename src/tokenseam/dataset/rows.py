@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenseam.dataset.chats import ROLES, alpaca_messages, chat_messages, decoded, text_of, tool_list
-from tokenseam.dataset.csv_records import Header
+from tokenseam.dataset.csv_records import HeaderRule
 from tokenseam.dataset.record import Record, column_key
 from tokenseam.dataset.records import naming, place, read_records
 from tokenseam.dataset.tokenized import TOKENIZED_COLUMNS, ids_and_labels
@@ -106,7 +106,7 @@ def _warn_of_unread(path: Path, names: Sequence[str], warned: set[str]) -> None:
 
 def _records(path: Path) -> Iterator[Record]:
     with naming(path):
-        records = read_records(path, Header(_needed_columns, _COLUMNS))
+        records = read_records(path, HeaderRule(_needed_columns, _COLUMNS))
         if (first := next(records, None)) is None:
             raise TokenseamError("holds no rows: add some")
         yield first

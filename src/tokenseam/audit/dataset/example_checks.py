@@ -7,7 +7,7 @@ from os.path import commonprefix
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.dataset import faults
-from tokenseam.audit.dataset.chat_format import ChatFormat, ending_ids, unspaced
+from tokenseam.audit.dataset.chat_markup import ChatMarkup, ending_ids, unspaced
 from tokenseam.audit.dataset.faults import Found
 from tokenseam.audit.differences import Encoder
 from tokenseam.audit.probes import Evidence, Tokens
@@ -20,7 +20,7 @@ _SHOWN_CHARACTERS = 60
 
 
 class ExampleChecks:
-    def __init__(self, model: CheckedModel, chat: ChatFormat, auto: Encoder | None, max_length: int | None) -> None:
+    def __init__(self, model: CheckedModel, chat: ChatMarkup, auto: Encoder | None, max_length: int | None) -> None:
         self._model, self._codec, self._chat, self._auto, self._max_length = model, model.codec, chat, auto, max_length
         self._ending_ids = ending_ids(model.codec)
 

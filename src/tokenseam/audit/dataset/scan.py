@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenseam.audit.checked_model import CheckedModel
 from tokenseam.audit.dataset import faults
-from tokenseam.audit.dataset.chat_format import read_chat_format
+from tokenseam.audit.dataset.chat_markup import read_chat_markup
 from tokenseam.audit.dataset.example_checks import ExampleChecks
 from tokenseam.audit.dataset.faults import Fault, Found
 from tokenseam.audit.dataset.text_checks import message_faults, raw_text_faults, row_text
@@ -33,7 +33,7 @@ class DatasetScan:
         self.counts: Counter[Fault] = Counter()
         self.examples: dict[Fault, Evidence] = {}
         self.why_not_compared: Skip | None = None
-        self._path, self._chat = path, read_chat_format(model.codec)
+        self._path, self._chat = path, read_chat_markup(model.codec)
         self._auto: Encoder | None = None
         try:
             self._auto = partial(load_auto_tokenizer(model).encode, add_special_tokens=False, verbose=False)

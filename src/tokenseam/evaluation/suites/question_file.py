@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenseam.dataset.csv_records import Header
+from tokenseam.dataset.csv_records import HeaderRule
 from tokenseam.dataset.record import column_key
 from tokenseam.dataset.records import naming, read_records
 from tokenseam.errors import TokenseamError
@@ -50,7 +50,7 @@ def read_questions(path: Path, answers_as: str | None = None) -> list[Question]:
     unread: dict[str, None] = {}
     rows = []
     with naming(path):
-        for line, names, cells in read_records(path, Header(_needed_columns, _HEADER), numbers_as_text=True):
+        for line, names, cells in read_records(path, HeaderRule(_needed_columns, _HEADER), numbers_as_text=True):
             names, cells, labels = _without_nesting(names, cells)
             columns = _columns(line, names)
             unread |= dict.fromkeys(columns.unread)

@@ -11,7 +11,7 @@ from tokenseam.text.codec import Codec
 
 
 @dataclass(frozen=True)
-class ChatFormat:
+class ChatMarkup:
     header: str = ""
     """What stands between a user's words and every reply, without spaces. Empty if there is no usable template."""
     turn_ids: frozenset[int] = frozenset()
@@ -21,7 +21,7 @@ class ChatFormat:
     """The last ids of a finished chat, if no stop id follows its answer."""
 
 
-def read_chat_format(codec: Codec) -> ChatFormat:
+def read_chat_markup(codec: Codec) -> ChatMarkup:
     with suppress(TokenseamError):
         chats = [codec.encode_chat(each, None, each is not ANSWERED) for each in (ASKED, ANSWERED, FOLLOWED_UP)]
         header = reduce(shared_start, (codec.decode(ids).rpartition(QUESTION)[2] for ids in chats))
@@ -29,10 +29,10 @@ def read_chat_format(codec: Codec) -> ChatFormat:
         turn_ids = codec.table.control_ids.intersection(chats[0]) - in_any_text
         ending = codec.decode(chats[1]).rpartition(ANSWER)[2]
         stops = any(codec.decode([each]) in ending for each in ending_ids(codec))
-        return ChatFormat(
+        return ChatMarkup(
             unspaced(header).strip(), turn_ids, tuple(chats[0][:2]), () if stops else tuple(chats[1][-4:])
         )
-    return ChatFormat()
+    return ChatMarkup()
 
 
 def ending_ids(codec: Codec) -> frozenset[int]:
