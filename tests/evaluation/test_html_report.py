@@ -80,7 +80,7 @@ def test_one_model_alone_has_its_scores_and_cut_replies():
 @pytest.mark.parametrize(
     ("after", "verdict", "said"),
     [
-        ([0] * 40, "worse", "fell from 50.0% to 0.0%, on 40 documents"),
+        ([0] * 40, "worse", "fell from 50.0% to 0.0% (40 documents)"),
         ([1] * 40, "better", "rose from 50.0% to 100.0%"),
         ([1] * 21 + [0] * 19, "within noise", "anywhere from -4.2 to +8.9 points"),
         ([1] * 20 + [0] * 20, "identical", "the same score"),
@@ -115,6 +115,15 @@ def test_no_pick_is_marked_where_a_tasks_own_code_graded_otherwise(after):
 def test_a_single_continuation_is_decided_by_whether_it_is_greedy():
     decision = lost(scored(-1, choices=[" end"], target=" end", greedy=0), scored(-1, choices=[" end"], target=" end"))
     assert [cell.working for cell in decision.rows[0].cells] == ["the likeliest", "not the likeliest"]
+
+
+def test_metrics_that_grade_the_same_replies_show_them_once():
+    runs = [model_run([value], GENERATED | {"f1": value}) for value in (1, 0)]
+    for run in runs:
+        run.samples[TASK][0]["metrics"].append("f1")
+        run.measures.append(replace(run.measures[1], metric="f1"))
+    (card,) = flip_cards(*runs, compare(*runs).flips)
+    assert [decision.metrics for decision in card.decisions] == [["acc", "f1"]]
 
 
 def test_an_axis_holds_its_values():

@@ -110,11 +110,12 @@ def test_a_card_marks_the_pick_that_lm_eval_graded_under_each_metric(report):
             samples = [run.samples[task][card.flip.doc_id] for run in runs]
             picks = set()
             for decision in card.decisions:
-                seen.add((task, decision.metric))
+                (metric,) = decision.metrics
+                seen.add((task, metric))
                 assert [at for at, row in enumerate(decision.rows) if row.is_right] == [samples[0]["doc"]["answer"]]
                 for side, sample in enumerate(samples):
                     (picked,) = [row for row in decision.rows if row.cells[side].is_picked]
-                    assert picked.is_right == sample[decision.metric]
+                    assert picked.is_right == sample[metric]
                     others = [float(row.cells[side].figure) for row in decision.rows if row is not picked]
                     assert float(picked.cells[side].figure) > max(others)
                 picks.add(tuple(row.cells[0].is_picked for row in decision.rows))
@@ -131,7 +132,7 @@ def test_choices_in_the_context_fill_a_blank(report):
 
 def test_a_generated_answer_is_that_of_the_filter_that_flipped(report):
     decisions = [each for card in cards_of(report, "riddle") for each in card.decisions]
-    whole = [each for each in decisions if each.metric == "exact_match (whole)"]
+    whole = [each for each in decisions if "exact_match (whole)" in each.metrics]
     assert len(whole) >= 10
     assert all((each.replies[0].text, each.replies[0].answer) == (each.expected, None) for each in whole)
 
@@ -149,14 +150,15 @@ def page(request, browser, report):
 
 def test_the_summary_gives_each_model_a_verdict_in_words(page):
     other, copy = page.locator(".finding").all_inner_texts()
-    assert re.search(r"Worse: trivia acc fell from 100\.0% to \d+\.\d%, on 280 documents", other)
+    assert re.search(r"Worse: acc on trivia fell from 100\.0% to \d+\.\d% \(280 documents\)", other)
     assert ("identical" in copy, "next token 100.00% of the time" in copy) == (True, True)
     assert "replies hit the token limit" in page.locator("#summary .caution").inner_text()
+    assert "copy" in page.locator(".ranking li").first.inner_text()
     assert page.locator(".finding").first.bounding_box()["y"] < 500
 
 
 def test_an_interval_that_excludes_0_is_drawn_apart_from_it(page):
-    card = page.locator(".measure", has_text="trivia acc")
+    card = page.locator(".measure", has_text="acc on trivia")
     assert "280 documents, 0-shot" in card.locator("h3").inner_text()
     row = card.locator("tbody tr").nth(1)
     assert row.locator(".verdict").inner_text() == "worse"
@@ -166,8 +168,8 @@ def test_an_interval_that_excludes_0_is_drawn_apart_from_it(page):
 
 
 def test_a_groups_members_unfold(page):
-    member = page.locator(".measure", has_text="blank acc")
-    assert "28 documents" in page.locator(".measure", has_text="both acc").inner_text()
+    member = page.locator(".measure", has_text="acc on both::blank")
+    assert "28 documents" in page.locator(".measure", has_text="acc on both").first.inner_text()
     assert not member.is_visible()
     page.get_by_text("scores of the groups' members").click()
     assert "12 documents" in member.inner_text()

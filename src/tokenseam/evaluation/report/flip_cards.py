@@ -35,9 +35,9 @@ class ChoiceRow(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """How one metric flipped. It has rows if choices were scored, and both runs' replies if text was generated."""
+    """How a document flipped. It has rows if choices were scored, and both runs' replies if text was generated."""
 
-    metric: str
+    metrics: Sequence[str]
     is_lost: bool
     rule: str = ""
     rows: Sequence[ChoiceRow] = ()
@@ -60,16 +60,20 @@ def flip_cards(baseline: ModelRun, run: ModelRun, flips: Sequence[Flip]) -> list
     measures = {(measure.name, measure.title): measure for measure in baseline.measures}
     cards = []
     for flip in flips:
-        decisions = []
+        decisions: list[Decision] = []
         for title in (*flip.lost, *flip.gained):
             measure = measures[flip.task, title]
             samples = [index[flip.task, flip.doc_id, measure.filter] for index in indexes]
-            decision = Decision(title, title in flip.lost)
+            decision = Decision((), title in flip.lost)
             if replies := list(filter(None, map(reply_in, samples))):
-                decisions.append(decision._replace(replies=replies, expected=expected_text(samples[1])))
+                decision = decision._replace(replies=replies, expected=expected_text(samples[1]))
             else:
                 lead_ins = [_lead_in(each.results, flip.task) for each in (baseline, run)]
-                decisions.append(_scored(decision, measure.metric, samples, lead_ins))
+                decision = _scored(decision, measure.metric, samples, lead_ins)
+            # Several metrics that grade the same replies show them once.
+            if decisions and decisions[-1]._replace(metrics=()) == decision:
+                decision = decisions.pop()
+            decisions.append(decision._replace(metrics=[*decision.metrics, title]))
         cards.append(FlipCard(flip, _question(samples[1])[0], decisions))
     return cards
 

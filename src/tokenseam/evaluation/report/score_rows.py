@@ -42,7 +42,7 @@ class MeasureRows(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.measure.name} {self.measure.title}"
+        return f"{self.measure.title} on {self.measure.name}"
 
     @property
     def meaning(self) -> str:

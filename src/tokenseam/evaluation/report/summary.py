@@ -39,14 +39,21 @@ def summaries(evaluation: Evaluation, measures: Sequence[MeasureRows]) -> Iterat
 
 def cautions(evaluation: Evaluation) -> Iterator[str]:
     """What makes the scores say less than they seem to."""
-    for run in evaluation.runs:
-        whose = f"{run.label}: " if evaluation.comparisons else ""
-        replies = task_replies(run)
-        if cut := sum(each.cut for each in replies):
-            total = sum(each.total for each in replies)
-            yield f"{whose}{cut:,} of {total:,} replies hit the token limit, and were graded unfinished."
-        if cut := sum(counts.get("cut") or 0 for counts in run.results["requests"].values()):
-            yield f"{whose}{counted(cut, 'prompt')} lost some text to fit the model's window."
+    replies = [task_replies(run) for run in evaluation.runs]
+    if cut := _for_each_model([sum(each.cut for each in run) for run in replies]):
+        total = max(sum(each.total for each in run) for run in replies)
+        yield f"{cut} of {total:,} replies hit the token limit, and were graded unfinished."
+    requests = [run.results["requests"].values() for run in evaluation.runs]
+    if cut := _for_each_model([sum(counts.get("cut") or 0 for counts in run) for run in requests]):
+        total = max(sum(counts["total"] for counts in run) for run in requests)
+        yield f"{cut} of {total:,} requests were too long for the window, and were scored without their whole context."
+
+
+def _for_each_model(counts: Sequence[int]) -> str:
+    """Empty if all are 0."""
+    least, most = min(counts), max(counts)
+    span = f"{most:,}" if least == most else f"{least:,} to {most:,}"
+    return (f"For each model, {span}" if len(counts) > 1 else span) if most else ""
 
 
 def _overall(verdicts: Sequence[str]) -> tuple[str, str]:
@@ -64,10 +71,10 @@ def _overall(verdicts: Sequence[str]) -> tuple[str, str]:
 def _changes(scores: Sequence[tuple[MeasureRows, Change]]) -> Iterator[str]:
     real = [(each, change) for verdict in _REAL for each, change in scores if change.verdict == verdict]
     for each, change in real[:_MOST_NAMED]:
+        amount = "" if each.is_share or change.baseline <= 0 else f" {abs(change.difference) / change.baseline:.1%},"
         yield (
-            f"{change.verdict.capitalize()}: {each.name} {'rose' if change.difference > 0 else 'fell'} from "
-            f"{each.figure(change.baseline)} to {each.figure(change.score)}, "
-            f"on {counted(change.documents, 'document')}."
+            f"{change.verdict.capitalize()}: {each.name} {'rose' if change.difference > 0 else 'fell'}{amount} from "
+            f"{each.figure(change.baseline)} to {each.figure(change.score)} ({counted(change.documents, 'document')})."
         )
     if len(real) > _MOST_NAMED:
         yield f"{len(real) - _MOST_NAMED} more of them are under Scores."
