@@ -104,11 +104,10 @@ def cards_of(report, task):
 
 
 def test_a_card_marks_the_pick_that_lm_eval_graded_under_each_metric(report):
-    runs, seen, picks_differ = report.evaluation.runs[:2], set(), False
+    runs, seen, beat_the_likeliest = report.evaluation.runs[:2], set(), False
     for task in ("both::quiz", "both::blank"):
         for card in cards_of(report, task):
             samples = [run.samples[task][card.flip.doc_id] for run in runs]
-            picks = set()
             for decision in card.decisions:
                 (metric,) = decision.metrics
                 seen.add((task, metric))
@@ -118,10 +117,10 @@ def test_a_card_marks_the_pick_that_lm_eval_graded_under_each_metric(report):
                     assert picked.is_right == sample[metric]
                     others = [float(row.cells[side].figure) for row in decision.rows if row is not picked]
                     assert float(picked.cells[side].figure) > max(others)
-                picks.add(tuple(row.cells[0].is_picked for row in decision.rows))
-            picks_differ |= len(picks) > 1
+                    logprobs = [responses[0][0] for responses in sample["resps"][: len(decision.rows)]]
+                    beat_the_likeliest |= logprobs[decision.rows.index(picked)] < max(logprobs)
     assert seen == {("both::blank", "acc"), *(("both::quiz", metric) for metric in CHOICE_METRICS)}
-    assert picks_differ
+    assert beat_the_likeliest, "some pick must not be the best raw log-probability"
 
 
 def test_choices_in_the_context_fill_a_blank(report):
@@ -154,7 +153,7 @@ def test_the_summary_gives_each_model_a_verdict_in_words(page):
     assert ("identical" in copy, "next token 100.00% of the time" in copy) == (True, True)
     assert "replies hit the token limit" in page.locator("#summary .caution").inner_text()
     assert "copy" in page.locator(".ranking li").first.inner_text()
-    assert page.locator(".finding").first.bounding_box()["y"] < 500
+    assert page.locator("#summary .card").first.bounding_box()["y"] < 500
 
 
 def test_an_interval_that_excludes_0_is_drawn_apart_from_it(page):
