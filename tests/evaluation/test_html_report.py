@@ -12,6 +12,7 @@ from tokenseam.evaluation.divergence import Divergence, Passage, PassageToken
 from tokenseam.evaluation.report.axes import linear_axis, logarithmic_axis
 from tokenseam.evaluation.report.flip_cards import flip_cards
 from tokenseam.evaluation.report.html_report import MAX_FLIPS, as_html
+from tokenseam.evaluation.report.plots import score_plots
 from tokenseam.evaluation.report.score_rows import measure_rows
 from tokenseam.evaluation.report.summary import summaries
 from tokenseam.evaluation.run import Evaluation
@@ -124,6 +125,14 @@ def test_metrics_that_grade_the_same_replies_show_them_once():
         run.measures.append(replace(run.measures[1], metric="f1"))
     (card,) = flip_cards(*runs, compare(*runs).flips)
     assert [decision.metrics for decision in card.decisions] == [["acc", "f1"]]
+
+
+def test_without_a_data_set_the_first_score_is_the_damage():
+    runs = model_run([1, 1], size_bytes=2e9), model_run([1, 0], size_bytes=5e8), model_run([0, 0])
+    evaluation = compared(*(replace(run, measures=run.measures[1:]) for run in runs))
+    (plot,) = score_plots(evaluation, measure_rows(evaluation)[0])
+    assert [(point.run, point.x, point.damage.value) for point in plot.points] == [(0, 2, 0), (1, 0.5, -50)]
+    assert (plot.x_title, "The top left is best" in as_html(evaluation)) == ("size in GB", True)
 
 
 def test_an_axis_holds_its_values():
