@@ -39,7 +39,8 @@ def summaries(evaluation: Evaluation, measures: Sequence[MeasureRows]) -> Iterat
 
 def cautions(evaluation: Evaluation) -> Iterator[str]:
     """What makes the scores say less than they seem to."""
-    replies = [task_replies(run) for run in evaluation.runs]
+    # A folder from the first release does not say how its replies ended.
+    replies = list(filter(None, map(task_replies, evaluation.runs)))
     if cut := _for_each_model([sum(each.cut for each in run) for run in replies]):
         total = max(sum(each.total for each in run) for run in replies)
         yield f"{cut} of {total:,} replies hit the token limit, and were graded unfinished."
@@ -51,7 +52,7 @@ def cautions(evaluation: Evaluation) -> Iterator[str]:
 
 def _for_each_model(counts: Sequence[int]) -> str:
     """Empty if all are 0."""
-    least, most = min(counts), max(counts)
+    least, most = min(counts, default=0), max(counts, default=0)
     span = f"{most:,}" if least == most else f"{least:,} to {most:,}"
     return (f"For each model, {span}" if len(counts) > 1 else span) if most else ""
 
@@ -105,7 +106,8 @@ def _cost(baseline: ModelRun, run: ModelRun) -> Iterator[str]:
     parts = []
     if baseline.size_bytes and run.size_bytes and run.size_bytes != baseline.size_bytes:
         parts.append(f"its weights are {run.size_bytes / baseline.size_bytes:.0%} of the baseline's size")
-    if baseline.tokens_per_second and run.tokens_per_second:
+    # An earlier run may have been timed on another machine.
+    if baseline.tokens_per_second and run.tokens_per_second and not baseline.results.get("from_folder"):
         parts.append(f"it generated {run.tokens_per_second / baseline.tokens_per_second:.1f} times as fast")
     if text := ", and ".join(parts):
         yield f"{text[0].upper()}{text[1:]}."
