@@ -2,12 +2,16 @@
 
 llama-perplexity saves the source's logits once, and then runs each file against them. It scores the second half of
 each chunk. tokenseam gets the very ids that it saved, with the same half as labels. Both are timed as whole commands.
+
+Both engines round a quantized model's activations to 8 bits, which is most of Q8_0's divergence. A llama.cpp that is
+built with BLAS does not, for batches of 32 or more. "-ub 16" makes it, for comparing the figures but not the times.
 """
 
 import argparse
 import json
 import os
 import re
+import shlex
 import struct
 import subprocess
 import sys
@@ -54,6 +58,7 @@ def run(*command):
 def llama_perplexity(args, folder):
     """The run that saves the source's logits, and then one for each file."""
     common = [args.program, "-c", args.context, "-t", args.threads, "--kl-divergence-base", folder / "base.kld"]
+    common += shlex.split(args.program_flags)
     saving = run(*common, "-m", args.source, "-f", folder / "text.txt", "--chunks", args.chunks)
     return [saving, *(run(*common, "-m", file, "--kl-divergence") for file in args.files)]
 
@@ -130,6 +135,7 @@ def main():
     parser.add_argument("files", type=Path, nargs="+", help="its quantizations")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--program", default="llama-perplexity", metavar="PATH")
+    parser.add_argument("--program-flags", default="", metavar="FLAGS", help='as in --program-flags="-ub 16"')
     parser.add_argument("--text", type=Path, metavar="FILE", help="such as wiki.test.raw; the default is the manual")
     parser.add_argument("--context", type=int, default=512, help="the tokens in a chunk")
     parser.add_argument("--chunks", type=int, default=2)
