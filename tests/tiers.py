@@ -11,6 +11,7 @@ QUICK = [
     "checkpoint/test_gguf_names.py",
     "evaluation/test_html_report.py",
     "evaluation/test_question_file.py",
+    "evaluation/test_publishing.py",
     "evaluation/test_scores.py",
     "test_source.py",
     "test_tiers.py",
@@ -51,6 +52,7 @@ ONLY_WITH_ALL = {
 # Without `--all`, these parameters take only the values listed. A key is a file, or file::start_of_a_test_name.
 FEWER_VARIANTS = {
     "test_real_models.py": {"backend": ["native"]},
+    "cli/test_evaluate_datasets.py": {"backend": ["native"]},
     "evaluation/test_parity.py": {"mode": ["0-shot", "few-shot chat"]},
     "runtimes/native/test_block_kernels.py": {"bench": ["host"]},
     "runtimes/native/test_kernels.py": {"bench": ["host"]},

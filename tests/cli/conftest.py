@@ -1,3 +1,4 @@
+import json
 import logging
 from typing import NamedTuple
 
@@ -37,3 +38,19 @@ def command(capsys, monkeypatch, tmp_path):
         return Outcome(ended.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def results(command):
+    """Runs `eval`, and gives its JSON."""
+
+    def run(*arguments):
+        status, out, err = command("eval", *arguments, "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    return run
+
+
+def samples_in(folder):
+    return [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]

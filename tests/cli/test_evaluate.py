@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from byte_model import BOS, QUESTIONS, TEMPLATE, write_byte_model, write_quiz
+from cli.conftest import samples_in
 
 from tokenseam import LLM
 from tokenseam.evaluation.scores import wilson_interval
@@ -47,23 +48,9 @@ def models(tmp_path_factory):
     return [write_byte_model(tmp_path_factory.mktemp("model"), seed=seed) for seed in (0, 1)]
 
 
-@pytest.fixture
-def results(command):
-    def run(*arguments):
-        status, out, err = command("eval", *arguments, "--json")
-        assert status == 0, err
-        return json.loads(out)
-
-    return run
-
-
 def in_a_process(prelude, *arguments):
     script = prelude + "from tokenseam.cli import main; main()"
     return subprocess.run([sys.executable, "-c", script, "eval", *arguments], capture_output=True, text=True)
-
-
-def samples_in(folder):
-    return [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
 
 
 def logprobs(samples):

@@ -7,6 +7,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 from byte_model import ASSISTANT, BOS, END, SIZE, TEMPLATE, USER, write_byte_model
+from cli.conftest import samples_in
 from fakes import random_model
 from gguf_models import write_gguf_model
 from remote.stand_in import StandIn
@@ -72,16 +73,6 @@ def reference(models):
     return before, after, np.array([ids[at] for ids, learned in rows for at in learned])
 
 
-@pytest.fixture
-def results(command):
-    def run(*arguments):
-        status, out, err = command("eval", *arguments, "--json")
-        assert status == 0, err
-        return json.loads(out)
-
-    return run
-
-
 def scores(run):
     (task,) = run["results"].values()
     return {key.removesuffix(",none"): value for key, value in task.items()}
@@ -90,10 +81,6 @@ def scores(run):
 def divergence(printed, at=0):
     (found,) = printed["comparisons"][at]["divergences"]
     return found
-
-
-def samples_in(folder):
-    return [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
 
 
 @pytest.mark.parametrize("backend", ["native", "openvino", "torch", "llamacpp"])

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from byte_model import TEMPLATE, write_byte_model
 from scipy.special import log_softmax
-from tokenseam.text.examples import learned_spans
 
 from tokenseam import Codec, TokenseamError
 from tokenseam.evaluation.execution.distributions import DistributionFile, Entry, kl_divergence, packed_row
 from tokenseam.evaluation.execution.documents import fitted
 from tokenseam.evaluation.suites.matching import answer_text, normalized
 from tokenseam.runtimes.interface import Logprob
+from tokenseam.text.examples import learned_spans
 from tokenseam.text.replies.plan import plan_reply
 
 # As users have it on disk, so it is never edited. Document 0 has one row, of the logits 1, 3 and -inf.

@@ -73,8 +73,9 @@ def evaluate(
             order = [*order[1:], 0]
         done: dict[int, ModelRun] = {}
         for at in order:
+            if done:
+                gc.collect()  # This model needs the memory of the one before.
             done[at] = _run(suites, specs[at], settings, database, distributions)
-            gc.collect()  # The next model needs this one's memory.
             if earlier and stored:
                 stored = paired_with(stored, done[at], earlier)
     runs = _for_publishing([*([stored] if stored else []), *(done[at] for at in sorted(done))])
