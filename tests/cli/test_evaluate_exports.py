@@ -75,7 +75,7 @@ def test_an_adapter_whose_base_has_moved(command, original, tmp_path, name):
     assert status == 0, err
     if name == "eval":
         runs = json.loads((tmp_path / "out/results.json").read_text())["runs"]
-        assert [run["config"].get("base") for run in runs] == [None, str(moved)]
+        assert [run["config"].get("base") for run in runs] == [None, moved.name]
         assert ">base<" in (tmp_path / "out/report.html").read_text()
 
 
