@@ -33,38 +33,36 @@ class _TaskThread:
 
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._serving = threading.Lock()
+        self._claim = threading.Lock()
         self._process, self._ident = os.getpid(), 0
 
     @property
     def is_current(self) -> bool:
         return threading.get_ident() == self._ident
 
+    @property
+    def has_started(self) -> bool:
+        return self._process == os.getpid() and self._claim.locked()
+
     def submit(self, task: Callable[[], None]) -> None:
-        if not self._serving.locked():
+        if not self.has_started:
             # `Thread.start` takes locks that an interrupt could leave held. If two threads start, only one serves.
             start_new_thread(self._serve, ())
         self._tasks.put(task)
 
     def stop(self) -> None:
-        """End after the tasks so far. Some libraries abort a process that exits while they compute."""
         self._tasks.put(None)
-        if self._process == os.getpid() and not self.is_current:
-            with self._serving:
-                pass
 
     def _serve(self) -> None:
-        if self._serving.acquire(blocking=False):
+        if self._claim.acquire(blocking=False):
             self._ident = threading.get_ident()
             while task := self._tasks.get():
                 task()
                 del task
-            self._ident = 0
-            self._serving.release()
 
 
 @dataclass(eq=False)
-class _Call:
+class _Caller:
     """One caller's requests. Only the engine's thread changes it."""
 
     replies: "weakref.ref[SimpleQueue[Reply]]"
@@ -83,9 +81,9 @@ class Driver:
         self._engine = engine
         self._threads: dict[int, _TaskThread] = {}
         self._process = os.getpid()
-        self._calls: dict[_Call, None] = {}
-        self._call_of: dict[Request, _Call] = {}
-        self._waiting: dict[_Call, None] = {}
+        self._calls: dict[_Caller, None] = {}
+        self._call_of: dict[Request, _Caller] = {}
+        self._waiting: dict[_Caller, None] = {}
         self._outbox: list[tuple[SimpleQueue[Reply] | None, Reply]] = []
         self._is_in_task = self._is_step_due = False
 
@@ -94,7 +92,7 @@ class Driver:
     ) -> Generator[Any, None, None]:
         """Yield `read(request)` as each request ends and, with `streams`, as it advances. Closing cancels the rest."""
         unsent, replies = iter(requests), SimpleQueue[Reply]()
-        call = _Call(weakref.ref(replies), read, streams)
+        call = _Caller(weakref.ref(replies), read, streams)
         try:
             while (added := list(islice(unsent, at_once and at_once - len(call.open)))) or call.open:
                 self._submit(partial(self._wait, call, added))
@@ -127,9 +125,17 @@ class Driver:
         """This process's own, since a fork copies no thread."""
         if (process := os.getpid()) not in self._threads:
             thread = _TaskThread()
-            weakref.finalize(self, thread.stop)
+            weakref.finalize(self, self._finalize, weakref.ref(self), thread)
             self._threads.setdefault(process, thread)
         return self._threads[process]
+
+    @staticmethod
+    def _finalize(reference: "weakref.ref[Driver]", thread: _TaskThread) -> None:
+        if (driver := reference()) is None:
+            thread.stop()
+        elif thread.has_started:
+            # The process is exiting, which some libraries abort if they are computing. So the last step is awaited.
+            _received(driver._execute(driver._waiting.clear))
 
     def _submit(self, task: Callable[[], None]) -> None:
         self._thread().submit(partial(self._run_task, task))
@@ -167,7 +173,7 @@ class Driver:
         for call in list(self._waiting):
             self._cancel(call)
 
-    def _wait(self, call: _Call, added: list[Request]) -> None:
+    def _wait(self, call: _Caller, added: list[Request]) -> None:
         self._calls[call] = self._waiting[call] = None
         for request in added:
             call.open[request], self._call_of[request] = None, call
@@ -187,7 +193,7 @@ class Driver:
             if (call := self._call_of.get(request)) and (call.streams or request.done or request.error):
                 call.news[request] = None
 
-    def _answer(self, call: _Call) -> None:
+    def _answer(self, call: _Caller) -> None:
         """With no news the engine is idle, which means that a reset has ended the call's requests."""
         advanced, call.news = list(call.news or call.open), {}
         reply: Reply
@@ -205,7 +211,7 @@ class Driver:
             del self._calls[call]
         self._outbox.append((call.replies(), reply))
 
-    def _cancel(self, call: _Call) -> None:
+    def _cancel(self, call: _Caller) -> None:
         self._calls.pop(call, None)
         self._waiting.pop(call, None)
         while call.open:
