@@ -12,6 +12,7 @@ from tokenseam.evaluation.divergence import Divergence, Passage, PassageToken
 from tokenseam.evaluation.report.axes import linear_axis, logarithmic_axis
 from tokenseam.evaluation.report.flip_cards import flip_cards
 from tokenseam.evaluation.report.html_report import MAX_FLIPS, as_html
+from tokenseam.evaluation.report.plots import score_plots
 from tokenseam.evaluation.report.score_rows import measure_rows
 from tokenseam.evaluation.report.summary import summaries
 from tokenseam.evaluation.run import Evaluation
@@ -80,7 +81,7 @@ def test_one_model_alone_has_its_scores_and_cut_replies():
 @pytest.mark.parametrize(
     ("after", "verdict", "said"),
     [
-        ([0] * 40, "worse", "fell from 50.0% to 0.0%, on 40 documents"),
+        ([0] * 40, "worse", "fell from 50.0% to 0.0% (40 documents)"),
         ([1] * 40, "better", "rose from 50.0% to 100.0%"),
         ([1] * 21 + [0] * 19, "within noise", "anywhere from -4.2 to +8.9 points"),
         ([1] * 20 + [0] * 20, "identical", "the same score"),
@@ -115,6 +116,23 @@ def test_no_pick_is_marked_where_a_tasks_own_code_graded_otherwise(after):
 def test_a_single_continuation_is_decided_by_whether_it_is_greedy():
     decision = lost(scored(-1, choices=[" end"], target=" end", greedy=0), scored(-1, choices=[" end"], target=" end"))
     assert [cell.working for cell in decision.rows[0].cells] == ["the likeliest", "not the likeliest"]
+
+
+def test_metrics_that_grade_the_same_replies_show_them_once():
+    runs = [model_run([value], GENERATED | {"f1": value}) for value in (1, 0)]
+    for run in runs:
+        run.samples[TASK][0]["metrics"].append("f1")
+        run.measures.append(replace(run.measures[1], metric="f1"))
+    (card,) = flip_cards(*runs, compare(*runs).flips)
+    assert [decision.metrics for decision in card.decisions] == [["acc", "f1"]]
+
+
+def test_without_a_data_set_the_first_score_is_the_damage():
+    runs = model_run([1, 1], size_bytes=2e9), model_run([1, 0], size_bytes=5e8), model_run([0, 0])
+    evaluation = compared(*(replace(run, measures=run.measures[1:]) for run in runs))
+    (plot,) = score_plots(evaluation, measure_rows(evaluation)[0])
+    assert [(point.run, point.x, point.damage.value) for point in plot.points] == [(0, 2, 0), (1, 0.5, -50)]
+    assert (plot.x_title, "The top left is best" in as_html(evaluation)) == ("size in GB", True)
 
 
 def test_an_axis_holds_its_values():
