@@ -96,9 +96,7 @@ def test_a_fault_is_counted_and_its_twin_is_not(scan, name):
 
 
 @pytest.mark.parametrize("row", [chat(), tokenized(), {"text": "abcdefghi"}])
-@pytest.mark.parametrize("sampled", [0, 1000])
-def test_an_answer_that_the_length_would_cut(scan, row, sampled, monkeypatch):
-    monkeypatch.setattr("tokenseam.audit.dataset.scan.ALWAYS_COMPARED", sampled)
+def test_an_answer_that_the_length_would_cut(scan, row):
     assert (scan(row, max_length=11).counts, scan(row, max_length=10).counts) == ({}, {faults.CUT: 1})
 
 
@@ -112,7 +110,8 @@ def test_no_chat_is_passed_over_that_is_too_long(model):
         messages = random_chat(random)
         examples = model.codec.encode_training_chat(messages)
         longest = max(len(each["input_ids"]) for each in examples)
-        assert model.codec.encode_training_chat_over(longest - 1, messages, None, None) == examples
+        found = model.codec.encode_training_chat_over(longest - 1, messages, None, None)
+        assert all(each in found for each in examples if len(each["input_ids"]) == longest)
         assert model.codec.encode_training_chat_over(10 * longest, messages, None, None) == []
 
 

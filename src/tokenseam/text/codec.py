@@ -154,7 +154,7 @@ class Codec:
     def encode_training_chat_over(
         self, length: float, messages: Objects, tools: Objects | None, template_kwargs: Mapping[str, Any] | None
     ) -> list[TrainingExample]:
-        """The same examples or error, but perhaps no examples if none has over `length` tokens, which is quicker."""
+        """The same error, or the same examples of over `length` tokens. For speed, others may be cut or left out."""
         chat = read_chat(messages, tools, False, template_kwargs=template_kwargs)
         if self._mistral:
             return joined_examples(mistral_turns(chat, partial(self._encode_mistral, self._mistral)))

@@ -69,15 +69,11 @@ class DatasetScan:
             yield faults.REFUSED, Evidence("", "ids", str(error).removeprefix(f"{row.place}: "))
 
     def _examples(self, row: Row) -> list[TrainingExample]:
-        if row.messages is None or row.input_ids is not None or self._is_sampled:
+        if row.messages is None or row.input_ids is not None:
             return examples_of(self.model.codec, row)
         # A chat's ids are right as tokenseam makes them, so only their number matters.
         length = self.max_length or math.inf
         return self.model.codec.encode_training_chat_over(length, row.messages, row.tools, row.template_kwargs)
-
-    @property
-    def _is_sampled(self) -> bool:
-        return self.rows <= ALWAYS_COMPARED or self.rows % THEN_ONE_IN == 0
 
     def _cut(self, examples: list[TrainingExample]) -> Iterator[Found]:
         limit = self.max_length
@@ -101,7 +97,7 @@ class DatasetScan:
             yield from self._checks.faults(examples[0])
         elif self._chat.unstopped_end:
             yield faults.STOP_UNWRITTEN, Evidence("", "a stop id", self.model.tokens(self._chat.unstopped_end))
-        if self._auto and self._is_sampled:
+        if self._auto and (self.rows <= ALWAYS_COMPARED or self.rows % THEN_ONE_IN == 0):
             self.compared_rows += 1
             yield from self._compared(row, self._auto)
 

@@ -47,16 +47,17 @@ class TrainingEncoder:
         self._cached_characters = 0
 
     def encode(self, chat: Chat, longer_than: float = 0) -> Iterator[tuple[list[int], list[int]]]:
-        """The ids of each learned turn's prompt and reply. None are made if no turn can be `longer_than` in tokens."""
+        """The ids of each learned turn's prompt and reply, until no further one can be `longer_than` in tokens."""
         turns = self._from_outline(chat) or list(self._writer.turns(chat))
-        if longer_than and _most_tokens(turns) <= longer_than:
-            return
-        encoder, earlier = _PrefixEncoder(self._control, self._marker, self._encoders), ""
-        for turn in turns:
+        sizes = list(map(_most_tokens, turns)) if longer_than else []
+        encoder, earlier, length = _PrefixEncoder(self._control, self._marker, self._encoders), "", 0
+        for index, turn in enumerate(turns):
+            if longer_than and _longest(length, turns[index:], sizes[index:]) <= longer_than:
+                return
             prompt = earlier + turn.prompt if turn.continues else turn.prompt
             earlier = prompt + turn.reply
             prompt_ids, joint = encoder.encode(prompt), encoder.encode(earlier)
-            reply_ids = joint[len(prompt_ids) :]
+            reply_ids, length = joint[len(prompt_ids) :], len(joint)
             # A token may span the seam. The model is served the prompt alone, so the reply goes on from its ids.
             if joint[: len(prompt_ids)] != prompt_ids or reply_ids[-1:] != [turn.stop_id]:
                 reply_ids = self._encoders.continuation(self._marker.split(turn.reply))
@@ -109,14 +110,18 @@ class TrainingEncoder:
         return sum(len(self._control.pattern.findall(turn.prompt + turn.reply)) for turn in turns)
 
 
-def _most_tokens(turns: list[TurnText]) -> int:
+def _most_tokens(turn: TurnText) -> int:
     """A token has at least one byte, of the text or of its normal form. A dummy space and a stop id may be added."""
-    longest = total = 0
-    for turn in turns:
-        text = unescaped(turn.prompt + turn.reply)
-        size = max(len(each.encode()) for each in (text, unicodedata.normalize("NFKC", text)))
-        total = total * turn.continues + size + 2
-        longest = max(longest, total)
+    text = unescaped(turn.prompt + turn.reply)
+    return 2 + max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode()))
+
+
+def _longest(length: int, turns: list[TurnText], sizes: list[int]) -> int:
+    """The most tokens in any of these turns with its history, if `length` come before the first."""
+    longest = 0
+    for turn, size in zip(turns, sizes, strict=True):
+        length = length * turn.continues + size
+        longest = max(longest, length)
     return longest
 
 
