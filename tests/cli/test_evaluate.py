@@ -260,6 +260,8 @@ def test_an_earlier_folder_compares_as_its_model_does(command, results, models, 
     assert refused("has no scores for more", "--questions", shutil.copy(EXAMPLE, tmp_path / "more.csv"))
     (tmp_path / "questions.csv").write_text(EXAMPLE.read_text().replace("bees", "wasps"))
     assert refused("of questions is another")
+    (folder / "samples.jsonl").write_text((folder / "samples.jsonl").read_text().replace('"acc": 0.0', '"acc": null'))
+    assert refused("is no number")
     (folder / "samples.jsonl").write_text((folder / "samples.jsonl").read_text().partition("\n")[2])
     assert refused("has 11 of the 12 documents")
     (folder / "results.json").write_text('{"results": {}}')

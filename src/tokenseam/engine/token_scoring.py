@@ -28,9 +28,10 @@ class TokenScoring(ScheduledRequest):
         return list(self._seqs)
 
     def advance(self, seq: SequenceState, logits: Logits, scheduler: Scheduler) -> None:
-        # Only the latest sequence stays in the prefix cache, which is enough for a system prompt that all share.
+        # Only the latest prompt stays in the prefix cache, which is enough for a system message that all share.
         while scheduler.tree.evict():
             pass
+        scheduler.rewind(seq, seq.targets[0][0])
         scheduler.retire(seq)
         self._unfinished -= 1
         self.done = not self._unfinished

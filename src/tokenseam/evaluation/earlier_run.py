@@ -71,13 +71,23 @@ def read_baseline(folder: Path, suites: Sequence[Suite], settings: EvalSettings)
 def paired_with(baseline: ModelRun, run: ModelRun, folder: Path) -> ModelRun:
     """The baseline with today's measures, once it is plain that both saw the same documents."""
     for measure in run.measures:
-        if measure.key not in baseline.results["results"][measure.name]:
+        if not _is_number(_restored(baseline.results["results"][measure.name].get(measure.key))):
             raise TokenseamError(f"{folder} has no {measure.title} for {measure.name}: ask as it was asked, {_AGAIN}")
+        for task in measure.tasks:
+            values = baseline.values(measure, task)
+            if any(
+                _is_number(new) and not _is_number(values.get(at, 0)) for at, new in run.values(measure, task).items()
+            ):
+                raise TokenseamError(f"a {measure.title} of {task} in {folder} is no number: restore it, {_AGAIN}")
     for task, samples in run.samples.items():
         theirs, ours = _documents(baseline, task, baseline.samples.get(task, [])), _documents(run, task, samples)
         if other := sorted(each for each in theirs.keys() | ours.keys() if theirs.get(each) != ours.get(each)):
             raise TokenseamError(f"document {other[0]} of {task} is another in {folder}: use the same data, {_AGAIN}")
     return replace(baseline, measures=run.measures)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float)
 
 
 def _documents(run: ModelRun, task: str, samples: Sequence[Sample]) -> dict[int, object]:
