@@ -58,7 +58,7 @@ def _compared(text: str) -> Help:
 class ComparedModels(ModelOptions):
     """`eval` takes several models, backends and dtypes, and has no flags for speculation."""
 
-    model: Annotated[list[str], Help(f"{MODEL_HELP} Name several to compare them.", "MODEL...", False)]  # type: ignore[assignment]
+    model: Annotated[list[str], Help(f"{MODEL_HELP} Name several to compare them.", "MODEL", False)]  # type: ignore[assignment]
     backend: Annotated[list[str] | None, _compared(BACKEND_HELP)] = None  # type: ignore[assignment]
     dtype: Annotated[list[str] | None, _compared(DTYPE_HELP)] = None  # type: ignore[assignment]
     draft_model: None = field(default=None, init=False)
