@@ -110,10 +110,40 @@ def test_a_step_is_sized_by_time_beside_a_stream(engine_with, short_step):
     assert engine.runtime.step_sizes[-1] == pytest.approx(2 + short_step, abs=1)
 
 
-def test_long_prompts_halve_full_steps(engine_with):
+def test_the_shorter_prompt_goes_first_and_the_longer_keeps_a_quarter_of_its_share(engine_with):
     engine = engine_with()
-    first, second = start(engine, [generation(caller, ids(2000, caller)) for caller in (1, 2)], 3)
-    assert (first.prompt_seq.computed, second.prompt_seq.computed) == (3 * 256, 3 * 256)
+    longer, shorter = start(engine, [generation(length, ids(length, length)) for length in (2001, 2000)], 3)
+    assert (longer.prompt_seq.computed, shorter.prompt_seq.computed) == (3 * 64, 3 * 448)
+
+
+def test_equal_prompts_that_arrive_together_finish_one_after_another(engine_with):
+    engine, waits = engine_with(), []
+    for request in start(engine, [generation(caller, ids(500, caller)) for caller in range(8)]):
+        steps_until(engine, lambda request=request: request.done)
+        waits.append(engine.stats.computed_tokens)
+    assert np.mean(waits) < 0.7 * 8 * 500
+
+
+def test_a_flow_of_shorter_prompts_cannot_hold_up_a_long_one(engine_with):
+    engine = engine_with()
+    (long,) = start(engine, [generation("long", ids(1500, 99))])
+    for step in range(1500 // 64 + 1):
+        start(engine, [generation(step, ids(448, step))], 1)
+    assert long.done
+
+
+def test_a_small_request_that_waits_for_the_longest_prompts_prefix_is_not_put_last(engine_with):
+    engine = engine_with()
+    start(engine, [generation("shorter", ids(1000, 0)), generation("longest", TEMPLATE + ids(2000, 1))])
+    (small,) = start(engine, [generation("small", TEMPLATE + ids(4, 2))])
+    assert steps_until(engine, lambda: small.done) <= 3
+
+
+def test_a_batch_keeps_its_share_beside_prompts(engine_with):
+    engine = engine_with()
+    batch = [generation("batch", ids(3000, seed)) for seed in (1, 2)]
+    start(engine, [*batch, *(generation(caller, ids(2000, caller)) for caller in (3, 4, 5))], 2)
+    assert batch[0].prompt_seq.computed == 2 * 512 // 4
 
 
 def test_many_streams_leave_a_prompt_a_short_step(engine_with):

@@ -8,7 +8,7 @@ from itertools import count, islice
 from tokenseam.engine.interface import Stats
 from tokenseam.engine.prefix_tree import PrefixTree, shared_length
 from tokenseam.engine.requests import Request, SequenceState
-from tokenseam.engine.shares import CallerQueue, StepSizer, displaceable, first_to_give_way
+from tokenseam.engine.shares import CallerQueue, StepSizer, displaceable, divide_step, first_to_give_way
 from tokenseam.engine.state_policy import MIN_GAP, branch_points, rewind_points
 from tokenseam.runtimes.interface import Chunk, Logits, Runtime
 
@@ -50,15 +50,12 @@ class Scheduler:
         self.queues[request.caller].waiting.extend(seqs)
 
     def schedule(self) -> list[tuple[SequenceState, Chunk]]:
-        """The next step. A lone caller gets all of it, and several get equal shares of a shorter one."""
+        """The next step. A lone caller gets all of it, and several share a shorter one."""
         self._begin_step()
-        queues, budget = list(self.queues.values()), self.token_budget
-        if len(queues) > 1:
-            queues, budget = self._start_sharing()
-        for index, queue in enumerate(queues):
-            # What a caller leaves of its share goes to the later ones, which have more to do.
-            share = -(-budget // (len(queues) - index))
-            budget -= share - self._serve(queue, share)
+        groups, budget = (
+            self._start_sharing() if len(self.queues) > 1 else ([[*self.queues.values()]], self.token_budget)
+        )
+        budget = divide_step(groups, budget, self._serve)
         for queue in self.queues.values():
             if self._counts:
                 break
@@ -147,8 +144,8 @@ class Scheduler:
         self._preempted, self._following = set(), set()
         self._prefilling = {seq: None for seq in self.running if seq.pending >= WORTH_WAITING_FOR}
 
-    def _start_sharing(self) -> tuple[list[CallerQueue], int]:
-        """Start one sequence for each caller that has none. Return those that run, least busy first, and a budget."""
+    def _start_sharing(self) -> tuple[list[list[CallerQueue]], int]:
+        """Start one sequence for each caller that has none. Return the groups for `divide_step`, and a budget."""
         shortest_refused = self.runtime.capacity + 1
         for queue in self.queues.values():
             if queue.running or queue in self._preempted or len(queue.waiting[0].ids) >= shortest_refused:
@@ -162,8 +159,18 @@ class Scheduler:
         pending = {queue: sum(seq.pending for seq in queue.running) for queue in self.queues.values() if queue.running}
         # A caller that could not start waits for the end of the step too.
         least_pending = min(pending.values()) if len(pending) == len(self.queues) else 0
-        queues = sorted(pending, key=lambda queue: (bool(queue.waiting), pending[queue]))
-        return queues, self.sizer.size(len(queues), least_pending)
+        groups: list[list[CallerQueue]] = []
+        prompts: list[CallerQueue] = []
+        for queue in sorted(pending, key=pending.__getitem__):
+            # A prompt that others wait for keeps its whole share, since one of them may be small.
+            is_one_prompt = pending[queue] > 1 == len(queue.running) and not queue.waiting
+            if is_one_prompt and next(iter(queue.running)) not in self._awaited:
+                prompts.append(queue)
+            else:
+                groups.append([queue])
+        groups += [prompts] if prompts else []
+        groups.sort(key=lambda group: (bool(group[0].waiting), sum(map(pending.__getitem__, group)) / len(group)))
+        return groups, self.sizer.size(len(pending), least_pending)
 
     def _serve(self, queue: CallerQueue, budget: int) -> int:
         """Spend a caller's share, and return what is left. Running sequences go first, so that streams keep going."""

@@ -1,7 +1,7 @@
 """Fair shares: how callers divide the tokens of a step, and whose sequences give way when room runs out."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tokenseam.engine.requests import SequenceState
 
@@ -9,6 +9,8 @@ from tokenseam.engine.requests import SequenceState
 SHORT_STEP_SECONDS = 0.25
 # A smaller step spends most of its time on reading the weights, so it would cost throughput and save little time.
 MIN_SHORT_STEP_TOKENS = 32
+# The part of its share that a prompt keeps beside shorter ones, so that a flow of them cannot hold it up for ever.
+KEPT_PART_OF_SHARE = 0.25
 
 
 class CallerQueue:
@@ -48,6 +50,23 @@ class StepSizer:
         Each caller's first token comes on top of a short step, or many streams would leave a prompt nothing.
         """
         return min(max(callers * least_pending, callers + self._short_step), self.full_step)
+
+
+def divide_step(groups: Sequence[Sequence[CallerQueue]], budget: int, serve: Callable[[CallerQueue, int], int]) -> int:
+    """Give each group an equal share for each of its callers. This and `serve` return the tokens that are left.
+
+    The least busy group comes first, so what it leaves goes to those that can use it. Within a group, earlier callers
+    take what they need: prompts that run one after another get their first tokens sooner than those that run together.
+    """
+    callers = sum(map(len, groups))
+    for group in filter(None, groups):
+        left = share = -(-budget * len(group) // callers)
+        kept = max(int(share / len(group) * KEPT_PART_OF_SHARE), 1)
+        for number, queue in enumerate(group, 1):
+            offered = max(left - kept * (len(group) - number), min(left, 1))
+            left -= offered - serve(queue, offered)
+        budget, callers = budget - (share - left), callers - len(group)
+    return budget
 
 
 def first_to_give_way(queues: Iterable[CallerQueue]) -> SequenceState:
