@@ -57,6 +57,8 @@ def test_a_request_is_read_as_the_server_reads_it(command, model, tmp_path):
     arguments = ["tokens", model, "--messages", tmp_path / "chat.json", "--chat-template", tmp_path / "own.jinja"]
     write_configs(tmp_path, chat=request | {"add_generation_prompt": None})
     assert "".join(json.loads(command(*arguments, "--json").out)["tokens"]) == "hi low calm True"
+    write_configs(tmp_path, chat=request | {"reasoning_effort": "max"})
+    assert "".join(json.loads(command(*arguments, "--json").out)["tokens"]) == "hi high calm True"
     write_configs(tmp_path, chat=request | {"chat_template": source})
     assert command(*arguments).refused("its own chat_template")
 

@@ -117,6 +117,18 @@ def test_template_variables_and_documents_reach_the_template(tmp_path):
     with serve_pipeline(fake_pipeline(codec, random_model(SIZE))) as served:
         fields = {"chat_template_kwargs": {"mood": "calm"}, "reasoning_effort": "high", "documents": [{"text": "d"}]}
         assert bytes(prompt_of(served.openai, HI, **fields)) == b"calm high d hi"
+        fields["chat_template_kwargs"]["reasoning_effort"] = "low"
+        for effort, shown in (("high", b"high"), ("no_think", b"no_think"), ("", b"low")):
+            assert bytes(prompt_of(served.openai, HI, **fields | {"reasoning_effort": effort})).split()[1] == shown
+
+
+def test_documents_that_the_template_shows_only_in_some_chats(tmp_path):
+    template = "{% for m in messages %}{{ documents[0].text if documents and loop.index0 }}{{ m.content }}{% endfor %}"
+    codec, documents = Codec.load(write_byte_model(tmp_path, template)), [{"text": "d"}]
+    with serve_pipeline(fake_pipeline(codec, random_model(SIZE))) as served:
+        assert bytes(prompt_of(served.openai, HI * 2, documents=documents)) == b"hidhi"
+        with pytest.raises(BadRequestError, match="does not show documents"):
+            prompt_of(served.openai, HI, documents=documents)
 
 
 def test_without_a_template_chats_are_refused_and_completions_work(tmp_path):
@@ -155,12 +167,13 @@ def test_a_refusal_that_is_sent_back_is_text(client):
     assert given == plain
 
 
-def test_no_usage_is_streamed_without_include_usage(client):
-    options = {"continuous_usage_stats": True}
+@pytest.mark.parametrize("include_usage", [False, None])
+def test_continuous_usage_is_streamed_unless_include_usage_is_false(client, include_usage):
+    options = {"continuous_usage_stats": True, "include_usage": include_usage}
     chunks = client.chat.completions.create(
         model="fake", messages=HI, max_tokens=2, stream=True, stream_options=options
     )
-    assert {chunk.usage for chunk in chunks} == {None}
+    assert {chunk.usage is None for chunk in chunks} == {include_usage is False}
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_bad_generation_options(random_server, path, fields, cause):
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "cannot bring its own template"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "messages"),
         (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "drop one"),
-        (CHAT, {"reasoning_effort": "extra_high"}, "reasoning_effort: input should be 'none'"),
+        (CHAT, {"reasoning_effort": "extra_high"}, "reasoning_effort 'extra_high' is unknown: use none,"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
         (CHAT, {"functions": [{"name": "f"}]}, "use tools"),
         (CHAT, {"modalities": ["audio"]}, "'modalities' is not supported"),

@@ -32,6 +32,7 @@ _ROWS_SHOWN = 3
 _REQUEST_KEYS = {
     **{key: key for key in ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message")},
     "chat_template_kwargs": "template_kwargs",
+    "reasoning_effort": "reasoning_effort",
 }
 
 
@@ -91,7 +92,7 @@ def tokens(
     ids: list[int] | None = None
     choices: list[list[int]] = []
     if request is not None:
-        ids = codec.encode_chat(**request)
+        ids = codec.encode_chat(**_with_effort(codec, request))
     elif text is not None:
         ids, choices = codec.encode_choices(text, continuation) if continuation else (codec.encode(text), [])
     if as_json:
@@ -138,11 +139,18 @@ def _read_request(path: Path) -> dict[str, Any]:
         raise TokenseamError(f'{path} holds no chat: give a list of messages, or an object with "messages"')
     if request.get("chat_template"):
         raise TokenseamError(f"{path} brings its own chat_template: save it in a file, and give --chat-template")
-    given = {argument: request[key] for key, argument in _REQUEST_KEYS.items() if request.get(key) is not None}
-    variables = given.get("template_kwargs", {})
-    if request.get("reasoning_effort") and isinstance(variables, dict):
-        given["template_kwargs"] = variables | {"reasoning_effort": request["reasoning_effort"]}
-    return given
+    return {argument: request[key] for key, argument in _REQUEST_KEYS.items() if request.get(key) is not None}
+
+
+def _with_effort(codec: "Codec", request: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `encode_chat`, with the request's effort set as the server sets it."""
+    from tokenseam.text.replies.switches import reasoning_variables, thinks_at
+
+    chat = dict(request)
+    effort, given = chat.pop("reasoning_effort", None), chat.get("template_kwargs", {})
+    if effort and isinstance(given, dict):
+        chat["template_kwargs"] = reasoning_variables(codec, thinks_at(effort), effort, given)
+    return chat
 
 
 def _report(codec: "Codec", ids: list[int] | None, choices: list[list[int]]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from tokenseam.errors import TokenseamError
@@ -16,7 +15,7 @@ from tokenseam.server.limits import MAX_MESSAGES
 from tokenseam.server.sampling import truncated
 from tokenseam.server.schema import GenerationRequest, Object
 from tokenseam.server.service import Service
-from tokenseam.text.replies.switches import Effort, reasoning_variables
+from tokenseam.text.replies.switches import reasoning_variables
 
 _SYSTEM_ROLES = ("system", "developer")
 # Each type of content part that is text, and the key that holds it.
@@ -36,7 +35,7 @@ class Conversation:
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
     thinks: bool | None = None
-    effort: Effort | None = None
+    effort: str | None = None
     has_hosted_tools: bool = False
     """Whether the request also listed tools that only the protocol's owner can run or describe."""
 
@@ -59,17 +58,17 @@ def encode_conversation(service: Service, conversation: Conversation) -> tuple[O
     """The arguments of `Codec.encode_chat`, and its ids. The routes that count tokens use this too."""
     pipeline = service.pipeline
     _check(pipeline, conversation)
-    switches = reasoning_variables(pipeline.codec, conversation.thinks, conversation.effort)
+    variables = reasoning_variables(pipeline.codec, conversation.thinks, conversation.effort, conversation.variables)
     chat: Object = {
         "messages": conversation.messages,
         "tools": conversation.tools or None,
         "add_generation_prompt": conversation.add_generation_prompt,
         "documents": conversation.documents,
         "continue_final_message": conversation.continue_final_message,
-        "template_kwargs": {**service.settings.template_kwargs, **switches, **conversation.variables} or None,
+        "template_kwargs": {**service.settings.template_kwargs, **variables} or None,
     }
     chat, ids = _encode(pipeline, chat)
-    if conversation.documents and _ignores_documents(pipeline, chat):
+    if conversation.documents and _ignores_documents(pipeline, chat, ids):
         raise ApiError("this model's template does not show documents: put them in a message", "documents")
     return chat, ids
 
@@ -142,12 +141,9 @@ def _check(pipeline: Pipeline, conversation: Conversation) -> None:
         pipeline.warn_once("a request lists hosted tools, such as web search, which the model is not shown")
 
 
-def _ignores_documents(pipeline: Pipeline, chat: Object) -> bool:
-    """Tried on a chat of one word, since the real one may be long."""
-    render = partial(pipeline.codec.render_chat, [{"role": "user", "content": "Hi"}])
-    variables = chat["template_kwargs"]
+def _ignores_documents(pipeline: Pipeline, chat: Object, ids: list[int]) -> bool:
     with suppress(TokenseamError):  # A template that fails without the documents does read them.
-        return render(template_kwargs=variables) == render(template_kwargs=variables, documents=chat["documents"][:1])
+        return pipeline.encode_chat(chat | {"documents": None}) == ids
     return False
 
 

@@ -1,8 +1,10 @@
 """Finds the variables with which a chat template turns reasoning on or off, or sets its effort."""
 
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from tokenseam.errors import TokenseamError
 from tokenseam.text.chat.probe import TemplateProbe
 from tokenseam.text.codec import Codec
 
@@ -12,13 +14,25 @@ _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _USUAL_EFFORTS = ("low", "medium", "high")
 
 
-def reasoning_variables(codec: Codec, thinks: bool | None, effort: Effort | None) -> dict[str, bool | str]:
-    """What a request's settings are called in this model's template. One that cannot reason gets no variables."""
-    variables: dict[str, bool | str] = {} if thinks is None else dict.fromkeys(_switches(codec), thinks)
+def thinks_at(effort: str | None) -> bool | None:
+    """Whether an effort turns reasoning on or off. A level of a template's own does neither."""
+    return effort != "none" if effort in _EFFORTS else None
+
+
+def reasoning_variables(
+    codec: Codec, thinks: bool | None, effort: str | None, given: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The request's `given` variables, and its settings under this template's names, if the model can reason."""
+    switches = {} if thinks is None else dict.fromkeys(_switches(codec), thinks)
+    variables: dict[str, Any] = {**switches, **(given or {})}
     if thinks is False:
         # A model that cannot stop reasoning does as little of it as it can.
-        effort = None if variables else "none"
-    if effort and (known := [each for each in _efforts(codec) if each != "none" or effort == "none"]):
+        effort = None if switches else "none"
+    if effort and effort not in _EFFORTS:
+        if not _efforts(codec):
+            raise TokenseamError(f"reasoning_effort {effort!r} is unknown: use {', '.join(_EFFORTS)}")
+        variables["reasoning_effort"] = effort
+    elif effort and (known := [each for each in _efforts(codec) if each != "none" or effort == "none"]):
         wanted = _EFFORTS.index(effort)
         variables["reasoning_effort"] = min(known, key=lambda each: abs(_EFFORTS.index(each) - wanted))
     return variables

@@ -16,6 +16,7 @@ from tokenseam.server.response import Usage
 from tokenseam.server.schema import Object
 from tokenseam.server.service import Service
 from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought
+from tokenseam.text.replies.switches import thinks_at
 
 
 def conversation_of(messages: Sequence[Message], request: TemplateFields) -> Conversation:
@@ -35,7 +36,7 @@ def conversation_of(messages: Sequence[Message], request: TemplateFields) -> Con
         add_generation_prompt=request.add_generation_prompt is not False,
         continue_final_message=request.continue_final_message,
         variables=request.chat_template_kwargs,
-        thinks=effort != "none" if switch is None and effort else switch,
+        thinks=thinks_at(effort) if switch is None else switch,
         effort=effort,
     )
 

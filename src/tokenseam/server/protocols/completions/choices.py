@@ -66,9 +66,9 @@ class ChoicesResponse(GenerationResponse):
 
     def chunk_usage(self, usage: Usage) -> Object:
         options = self._options.stream_options
-        if not options.include_usage:
-            return {}
-        return {"usage": _usage(usage) if options.continuous_usage_stats else None}
+        if options.continuous_usage_stats and options.include_usage is not False:
+            return {"usage": _usage(usage)}
+        return {"usage": None} if options.include_usage else {}
 
     def whole(self, results: Sequence[Result]) -> Object:
         return self._head | self.fields(results) | {"usage": _usage(self.usage)}

@@ -16,7 +16,7 @@ Count = Annotated[int, Field(ge=1, le=MAX_OUTPUTS)]
 
 class StreamOptions(StrictFields):
     ignored = frozenset({"include_obfuscation"})
-    include_usage: bool = False
+    include_usage: bool | None = None
     continuous_usage_stats: bool = False
 
 
@@ -89,7 +89,7 @@ class TemplateFields(StrictFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Object = {}
-    reasoning_effort: Effort | None = None
+    reasoning_effort: str | None = None
     reasoning: ChatReasoning | None = None
     thinking: Thinking | None = None
 

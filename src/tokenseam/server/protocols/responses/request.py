@@ -11,6 +11,7 @@ from tokenseam.server.protocols.responses.schema import ResponsesRequest, TextFo
 from tokenseam.server.protocols.responses.store import ResponseStore
 from tokenseam.server.protocols.responses.tools import CUSTOM_KEY, OWN_TYPES, read_tool_choice, shown_name
 from tokenseam.server.schema import Object
+from tokenseam.text.replies.switches import thinks_at
 
 
 def read_history(request: ResponsesRequest, store: ResponseStore) -> list[Object]:
@@ -37,7 +38,7 @@ def read_conversation(request: ResponsesRequest, history: list[Object], tools: l
         tool_choice=read_tool_choice(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,
         variables=request.chat_template_kwargs,
-        thinks=effort != "none" if effort else None,
+        thinks=thinks_at(effort),
         effort=effort,
     )
 
