@@ -118,8 +118,9 @@ def test_template_variables_and_documents_reach_the_template(tmp_path):
         fields = {"chat_template_kwargs": {"mood": "calm"}, "reasoning_effort": "high", "documents": [{"text": "d"}]}
         assert bytes(prompt_of(served.openai, HI, **fields)) == b"calm high d hi"
         fields["chat_template_kwargs"]["reasoning_effort"] = "low"
-        for effort, shown in (("high", b"high"), ("no_think", b"no_think"), ("", b"low")):
-            assert bytes(prompt_of(served.openai, HI, **fields | {"reasoning_effort": effort})).split()[1] == shown
+        for effort, shown in (("high", "high"), ("no_think", "no_think"), ("", "low")):
+            prompt = prompt_of(served.openai, HI, **fields | {"reasoning_effort": effort})
+            assert codec.decode(prompt) == f"calm {shown} d hi"
 
 
 def test_documents_that_the_template_shows_only_in_some_chats(tmp_path):

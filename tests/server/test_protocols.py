@@ -183,6 +183,31 @@ def test_what_a_strict_template_refuses_is_joined(tmp_path, prompts, caplog, pat
 
 
 @every_protocol
+def test_what_a_template_takes_is_not_joined(random_server, byte_codec, prompts, path):
+    messages = [{"role": role, "content": role} for role in ("system", "user", "user", "system")]
+    random_server.http.post(path, json=body(path, messages)).raise_for_status()
+    assert prompts == [byte_codec.encode_chat(messages)]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        (RESPONSES, {"truncation": "auto"}, "truncation"),
+        (RESPONSES, {"context_management": [{"type": "compaction"}]}, "context_management"),
+        (RESPONSES, {"tools": [{"type": "custom", "name": "f", "format": {"type": "grammar"}}]}, "the Lark grammar"),
+        (MESSAGES, {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "context_management"),
+    ],
+)
+def test_the_log_names_what_is_not_applied(served, model, monkeypatch, path, fields, name):
+    said = []
+    monkeypatch.setattr(Pipeline, "warn_once", lambda self, message: said.append(message))
+    model.says("a")
+    for request in (body(path), body(path, **fields)):
+        served.http.post(path, json=request).raise_for_status()
+    assert [each.startswith(f"a request sets {name}") for each in said] == [True]
+
+
+@every_protocol
 def test_routes_work_without_v1(random_server, path):
     assert ending(path, random_server.http.post(path.removeprefix("/v1"), json=body(path, ignore_eos=True)))[1] == 2
 

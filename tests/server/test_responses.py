@@ -126,6 +126,13 @@ def test_references_cannot_grow_a_body_past_its_limit(ask, monkeypatch):
         ask("", [{"id": item.id}] * 10)
 
 
+def test_a_namespaces_description_cannot_be_repeated_past_a_bodys_limit(served):
+    members = [{"type": "function", "name": f"f{number}", "description": "a"} for number in range(30)]
+    group = {"type": "namespace", "name": "sky", "description": "a" * 100_000, "tools": members}
+    error = served.http.post(PATH, json={"input": "a", "tools": [group, group]}).json()["error"]
+    assert (error["param"], "larger than a body" in error["message"]) == ("tools[1]", True)
+
+
 def test_a_custom_tool_takes_free_text(ask, model):
     text, grammar = '+"a"\n-b', {"type": "grammar", "syntax": "lark", "definition": "start: /.+/s"}
     response = ask(call_of("patch", input=text), tools=[PATCH | {"format": grammar}])

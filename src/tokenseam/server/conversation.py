@@ -38,6 +38,8 @@ class Conversation:
     effort: str | None = None
     has_hosted_tools: bool = False
     """Whether the request also listed tools that only the protocol's owner can run or describe."""
+    not_applied: Sequence[str] = ()
+    """What the request asks for and does not get. Agents ask for these by default, so they are not refused."""
 
 
 def prepare_conversation(
@@ -117,7 +119,10 @@ def add_to_reply(
     if parts:
         reply.setdefault("content", []).extend(parts)
     if thought:
-        reply["reasoning_content"] = "\n\n".join(filter(None, (reply.get("reasoning_content"), thought)))
+        # Python extends a string in place if nothing else holds it, so many pieces do not take quadratic time.
+        text = reply.pop("reasoning_content", "")
+        text += f"\n\n{thought}" if text else thought
+        reply["reasoning_content"] = text
     if call:
         reply.setdefault("tool_calls", []).append(call)
 
@@ -134,6 +139,8 @@ def _check(pipeline: Pipeline, conversation: Conversation) -> None:
     if "chat_template" in conversation.variables:
         message = "a request cannot bring its own template: start the server with --chat-template"
         raise ApiError(message, "chat_template_kwargs")
+    for name in conversation.not_applied:
+        pipeline.warn_once(f"a request sets {name}, which this server does not apply")
     if conversation.has_hosted_tools:
         # Agents list such a tool beside their own in every request. One that lists no other depends on it.
         if not conversation.tools:

@@ -1,6 +1,6 @@
 """The bodies of /v1/messages and /v1/messages/count_tokens."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -55,10 +55,7 @@ class OutputConfig(StrictFields):
 class CountRequest(ModelRequest):
     """The fields that make the prompt."""
 
-    ignored = frozenset(
-        {"cache_control", "context_management", "diagnostics", "inference_geo", "speed", "safeguards"}
-        | {"metadata", "max_tokens"}
-    )
+    ignored = frozenset({"cache_control", "diagnostics", "inference_geo", "speed"} | {"metadata", "max_tokens"})
     off_values = {"mcp_servers": []}
     messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Blocks = ""
@@ -68,6 +65,8 @@ class CountRequest(ModelRequest):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     chat_template_kwargs: Object = {}
+    context_management: Object = {}
+    safeguards: Any = None
 
 
 class MessagesRequest(GenerationRequest, CountRequest):

@@ -44,7 +44,8 @@ class ItemsResponse(BlockResponse):
         request = self._request
         self._history = read_history(request, self._store)
         functions, self._offered = read_tools(request.tools)
-        return read_conversation(request, self._history, functions), read_format(request.text.format)
+        conversation = read_conversation(request, self._history, functions, self._offered.values())
+        return conversation, read_format(request.text.format)
 
     def finished(self) -> Object:
         assert self.end

@@ -1,6 +1,6 @@
 """Reads a request to the Responses API as a conversation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tokenseam.params import StructuredOutputsParams
@@ -9,7 +9,7 @@ from tokenseam.server.conversation import Conversation, add_to_reply, text_parts
 from tokenseam.server.errors import ApiError
 from tokenseam.server.protocols.responses.schema import ResponsesRequest, TextFormat
 from tokenseam.server.protocols.responses.store import ResponseStore
-from tokenseam.server.protocols.responses.tools import CUSTOM_KEY, OWN_TYPES, read_tool_choice, shown_name
+from tokenseam.server.protocols.responses.tools import CUSTOM_KEY, OWN_TYPES, OfferedTool, read_tool_choice, shown_name
 from tokenseam.server.schema import Object
 from tokenseam.text.replies.switches import thinks_at
 
@@ -26,11 +26,18 @@ def read_history(request: ResponsesRequest, store: ResponseStore) -> list[Object
     return messages
 
 
-def read_conversation(request: ResponsesRequest, history: list[Object], tools: list[Object]) -> Conversation:
+def read_conversation(
+    request: ResponsesRequest, history: list[Object], tools: list[Object], offered: Iterable[OfferedTool]
+) -> Conversation:
     if "message.output_text.logprobs" in request.include:
         raise ApiError("this route gives no log-probabilities: use /v1/chat/completions", "include")
     system = [{"role": "system", "content": request.instructions}] if request.instructions else []
     effort = request.reasoning.effort
+    asked = {
+        "truncation": request.truncation == "auto",
+        "context_management": bool(request.context_management),
+        "the Lark grammar of a custom tool": any(tool.has_lark_grammar for tool in offered),
+    }
     return Conversation(
         messages=[*system, *history],
         tools=tools,
@@ -40,6 +47,7 @@ def read_conversation(request: ResponsesRequest, history: list[Object], tools: l
         variables=request.chat_template_kwargs,
         thinks=thinks_at(effort),
         effort=effort,
+        not_applied=[name for name, is_asked in asked.items() if is_asked],
     )
 
 

@@ -55,8 +55,7 @@ class ReasoningOptions(StrictFields):
 class ResponsesRequest(GenerationRequest):
     ignored = GenerationRequest.ignored | {
         *("stream_options", "client_metadata", "access_programs", "storage_routing"),
-        # These limit hosted tools, or shorten a chat that is too long, which gets an error here.
-        *("max_tool_calls", "truncation", "context_management"),
+        "max_tool_calls",  # It limits only hosted tools.
     }
     off_values = {**GenerationRequest.off_values, "background": False, "top_logprobs": 0}
     input: Annotated[str | Items[Object], expecting("text, or a list of items")] = []
@@ -74,3 +73,5 @@ class ResponsesRequest(GenerationRequest):
     store: bool = True
     metadata: dict[str, str] = {}
     chat_template_kwargs: Object = {}
+    truncation: Literal["auto", "disabled"] = "disabled"
+    context_management: Items[Object] = []

@@ -6,6 +6,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from tokenseam.server import limits
 from tokenseam.server.conversation import function_tool
 from tokenseam.server.errors import ApiError
 from tokenseam.server.protocols.responses.schema import CustomTool, FunctionTool, ToolNamespace
@@ -21,6 +22,7 @@ class OfferedTool(NamedTuple):
     name: str
     namespace: str | None = None
     is_custom: bool = False
+    has_lark_grammar: bool = False
 
 
 def shown_name(name: str, namespace: object) -> str:
@@ -29,22 +31,29 @@ def shown_name(name: str, namespace: object) -> str:
 
 def read_tools(tools: Sequence[Object]) -> tuple[list[Object], dict[str, OfferedTool]]:
     """The functions that the model is shown, and the tool that each of their names stands for."""
-    functions, offered = [], {}
+    functions, offered, repeated = [], {}, 0
 
     def add(given: Object, where: str, group: ToolNamespace | None = None) -> None:
         tool = (CustomTool if given.get("type") == "custom" else FunctionTool).parsed(given, where)
         name = shown_name(tool.name, group and group.name)
         description = "\n\n".join(filter(None, (group.description, tool.description))) if group else tool.description
+        namespace = group.name if group else None
         if isinstance(tool, CustomTool):
             functions.append(_custom_function(name, description, tool))
+            is_lark = (tool.format.type, tool.format.syntax) == ("grammar", "lark")
+            offered[name] = OfferedTool(tool.name, namespace, True, is_lark)
         else:
             functions.append(function_tool(name, description, tool.parameters, tool.strict))
-        offered[name] = OfferedTool(tool.name, group.name if group else None, isinstance(tool, CustomTool))
+            offered[name] = OfferedTool(tool.name, namespace)
 
     for index, given in enumerate(tools):
         where = f"tools[{index}]"
         if given.get("type") == "namespace":
             group = ToolNamespace.parsed(given, where)
+            repeated += len(group.tools) * (len(group.name) + len(group.description or ""))
+            if repeated > limits.MAX_BODY_BYTES:
+                message = f"{where}: repeated for each of its tools, its name and description are larger than a body"
+                raise ApiError(f"{message} may be: shorten them", where)
             for number, member in enumerate(group.tools):
                 add(member, f"{where}.tools[{number}]", group)
         elif given.get("type") in OWN_TYPES:
