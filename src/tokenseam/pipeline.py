@@ -98,6 +98,7 @@ class Pipeline:
         prompt_ids: Sequence[int] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        reasoning_budget: int | None = None,
         ends_at_window: bool = False,
     ) -> tuple[Job, ReplyFields]:
         """A chat's job, and the reader of its results. A caller that has encoded the chat gives its `prompt_ids`.
@@ -123,7 +124,7 @@ class Pipeline:
         fields = ReplyFields(reading, left_out, reads_calls=not only_reads_calls or reading is not writing)
         if writing.structured_outputs is not params.structured_outputs:
             params = replace(params, structured_outputs=writing.structured_outputs)
-        reply = replace(writing.reply, ends_at_answer=reading.reply.ends_at_answer)
+        reply = replace(writing.reply, ends_at_answer=reading.reply.ends_at_answer, reasoning_budget=reasoning_budget)
         return self.prepare(ids, params, prompt_index, reply, ends_at_window=ends_at_window), fields
 
     def warn_once(self, message: str) -> None:

@@ -207,6 +207,20 @@ def test_the_log_names_what_is_not_applied(served, model, monkeypatch, path, fie
     assert [each.startswith(f"a request sets {name}") for each in said] == [True]
 
 
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"reasoning": {"enabled": True, "max_tokens": 3}}),
+        (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 3}}),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 3}}),
+    ],
+)
+def test_a_budget_ends_the_reasoning(served, model, path, fields):
+    model.says("<think>Hm, and so on.</think>")
+    reply = served.http.post(path, json=body(path, max_tokens=50, **fields)).raise_for_status().json()
+    assert (reply["choices"][0]["message"]["reasoning"] if path == CHAT else reply["content"][0]["thinking"]) == "Hm,"
+
+
 @every_protocol
 def test_routes_work_without_v1(random_server, path):
     assert ending(path, random_server.http.post(path.removeprefix("/v1"), json=body(path, ignore_eos=True)))[1] == 2

@@ -36,6 +36,7 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)
     thinks: bool | None = None
     effort: str | None = None
+    reasoning_budget: int | None = None
     has_hosted_tools: bool = False
     """Whether the request also listed tools that only the protocol's owner can run or describe."""
     not_applied: Sequence[str] = ()
@@ -52,6 +53,7 @@ def prepare_conversation(
         prompt_ids=truncated(ids, request, params, service.pipeline.window),
         tool_choice=conversation.tool_choice,
         parallel_tool_calls=conversation.parallel_tool_calls,
+        reasoning_budget=conversation.reasoning_budget,
         ends_at_window=True,
     )
 

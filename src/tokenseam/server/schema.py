@@ -111,8 +111,9 @@ class ModelRequest(StrictFields):
 class Thinking(StrictFields):
     """Anthropic's switch for reasoning, which chat clients send too."""
 
-    ignored = frozenset({"budget_tokens", "display", "clear_thinking"})
+    ignored = frozenset({"display", "clear_thinking"})
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
 
     @property
     def is_on(self) -> bool:

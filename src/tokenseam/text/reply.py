@@ -31,6 +31,8 @@ class Reply:
     """Whether an id that closes reasoning and answer alike ends the reply after the latter."""
     calls: StructuredOutputsParams | None = None
     """A grammar for tool calls, which the output may follow in place of the request's structure."""
+    reasoning_budget: int | None = None
+    """After this many tokens, a reply that is still reasoning must close its block."""
 
 
 CONTINUATION = Reply()

@@ -1,5 +1,6 @@
 import random
 import re
+from dataclasses import replace
 
 import pytest
 from watching import EOS, ToyCodec, allows, feed, stream, watch
@@ -57,6 +58,36 @@ def test_under_a_grammar_reasoning_is_free_but_must_lead_to_the_answer():
     feed(watcher, CODEC.ids(">"))
     assert allowed(watcher) == {b"y"}
     assert feed(watcher, [*CODEC.encode_literal("yes"), EOS]) is Verdict.STOP
+
+
+@pytest.mark.parametrize("structure", [None, YES])
+@pytest.mark.parametrize("closer", ["</t>", "</r>", "<call>", "<pad>to<call>", "◁/t▷"])
+def test_a_budget_leaves_only_the_closer(closer, structure):
+    rng = random.Random(0)
+    for _ in range(30):
+        thought = rng.choices(["a", "<", " "], k=3)
+        reply = replace(thinks(closer=closer), reasoning_budget=4)
+        watcher = watch(CODEC, reply=reply, structured_outputs=structure)
+        feed(watcher, CODEC.ids("<t>", *thought[:2]))
+        assert watcher.mask() is None or b"a" in allowed(watcher)
+        feed(watcher, CODEC.ids(thought[2]))
+        while not (text := b"".join(map(CODEC.table.bytes_of, watcher.token_ids))).endswith(closer.encode()):
+            assert len(watcher.token_ids) < 20
+            watcher.push(rng.choice(watcher.mask().nonzero()[0].tolist()))
+        assert text.decode().removesuffix(closer).rstrip("<") == "<t>" + "".join(thought).rstrip("<")
+        assert closer not in ("</t>", "<call>") or watcher.token_ids[4:] == CODEC.ids(closer)
+        assert allowed(watcher) == {b"y"} if structure else watcher.mask() is None
+
+
+def test_a_budget_waits_for_a_whole_character():
+    watcher = watch(CODEC, reply=replace(thinks(opened=True), reasoning_budget=1))
+    first, second = CODEC.encode_literal("é")
+    watcher.push(first)
+    assert watcher.mask() is None
+    watcher.push(second)
+    assert allowed(watcher) == {b"</t>"}
+    watcher.finish()
+    assert watcher.finish_reason == "length"
 
 
 def test_an_opener_in_pieces_must_be_finished():

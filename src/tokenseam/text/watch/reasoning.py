@@ -73,8 +73,24 @@ def ids_that_open(table: TokenTable, reasoning: Reasoning, written: bytes, dummy
 def ids_that_overrun(table: TokenTable, reasoning: Reasoning, written: bytes) -> list[int]:
     """The ids that end the closer and go on past its gap, so that a grammar would miss the start of the answer."""
     closer = reasoning.closer.encode()
-    begun = next(closer[:length] for length in reversed(range(len(closer))) if written.endswith(closer[:length]))
-    return _ids_that_overrun(table, closer, reasoning.gap.encode(), begun)
+    return _ids_that_overrun(table, closer, reasoning.gap.encode(), _begun(closer, written))
+
+
+def ids_that_close(table: TokenTable, reasoning: Reasoning, written: bytes) -> list[int]:
+    """The ids that carry on the closer after `written`, and do not go past its gap."""
+    closer = reasoning.closer.encode()
+    # A closer that has its own token is written whole, even after text that looks like its start.
+    rest = closer if _has_own_token(table, closer) else closer.removeprefix(_begun(closer, written))
+    return [*{*_ids_that_spell(table, rest, False)}.difference(ids_that_overrun(table, reasoning, written))]
+
+
+def _begun(marker: bytes, written: bytes) -> bytes:
+    return next(marker[:length] for length in reversed(range(len(marker))) if written.endswith(marker[:length]))
+
+
+@lru_cache(maxsize=64)
+def _has_own_token(table: TokenTable, marker: bytes) -> bool:
+    return marker in table.token_bytes
 
 
 @lru_cache(maxsize=64)

@@ -24,6 +24,7 @@ from tokenseam.text.watch.reasoning import (
     first_state,
     follow,
     ids_in_gap,
+    ids_that_close,
     ids_that_open,
     ids_that_overrun,
 )
@@ -104,6 +105,8 @@ class TextWatcher:
         rules, forbidden = self._rules, self._steps[-1].forbidden
         if self._is_in_prompt:
             return self._healing_mask()
+        if self._must_close:
+            return self._closing_mask()
         is_too_short = self._new_tokens < rules.params.min_tokens
         if not (rules.grammars or forbidden or is_too_short):
             return None
@@ -159,6 +162,8 @@ class TextWatcher:
         if self._rules.grammars and (step.place.phase is Phase.REASONING or not self._ask_grammar()[1]):
             # The reason "stop" would tell the caller that the structure is complete.
             self.finish_reason, self.stop_reason = "length", "structured_outputs"
+        elif self._must_close:
+            self.finish_reason = "length"
         if match := self._read(b""):
             self._end_before(match)
 
@@ -192,6 +197,22 @@ class TextWatcher:
     def _is_in_prompt(self) -> bool:
         """Whether the next token must begin with bytes of the prompt."""
         return bool(self._unspelled) and not self._new_tokens
+
+    @property
+    def _must_close(self) -> bool:
+        """Whether the reasoning has used up its budget. A character that has begun is finished first."""
+        budget, step = self._reply.reasoning_budget, self._steps[-1]
+        if budget is None or step.place.phase is not Phase.REASONING:
+            return False
+        return step.whole_tokens - self._respelled >= budget
+
+    def _closing_mask(self) -> NDArray[np.bool_]:
+        assert self._reasoning
+        table, step = self._rules.table, self._steps[-1]
+        allowed = np.zeros(len(table.token_bytes), bool)
+        allowed[ids_that_close(table, self._reasoning, step.place.tail.encode() + step.unfinished)] = True
+        allowed[list(step.forbidden)] = False
+        return allowed
 
     def _respell(self, token: int, data: bytes) -> None:
         self.token_ids.append(token)

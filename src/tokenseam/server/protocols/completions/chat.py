@@ -11,7 +11,7 @@ from tokenseam.server.errors import ApiError
 from tokenseam.server.limits import check_echo_size
 from tokenseam.server.protocols.completions.choices import ChoicesResponse
 from tokenseam.server.protocols.completions.logprobs import chat_logprobs, prompt_logprobs
-from tokenseam.server.protocols.completions.schema import ChatRequest, Message, TemplateFields
+from tokenseam.server.protocols.completions.schema import ChatReasoning, ChatRequest, Message, TemplateFields
 from tokenseam.server.response import Usage
 from tokenseam.server.schema import Object
 from tokenseam.server.service import Service
@@ -27,8 +27,10 @@ def conversation_of(messages: Sequence[Message], request: TemplateFields) -> Con
     for index, each in enumerate(listed):
         if isinstance(each.get("content"), list):
             each["content"] = text_parts(each["content"], f"messages[{index}].content")
-    effort = request.reasoning_effort or (request.reasoning.effort if request.reasoning else None)
-    switch = request.thinking.is_on if request.thinking else request.reasoning.enabled if request.reasoning else None
+    thinking, reasoning = request.thinking, request.reasoning or ChatReasoning()
+    effort = request.reasoning_effort or reasoning.effort
+    switch = thinking.is_on if thinking else reasoning.enabled
+    budgets = (thinking.budget_tokens if thinking else None, reasoning.max_tokens)
     return Conversation(
         messages=listed,
         tools=request.tools,
@@ -38,6 +40,7 @@ def conversation_of(messages: Sequence[Message], request: TemplateFields) -> Con
         variables=request.chat_template_kwargs,
         thinks=thinks_at(effort) if switch is None else switch,
         effort=effort,
+        reasoning_budget=min((each for each in budgets if each is not None), default=None),
     )
 
 

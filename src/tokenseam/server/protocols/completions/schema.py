@@ -75,10 +75,11 @@ class Message(BaseModel):
 class ChatReasoning(StrictFields):
     """OpenRouter's form of `reasoning_effort`."""
 
-    ignored = frozenset({"max_tokens", "summary"})
+    ignored = frozenset({"summary"})
     off_values = {"exclude": False}
     effort: Effort | None = None
     enabled: bool | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
 
 
 class TemplateFields(StrictFields):

@@ -31,6 +31,7 @@ def read_conversation(request: CountRequest) -> Conversation:
         variables=request.chat_template_kwargs,
         thinks=request.thinking.is_on if request.thinking else None,
         effort=request.output_config.effort,
+        reasoning_budget=request.thinking.budget_tokens if request.thinking else None,
         not_applied=[name for name in ("context_management", "safeguards") if getattr(request, name)],
     )
 
