@@ -98,6 +98,8 @@ class SamplingParams:
     """Let the model choose the prompt's last tokens again, among those that spell the same bytes."""
     cache_salt: str | None = None
     """Cached work is shared only between prompts with the same salt. The output does not depend on it."""
+    logprob_token_ids: Sequence[int] | None = None
+    """With `logprobs`, each output token's `top` holds these ids, in place of the likeliest."""
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -126,6 +128,12 @@ class SamplingParams:
             frozen["allowed_token_ids"] = _ids("allowed_token_ids", self.allowed_token_ids)
             if not frozen["allowed_token_ids"]:
                 raise TokenseamError("allowed_token_ids is empty: name at least one id, or leave it out")
+        if self.logprob_token_ids is not None:
+            frozen["logprob_token_ids"] = listed = _ids("logprob_token_ids", self.logprob_token_ids)
+            if len(listed) > MAX_LOGPROBS:
+                raise TokenseamError(f"logprob_token_ids has {len(listed):,} ids: name at most {MAX_LOGPROBS}")
+            if listed and (self.logprobs is None or self.num_beams > 1):
+                raise TokenseamError("logprob_token_ids works only with logprobs and without beams: set them so")
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise TokenseamError("logit_bias must map token ids to numbers")

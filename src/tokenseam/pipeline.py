@@ -147,7 +147,7 @@ class Pipeline:
         """
         max_tokens = self._max_tokens(len(prompt_ids), params, ends_at_window)
         prompt = self.checked_ids("the prompt", prompt_ids)
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
             self.checked_ids(name, getattr(params, name) or ())
         eos_ids = self.codec.require_stop_ids() if max_tokens and not params.ignore_eos else self.codec.stop_token_ids
         end_of_answer = self.codec.end_of_answer if reply is not CONTINUATION and reply.ends_at_answer else None
@@ -171,6 +171,7 @@ class Pipeline:
         else:
             completions = [Completion(index, watcher.copy()) for index in range(params.n)]
             request = Generation(prompt, sampling, completions, limits)
+            request.logprob_ids = sorted({*(params.logprob_token_ids or ())})
             request.can_rewind = rules.bans is not None
             request.stop_ids = [token for token in rules.stop_ids if token < self.vocab_size]
         request.cache_salt = params.cache_salt

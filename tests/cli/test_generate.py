@@ -98,6 +98,7 @@ def test_structured_output(saying, tmp_path, option, value, allowed):
 def test_every_sampling_parameter_has_an_option():
     assert {field.name for field in fields(SamplingParams)} - {field.name for field in fields(SamplingOptions)} == {
         "cache_salt",
+        "logprob_token_ids",
         "structured_outputs",
     }
     assert SamplingOptions().params() == SamplingParams()

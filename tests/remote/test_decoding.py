@@ -196,6 +196,7 @@ def test_a_prompt_alone(server, connect, local, length):
     ("options", "cause"),
     [
         ({"num_beams": 2}, "num_beams cannot work with a remote backend"),
+        ({"logprobs": 0, "logprob_token_ids": [1]}, "logprob_token_ids cannot work with a remote backend"),
         ({"bad_words": ["a"], "presence_penalty": 1}, "bad_words cannot work with presence_penalty"),
         ({"min_tokens": 2, "frequency_penalty": 1}, "min_tokens cannot work with frequency_penalty"),
         ({"no_repeat_ngram_size": 2, "frequency_penalty": 1}, "no_repeat_ngram_size cannot work"),

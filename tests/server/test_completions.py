@@ -251,3 +251,16 @@ def test_a_large_reply_is_encoded_in_short_steps_off_the_event_loop(random_serve
     size = len(random_server.http.post("/v1/completions", json=request).raise_for_status().content)
     assert max(length for length, _ in steps) < size / 8
     assert all(is_off_the_loop for length, is_off_the_loop in steps if length > 1000)
+
+
+def test_logprob_token_ids_take_the_place_of_the_likeliest(client):
+    fields = {"max_tokens": 1, "allowed_token_ids": [42], "return_tokens_as_token_ids": True}
+    listed = fields | {"logprobs": 1, "logprob_token_ids": [7, 9, 8]}
+    (top,) = complete(client, [5], **listed).choices[0].logprobs.top_logprobs
+    scored = complete(client, [[5, token] for token in (7, 8, 9, 42)], **fields, logprobs=0, echo=True).choices
+    assert top == pytest.approx({each.logprobs.tokens[1]: each.logprobs.token_logprobs[1] for each in scored})
+    assert list(top.values())[:3] == sorted(list(top.values())[:3], reverse=True)
+    assert streamed(client, [5], **listed)[0][0][0].logprobs.top_logprobs == [top]
+    for wrong, cause in (({"logprobs": None}, "only with logprobs"), ({"logprob_token_ids": [SIZE]}, "outside the")):
+        with pytest.raises(BadRequestError, match=cause):
+            complete(client, [5], **listed | wrong)

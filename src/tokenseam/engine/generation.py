@@ -8,7 +8,7 @@ from tokenseam.engine.completion import Completion, W
 from tokenseam.engine.requests import SequenceState
 from tokenseam.engine.sampling import Sampling, adjust, sample
 from tokenseam.engine.scheduler import ScheduledRequest, Scheduler
-from tokenseam.runtimes.interface import Logits
+from tokenseam.runtimes.interface import Logits, Logprob
 from tokenseam.runtimes.logprobs import logprobs_of
 from tokenseam.watcher import Verdict
 
@@ -58,6 +58,8 @@ class Generation(PromptRequest[W]):
     """Whether the watchers ban phrases. The model's recent states are saved only then."""
     stop_ids: Collection[int] = ()
     """The ids at which the watchers stop. A remote engine passes them on, so that the server stops there too."""
+    logprob_ids: Sequence[int] = ()
+    """The ids whose log-probabilities are reported beside each token's, in place of the likeliest."""
 
     def __init__(
         self, prompt: list[int], sampling: Sampling, completions: Sequence[Completion[W]], limits: OutputOptions
@@ -83,6 +85,11 @@ class Generation(PromptRequest[W]):
             scheduler.retire(seq)
         self.done = not self._unfinished
 
+    def _logprob(self, row: Logits, token: int, top: int, scheduler: Scheduler) -> Logprob:
+        own, *others = logprobs_of(row, [token, *self.logprob_ids], top, scheduler.runtime.log_normalizer(row))
+        listed = zip(self.logprob_ids, (each.value for each in others), strict=True)
+        return own._replace(top=tuple(sorted(listed, key=lambda pair: -pair[1]))) if others else own
+
     def _extend(self, seq: SequenceState, logits: Logits, scheduler: Scheduler) -> bool:
         """Sample an id, and another for each drafted id that matches. Return whether the output continues."""
         completion: Completion[W] = seq.data
@@ -98,7 +105,7 @@ class Generation(PromptRequest[W]):
                 ids.append(token)
                 scheduler.stats.generated_tokens += 1
                 if self.top is not None:
-                    logprobs = logprobs_of(row, [token], self.top, scheduler.runtime.log_normalizer(row))
+                    logprobs = [self._logprob(row, token, self.top, scheduler)]
             verdict = completion.push(token, logprobs)
             del ids[max(start + len(watcher.token_ids), 1) :]
             if verdict is Verdict.REWIND and len(watcher.token_ids) == position:

@@ -65,6 +65,8 @@ class RemoteEngine(Engine):
     def check_options(self, params: SamplingParams, sampling: Sampling) -> None:
         if params.num_beams > 1:
             raise TokenseamError("num_beams cannot work with a remote backend, which gives no logits: drop one of them")
+        if params.logprob_token_ids:
+            raise TokenseamError("logprob_token_ids cannot work with a remote backend: drop one of them")
         self._limits.check_bias(sampling)
         restarting = {
             "so long a list of allowed_token_ids": self._limits.is_too_long(sampling),

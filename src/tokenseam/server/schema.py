@@ -27,7 +27,6 @@ _INSTEAD = {
     "function_call": "use tool_choice",
     "conversation": "use previous_response_id",
     "top_logprobs": "use /v1/chat/completions",
-    "logprob_token_ids": "score each id as the end of a prompt, with prompt_logprobs",
     **{f"guided_{kind}": f"use structured_outputs.{kind}" for kind in ("json", "regex", "choice", "grammar")},
 }
 

@@ -26,7 +26,7 @@ _VERSION = 1
 # These files do not count as a model's, since a run's output may be written into the model's folder.
 _NOT_OF_A_MODEL = (f"{FILE}*", "results.json", "*.jsonl", "*.html", "*.log", "*.lock", "*.partial", "*.logits")
 # Options that came after the first stored keys. They enter a key only when set, so that those keys stay valid.
-_LATER_OPTIONS = ("token_healing", "cache_salt")
+_LATER_OPTIONS = ("token_healing", "cache_salt", "logprob_token_ids")
 
 
 class AnswerStore:

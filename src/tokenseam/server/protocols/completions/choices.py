@@ -46,6 +46,7 @@ class ChoicesResponse(GenerationResponse):
         """`decided` holds the options whose fields differ between completions and chats."""
         request = self._options
         decided |= request.model_dump(include={"n", "num_beam_groups", "diversity_penalty", "length_penalty"})
+        decided["logprob_token_ids"] = request.logprob_token_ids
         if request.use_beam_search:
             decided["num_beams"] = request.width
             if request.width == 1:

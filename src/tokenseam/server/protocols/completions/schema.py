@@ -41,6 +41,7 @@ class ChoicesRequest(GenerationRequest):
     length_penalty: float | None = None
     response_format: ResponseFormat | None = None
     prompt_logprobs: TopCount | None = None
+    logprob_token_ids: Items[int] | None = Field(None, max_length=limits.MAX_TOP_LOGPROBS)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -95,7 +95,8 @@ class CompletionResponse(ChoicesResponse):
         logprobs = None
         if request.logprobs is not None:
             table, as_ids = self._pipeline.codec.table, request.return_tokens_as_token_ids
-            logprobs = completion_logprobs(table, ids, entries, offsets, request.logprobs, as_ids)
+            top = max(request.logprobs, len(request.logprob_token_ids or ()))
+            logprobs = completion_logprobs(table, ids, entries, offsets, top, as_ids)
 
         choice = {"index": index, "text": text, "logprobs": logprobs} | self.ending(output)
         if is_first and request.return_token_ids:
