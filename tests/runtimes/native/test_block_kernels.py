@@ -1,14 +1,20 @@
 """GGUF's quantized types against the `gguf` package, for every processor that this one can stand in for."""
 
+import subprocess
+from shutil import which
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, quants
 from kernel_bench import Bench, normal
-from targets import TARGETS
+from targets import HOST, TARGETS
 
 from tokenseam.checkpoint.gguf_types import MXFP4_IN_PAIRS, TENSOR_TYPES, block_dtype
+from tokenseam.runtimes.native.compiler import Kernel, optimized_module, target_machine
 from tokenseam.runtimes.native.kernels.block_types import BLOCK_TYPES
+from tokenseam.runtimes.native.kernels.blocks import BlockWeights, dequantize, pack
 from tokenseam.runtimes.native.kernels.ir import I16
+from tokenseam.runtimes.native.kernels.target import Target
 from tokenseam.runtimes.native.matrices import Packer
 
 
@@ -105,3 +111,14 @@ def test_every_processor_with_fused_arithmetic_gives_the_same_bits(name):
     if len(targets) < 2:
         pytest.skip("this processor has no fused multiplication and addition")
     assert len({Bench(target).multiply("as stored", x, blocks).tobytes() for target in targets}) == 1
+
+
+@pytest.mark.skipif(not (HOST.is_x86 and which("as")), reason="needs an x86 assembler")
+@pytest.mark.parametrize("emit", [pack, dequantize])
+def test_avx512_code_has_only_operands_that_its_instructions_can_take(name, emit, tmp_path):
+    # LLVM encodes such an instruction with another register, in silence. An assembler refuses it.
+    features = {"avx512f", "avx512bw", "avx512vl", "avx512dq", "fma", "f16c", "ssse3"}
+    target = Target("x86_64-unknown-linux-gnu", "icelake-server", frozenset(features))
+    code = target_machine(target).emit_assembly(optimized_module(target, Kernel(emit, (BlockWeights(name),))))
+    done = subprocess.run(["as", "-o", tmp_path / "kernel.o"], input=code, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenseam.runtimes.native.kernels.byte_products import look_up
-from tokenseam.runtimes.native.kernels.ir import BOOL, F32, I8, I16, I32, Operand, Type, Value
-from tokenseam.runtimes.native.kernels.vectors import from_float16
+from tokenseam.runtimes.native.kernels.ir import F32, I8, I16, I32, Operand, Type, Value
+from tokenseam.runtimes.native.kernels.vectors import from_float16, total
 
 GROUP = 32
 STEPS = GROUP // 4
@@ -67,7 +67,9 @@ class BlockType:
 
 
 def _moved_bits(word: Value, sources: Iterable[int]) -> Value:
-    return word.bits_as(BOOL).shuffle(sources).bits_as(I32)
+    # A shuffle of booleans would be shorter, but for AVX-512 LLVM gives its vpmovmskb a register that it cannot encode.
+    f = word.f
+    return total((word.splat(32) >> f.vector(I32, sources) & 1) << f.vector(I32, range(32)))
 
 
 def _fifth_bits_at(place: int) -> Callable[[Operand, Value], Value]:
