@@ -239,13 +239,13 @@ def pack(f: Function, weights: BlockWeights) -> None:
     arguments, first, end, _ = f.arguments
     a, kind = f.read(Pack, arguments), weights.type
     blocks = a.width // weights.inputs.group
-    for panel in f.range(first, end):
+    # The file is read in its own order, which the processor's prefetcher can follow.
+    for output in f.range(first * PANEL, f.min(end * PANEL, a.outputs)):
         for block in f.range(0, blocks):
-            out = Panel(a.panels, a.strip_stride).skip((panel * blocks + block) * weights.group_bytes)
-            for column in f.range(0, f.min(a.outputs - panel * PANEL, PANEL)):
-                source = a.source + ((panel * PANEL + column) * blocks + block) * kind.size
-                for field, at in kind.fields():
-                    f.store(kind.reorder(at, f.load(field, source + at)), out.place(column, field.size, at))
+            source = a.source + (output * blocks + block) * kind.size
+            out = Panel(a.panels, a.strip_stride).skip((output // PANEL * blocks + block) * weights.group_bytes)
+            for field, at in kind.fields():
+                f.store(kind.reorder(at, f.load(field, source + at)), out.place(output % PANEL, field.size, at))
 
 
 class Dequantize(NamedTuple):
