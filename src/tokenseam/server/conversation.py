@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from tokenseam.errors import TokenseamError
@@ -16,7 +15,7 @@ from tokenseam.server.limits import MAX_MESSAGES
 from tokenseam.server.sampling import truncated
 from tokenseam.server.schema import GenerationRequest, Object
 from tokenseam.server.service import Service
-from tokenseam.text.replies.switches import Effort, reasoning_variables
+from tokenseam.text.replies.switches import reasoning_variables
 
 _SYSTEM_ROLES = ("system", "developer")
 # Each type of content part that is text, and the key that holds it.
@@ -36,9 +35,12 @@ class Conversation:
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
     thinks: bool | None = None
-    effort: Effort | None = None
+    effort: str | None = None
+    reasoning_budget: int | None = None
     has_hosted_tools: bool = False
     """Whether the request also listed tools that only the protocol's owner can run or describe."""
+    not_applied: Sequence[str] = ()
+    """What the request asks for and does not get. Agents ask for these by default, so they are not refused."""
 
 
 def prepare_conversation(
@@ -51,6 +53,7 @@ def prepare_conversation(
         prompt_ids=truncated(ids, request, params, service.pipeline.window),
         tool_choice=conversation.tool_choice,
         parallel_tool_calls=conversation.parallel_tool_calls,
+        reasoning_budget=conversation.reasoning_budget,
         ends_at_window=True,
     )
 
@@ -59,17 +62,17 @@ def encode_conversation(service: Service, conversation: Conversation) -> tuple[O
     """The arguments of `Codec.encode_chat`, and its ids. The routes that count tokens use this too."""
     pipeline = service.pipeline
     _check(pipeline, conversation)
-    switches = reasoning_variables(pipeline.codec, conversation.thinks, conversation.effort)
+    variables = reasoning_variables(pipeline.codec, conversation.thinks, conversation.effort, conversation.variables)
     chat: Object = {
         "messages": conversation.messages,
         "tools": conversation.tools or None,
         "add_generation_prompt": conversation.add_generation_prompt,
         "documents": conversation.documents,
         "continue_final_message": conversation.continue_final_message,
-        "template_kwargs": {**service.settings.template_kwargs, **switches, **conversation.variables} or None,
+        "template_kwargs": {**service.settings.template_kwargs, **variables} or None,
     }
     chat, ids = _encode(pipeline, chat)
-    if conversation.documents and _ignores_documents(pipeline, chat):
+    if conversation.documents and _ignores_documents(pipeline, chat, ids):
         raise ApiError("this model's template does not show documents: put them in a message", "documents")
     return chat, ids
 
@@ -118,7 +121,10 @@ def add_to_reply(
     if parts:
         reply.setdefault("content", []).extend(parts)
     if thought:
-        reply["reasoning_content"] = "\n\n".join(filter(None, (reply.get("reasoning_content"), thought)))
+        # Python extends a string in place if nothing else holds it, so many pieces do not take quadratic time.
+        text = reply.pop("reasoning_content", "")
+        text += f"\n\n{thought}" if text else thought
+        reply["reasoning_content"] = text
     if call:
         reply.setdefault("tool_calls", []).append(call)
 
@@ -135,6 +141,8 @@ def _check(pipeline: Pipeline, conversation: Conversation) -> None:
     if "chat_template" in conversation.variables:
         message = "a request cannot bring its own template: start the server with --chat-template"
         raise ApiError(message, "chat_template_kwargs")
+    for name in conversation.not_applied:
+        pipeline.warn_once(f"a request sets {name}, which this server does not apply")
     if conversation.has_hosted_tools:
         # Agents list such a tool beside their own in every request. One that lists no other depends on it.
         if not conversation.tools:
@@ -142,12 +150,9 @@ def _check(pipeline: Pipeline, conversation: Conversation) -> None:
         pipeline.warn_once("a request lists hosted tools, such as web search, which the model is not shown")
 
 
-def _ignores_documents(pipeline: Pipeline, chat: Object) -> bool:
-    """Tried on a chat of one word, since the real one may be long."""
-    render = partial(pipeline.codec.render_chat, [{"role": "user", "content": "Hi"}])
-    variables = chat["template_kwargs"]
+def _ignores_documents(pipeline: Pipeline, chat: Object, ids: list[int]) -> bool:
     with suppress(TokenseamError):  # A template that fails without the documents does read them.
-        return render(template_kwargs=variables) == render(template_kwargs=variables, documents=chat["documents"][:1])
+        return pipeline.encode_chat(chat | {"documents": None}) == ids
     return False
 
 

@@ -27,7 +27,6 @@ _INSTEAD = {
     "function_call": "use tool_choice",
     "conversation": "use previous_response_id",
     "top_logprobs": "use /v1/chat/completions",
-    "logprob_token_ids": "score each id as the end of a prompt, with prompt_logprobs",
     **{f"guided_{kind}": f"use structured_outputs.{kind}" for kind in ("json", "regex", "choice", "grammar")},
 }
 
@@ -111,8 +110,9 @@ class ModelRequest(StrictFields):
 class Thinking(StrictFields):
     """Anthropic's switch for reasoning, which chat clients send too."""
 
-    ignored = frozenset({"budget_tokens", "display", "clear_thinking"})
+    ignored = frozenset({"display", "clear_thinking"})
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
 
     @property
     def is_on(self) -> bool:
