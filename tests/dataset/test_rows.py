@@ -157,6 +157,32 @@ def test_an_unusual_role_is_named_once(read, caplog):
     assert [message.partition("set.txt, ")[2][:22] for message in caplog.messages] == ["line 2: the role 'bot'"]
 
 
+@pytest.mark.parametrize("line", [1, 2])
+def test_a_row_without_the_instruction_that_others_have_is_named_once(read, caplog, line):
+    rows = [{"instruction": "Add", "input": "1, 1", "output": "2"}]
+    read(lines(*rows * 2))
+    rows.insert(line - 1, {"input": "1, 2", "output": "3"})
+    read(lines(*rows * 2))
+    (message,) = caplog.messages
+    assert f"line {line}: the row has no instruction" in message
+
+
+@pytest.mark.parametrize("row", [{"text": "Hi"}, {"messages": [*CHATS[0], *user("Hi")]}])
+def test_an_answer_that_is_passed_over_is_named(read, caplog, row):
+    read(lines(row | {"source": "web"}, MESSAGES[0] | {"output": "the same again"}, row | {"Response": "Hello"}))
+    assert [message.partition("set.txt: ")[2] for message in caplog.messages] == [
+        "these columns are not read: Response"
+    ]
+
+
+def test_a_call_in_parquet_has_only_its_own_arguments(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    calls = [{"function": {"name": "f", "arguments": {key: "a"}}} for key in ("city", "day")]
+    chats = [[*user("Hi"), {"role": "assistant", "tool_calls": [call]}] for call in calls]
+    parquet.write_table(pyarrow.table({"messages": chats}), path := tmp_path / "set.parquet")
+    assert [row.messages for row in read_dataset(path)] == chats
+
+
 def test_a_column_beside_a_question_is_named_once(read, caplog):
     read("question,context,answer\nq,c,a\nq,c,a\n")
     assert caplog.text.count("not read: context") == 1

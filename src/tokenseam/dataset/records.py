@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from tokenseam.dataset.csv_records import HeaderRule, csv_records, guess_header
 from tokenseam.dataset.json_records import json_records
@@ -96,6 +96,15 @@ def _parquet_records(path: Path) -> Iterator[Record]:
         with path.open("rb") as file:
             batches = ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False).iter_batches(_PARQUET_ROWS)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Record(number, list(row), list(row.values()))
+                yield Record(number, list(row), list(map(_without_nulls, row.values())))
     except pyarrow.ArrowException as error:
         raise TokenseamError(f"is not valid Parquet ({first_line(error)}): write it again") from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives all objects of a column the same keys, so each call has every other call's arguments, as null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list) and any(isinstance(each, dict) for each in value[:1]):
+        return list(map(_without_nulls, value))
+    return value

@@ -72,6 +72,7 @@ def read_dataset(path: Path, on_error: Callable[[int, TokenseamError], None] | N
     """`on_error` takes the line and the fault of a row that cannot be used. Broken JSON or CSV always ends the rows."""
     unread: set[str] = set()
     roles = set(ROLES)
+    first_asked_in: dict[str, int] = {}
     for record in _records(path):
         row = Row(record.line, place(path, record.line), dict(zip(record.names, record.values, strict=True)))
         try:
@@ -81,9 +82,8 @@ def read_dataset(path: Path, on_error: Callable[[int, TokenseamError], None] | N
                 raise TokenseamError(f"{row.place}: {error}") from error
             on_error(row.line, TokenseamError(f"{row.place}: {error}"))
         else:
-            # Beside a question, another column may well be a part of it, such as its context.
-            if row.input_ids is None and row.text is None and columns.keys().isdisjoint(_CHATS):
-                _warn_of_unread(path, record.names, unread)
+            _warn_of_unread(path, _unread(row, columns), unread)
+            _warn_of_lost_instruction(path, row, columns, first_asked_in)
             _warn_of_roles(row, roles)
             yield row
 
@@ -97,11 +97,30 @@ def _warn_of_roles(row: Row, known: set[str]) -> None:
             )
 
 
+def _unread(row: Row, columns: dict[str, Any]) -> list[str]:
+    """The columns that are passed over, though they may be a part of the row."""
+    if row.input_ids is not None or (row.answer is not None and not columns.keys().isdisjoint(_CHATS)):
+        return []
+    if row.text is not None or not columns.keys().isdisjoint(_CHATS):
+        return [name for name in row.fields if column_key(name) in columns.keys() & _ANSWERS]
+    # Beside a question, any column may be a part of it, such as its context.
+    return [name for name in row.fields if column_key(name) not in (*_READ, "id", "")]
+
+
 def _warn_of_unread(path: Path, names: Sequence[str], warned: set[str]) -> None:
-    unread = [name for name in names if column_key(name) not in (*_READ, "id", "") and name not in warned]
-    if unread and len(warned) < _MAX_NAMED:
+    if (unread := [name for name in names if name not in warned]) and len(warned) < _MAX_NAMED:
         warned.update(unread)
         log.warning("%s: these columns are not read: %s", path, ", ".join(name[:40] for name in unread[:_MAX_NAMED]))
+
+
+def _warn_of_lost_instruction(path: Path, row: Row, columns: dict[str, Any], first_lines: dict[str, int]) -> None:
+    """`first_lines` says where `instruction`, and where `input` alone, first held the question."""
+    key = next(filter(columns.__contains__, _QUESTIONS), None)
+    if key in ("instruction", "input") and key not in first_lines:
+        first_lines[key] = row.line
+        if len(first_lines) == 2:
+            where = place(path, first_lines["input"])
+            log.warning("%s: the row has no instruction, as others do, so its input is taken for the question", where)
 
 
 def _records(path: Path) -> Iterator[Record]:
@@ -126,7 +145,8 @@ def _columns(record: Record) -> dict[str, Any]:
     for name, value in zip(record.names, record.values, strict=True):
         key = column_key(name)
         # Without its instruction, a row's input would pass for the question.
-        value = "" if key == "instruction" and value is None and "input" in record.names else value
+        if key == "instruction" and value is None and "input" in map(column_key, record.names):
+            value = ""
         if key in _READ and value is not None:
             if key in columns:
                 raise TokenseamError(f"two columns are named {name.strip()!r}: rename or delete one")
