@@ -103,8 +103,8 @@ class Adapter:
         rows = as_float32(self.weights.tensor(stored))
         if not isinstance(indices, list) or not all(type(each) is int and 0 <= each < len(matrix) for each in indices):
             raise self._misfit(
-                f"its trainable_token_indices are not all among the {len(matrix)} rows of {name}. If it adds tokens, "
-                "save it again with save_embedding_layers=True"
+                f"its trainable_token_indices are not all among the {len(matrix)} rows of {name}",
+                "If it adds tokens, save it again with save_embedding_layers=True, which keeps the resized table",
             )
         if rows.shape != (len(indices), matrix.shape[1]):
             raise self._misfit(f"its tokens for {name} are {rows.shape}, and not {(len(indices), matrix.shape[1])}")
@@ -169,8 +169,8 @@ class Adapter:
             ) from error
         return np.float32(alpha / (rank**0.5 if self._config.get("use_rslora") else rank))
 
-    def _misfit(self, how: str) -> TokenseamError:
-        return TokenseamError(f"the adapter {self.name} does not fit the base: {how}. Name its own base with --base")
+    def _misfit(self, how: str, way_out: str = "Name its own base with --base") -> TokenseamError:
+        return TokenseamError(f"the adapter {self.name} does not fit the base: {how}. {way_out}")
 
 
 def read_adapter(checkpoint: Checkpoint) -> Adapter | None:
