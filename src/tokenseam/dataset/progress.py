@@ -1,6 +1,8 @@
 """A progress bar over the rows of a file, shown on a terminal only."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from tokenseam.dataset.rows import Row
 
 
 def with_progress(rows: Iterable[Row], path: Path, action: str) -> Iterator[Row]:
-    with tqdm(desc=action, unit=" rows", leave=False, disable=None) as bar:
+    with tqdm(desc=action, unit=" rows", leave=False, disable=None) as bar, _cleared_for_warnings(bar.clear):
         lines = 0
         for count, row in enumerate(rows, 1):
             if count == 1 and not bar.disable:
@@ -19,6 +21,20 @@ def with_progress(rows: Iterable[Row], path: Path, action: str) -> Iterator[Row]
             bar.total = max(count, round(count * lines / row.line)) if lines > 1 else None
             bar.update()
             yield row
+
+
+def _cleared_for_warnings(clear: Callable[[], None]) -> ExitStack:
+    """A warning would otherwise go on from the end of the bar's line."""
+
+    def clear_first(record: logging.LogRecord) -> bool:
+        clear()
+        return True
+
+    stack = ExitStack()
+    for handler in logging.getLogger("tokenseam").handlers:
+        handler.addFilter(clear_first)
+        stack.callback(handler.removeFilter, clear_first)
+    return stack
 
 
 def _line_count(path: Path) -> int:
