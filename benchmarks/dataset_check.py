@@ -1,11 +1,12 @@
 """A whole `tokenseam check --dataset`, against only tokenizing the same chats with transformers' apply_chat_template.
 
-    python benchmarks/dataset_check.py [MODEL] [--chats N] [--rounds N] [--dataset FILE]
+    python benchmarks/dataset_check.py [MODEL] [--chats N] [--rounds N] [--dataset FILE] [--batches-only]
 
 Each run is a new process, timed from start to exit, so both import transformers. The peer streams the file too, and is
 run in two ways: a chat at a time, as TRL calls it, and in batches, which use every core. The chats are made of the
-manual's own lines, unless --dataset names a JSON Lines file with `messages`. A length makes the check tokenize each
-chat that could be over it. The check also runs on a tenth of the chats, to show that its memory does not grow.
+manual's own lines, unless --dataset names a JSON Lines file with `messages`. With a length, the check counts tokens
+word by word, and the manual has few words, so try real chats too. The check also runs on a tenth of the chats, to show
+that its memory does not grow.
 """
 
 import argparse
@@ -31,7 +32,7 @@ while batch := list(itertools.islice(chats, {size})):
 print(count)
 """
 CHECKS = {"check": CHECK.format(options=[]), "check --max-length 1024": CHECK.format(options=["--max-length", "1024"])}
-PEERS = {"apply_chat_template": PEER.format(size=1), "the same in batches": PEER.format(size=256)}
+PEERS = {"apply_chat_template": PEER.format(size=1), "apply_chat_template in batches": PEER.format(size=256)}
 
 
 def made_up_chats():
@@ -69,7 +70,9 @@ def main():
     parser.add_argument("--chats", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--dataset", type=Path)
+    parser.add_argument("--batches-only", action="store_true", help="run the peer only in its quicker way")
     given = parser.parse_args()
+    peers = dict(list(PEERS.items())[given.batches_only :])
     with tempfile.TemporaryDirectory() as folder:
         whole, tenth = Path(folder, "chats.jsonl"), Path(folder, "tenth.jsonl")
         for file, count in ((whole, given.chats), (tenth, given.chats // 10)):
@@ -77,14 +80,14 @@ def main():
             with file.open("w") as lines:
                 lines.writelines(islice(cycle(own) if own else made_up_chats(), count))
         # This run also fills the caches.
-        small = run(CHECKS["check"], given.model, tenth, 0)
+        small = run(CHECKS["check --max-length 1024"], given.model, tenth, 0)
         contenders = {
             name: lambda number, script=script: run(script, given.model, whole, number)
-            for name, script in (CHECKS | PEERS).items()
+            for name, script in (CHECKS | peers).items()
         }
         costs = alternate(contenders, given.rounds, warm_up=False)
     for check, (index, clock) in product(CHECKS, enumerate(("time", "processor time"))):
-        compared = {name: [each[index] for each in costs[name]] for name in (check, *PEERS)}
+        compared = {name: [each[index] for each in costs[name]] for name in (check, *peers)}
         report(f"{given.chats:,} chats, {clock}", compared)
     peak = max(each[2] for check in CHECKS for each in costs[check])
     print(f"the check's peak memory: {peak:.0f} MB, and {small[2]:.0f} MB on a tenth of the chats")

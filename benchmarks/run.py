@@ -31,6 +31,7 @@ BENCHMARKS = {
     "ban_leaks": [],
     "text": [],
     "check": [],
+    "dataset_check": [],
     "streaming": [],
     "server_load": [],
     "server_throughput": [],
