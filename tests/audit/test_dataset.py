@@ -104,15 +104,13 @@ def test_an_answer_that_was_already_cut(scan):
     assert scan(tokenized(answer=ANSWER[:3]), max_length=9).counts == {faults.CUT: 1}
 
 
-def test_no_chat_is_passed_over_that_is_too_long(model):
+def test_every_chat_that_is_too_long_is_counted(scan, model):
     random = Random(0)
-    for _ in range(40):
-        messages = random_chat(random)
-        examples = model.codec.encode_training_chat(messages)
-        longest = max(len(each["input_ids"]) for each in examples)
-        found = model.codec.encode_training_chat_over(longest - 1, messages, None, None)
-        assert all(each in found for each in examples if len(each["input_ids"]) == longest)
-        assert model.codec.encode_training_chat_over(10 * longest, messages, None, None) == []
+    chats = [random_chat(random) for _ in range(40)]
+    lengths = [max(len(each["input_ids"]) for each in model.codec.encode_training_chat(chat)) for chat in chats]
+    for limit in (min(lengths), sorted(lengths)[20], max(lengths) - 1):
+        found = scan(*(chat(*each) for each in chats), max_length=limit)
+        assert found.counts[faults.CUT] == sum(each > limit for each in lengths)
 
 
 def test_a_template_that_writes_no_stop(scan, tmp_path):
@@ -140,6 +138,9 @@ def test_rows_that_auto_tokenizer_encodes_otherwise(scan, smollm, other_loaders,
     assert scan({"input_ids": ids}, model=model).counts == {faults.AUTO_TOKENIZER: 1, faults.PROMPT_LEARNED: 1}
     monkeypatch.setattr("tokenseam.audit.dataset.scan.ALWAYS_COMPARED", 2)
     assert "In 4 of the 4 rows compared, out of 100," in findings(scan(*[listed] * 100, model=model))[0].message
+    report = run_probes(CheckReport(), "dataset", scan(*[chat()] * 100, model=model))
+    assert "data-tokenizer" not in report.passed
+    assert any(each.reason.startswith("only 4 of 100 rows were compared") for each in report.skipped)
 
 
 @pytest.mark.parametrize(

@@ -149,16 +149,20 @@ class Codec:
         self, messages: Objects, tools: Objects | None = None, *, template_kwargs: Mapping[str, Any] | None = None
     ) -> list[TrainingExample]:
         """Examples in which each assistant's turn is labelled once, after the very ids that `encode_chat` serves it."""
-        return self.encode_training_chat_over(0, messages, tools, template_kwargs)
-
-    def encode_training_chat_over(
-        self, length: float, messages: Objects, tools: Objects | None, template_kwargs: Mapping[str, Any] | None
-    ) -> list[TrainingExample]:
-        """The same error, or the same examples of over `length` tokens. For speed, others may be cut or left out."""
         chat = read_chat(messages, tools, False, template_kwargs=template_kwargs)
         if self._mistral:
             return joined_examples(mistral_turns(chat, partial(self._encode_mistral, self._mistral)))
-        return joined_examples(self._training_encoder.encode(chat, length))
+        return joined_examples(self._training_encoder.encode(chat))
+
+    def training_chat_fits(
+        self, length: float, messages: Objects, tools: Objects | None, template_kwargs: Mapping[str, Any] | None
+    ) -> bool:
+        """Whether no example has more than `length` tokens. It is quicker than encoding, and raises the same errors."""
+        chat = read_chat(messages, tools, False, template_kwargs=template_kwargs)
+        if not self._mistral and (fits := self._training_encoder.fits(chat, length)) is not None:
+            return fits
+        examples = self.encode_training_chat(messages, tools, template_kwargs=template_kwargs)
+        return all(len(each["input_ids"]) <= length for each in examples)
 
     def encode_training_text(self, text: str, prompt: str = "") -> TrainingExample:
         """An example that learns the text and a stop id after a raw prompt, or else all but its first id."""
@@ -289,7 +293,9 @@ class Codec:
         after_answer.append(self._end_of_text)
         ends = TurnEnds(self.stop_token_ids, self.end_of_answer, after_answer[0], (after_call or after_answer)[0])
         plain = None if self.files.role_ids else partial(_run, self._vocabulary.encode)
-        encoders = ChatEncoders(self._encode_rendered, lambda parts: _run(self._literal_encoder, parts), plain)
+        encoders = ChatEncoders(
+            self._encode_rendered, lambda parts: _run(self._literal_encoder, parts), plain, self._vocabulary
+        )
         writer = TurnWriter(template, marker, self._split_rendered, ends)
         return TrainingEncoder(template, writer, self._control, marker, encoders)
 

@@ -139,6 +139,24 @@ def test_reasoning_after_a_prompt_that_turns_it_off_is_refused(tmp_path):
         codec.encode_training_chat([*user("Hi"), said("assistant", "Yes", reasoning_content="Hm")])
 
 
+def test_reasoning_tags_in_the_content_count_though_they_are_no_tokens(tmp_path):
+    content = "('<thought>' + m.reasoning_content + '</thought>' if m.reasoning_content else '') + m.content"
+    source = TURNS.replace("CONTENT", content) + PROMPT.replace("\\n", "\\n<thought>")
+    codec = templated(tmp_path, source, eos_token="<|im_end|>")
+    _, texts = assert_rule(codec, [*user("Hi"), said("assistant", "<thought>Hm</thought>Yes")])
+    assert texts == ["Hm</thought>Yes<|im_end|>"]
+
+
+@pytest.mark.parametrize("start", ["''", "'<think>\\n'"])
+def test_a_chat_fits_the_length_of_its_longest_example(tmp_path, start):
+    codec, random = codec_of(tmp_path, template_of("tags", True, start)), Random(0)
+    for number in range(12):
+        messages = random_chat(random, False, number % 2)
+        longest = max(len(each["input_ids"]) for each in codec.encode_training_chat(messages))
+        fits = [codec.training_chat_fits(longest + spare, messages, None, None) for spare in (-20, -1, 0, 20)]
+        assert fits == [False, False, True, True]
+
+
 def test_a_first_message_and_one_of_weight_0_are_only_context(chatml):
     messages = [said("assistant", "Hello"), TWO_TURNS[0], TWO_TURNS[1] | {"weight": 0}, *TWO_TURNS[2:], *user("Bye")]
     ((before, learned),) = learned_turns(chatml.encode_training_chat(messages))

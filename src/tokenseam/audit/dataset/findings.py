@@ -1,7 +1,7 @@
 """The probes of a data set. Each reports its code's share of the one scan."""
 
 from tokenseam.audit.dataset import faults
-from tokenseam.audit.dataset.scan import DatasetScan
+from tokenseam.audit.dataset.scan import ALWAYS_COMPARED, THEN_ONE_IN, DatasetScan
 from tokenseam.audit.differences import counted
 from tokenseam.audit.probes import Evidence, Finding, Findings, Probe, Skip, probe
 
@@ -42,6 +42,11 @@ def auto_tokenizer(scan: DatasetScan) -> Findings:
     if scan.why_not_compared:
         raise scan.why_not_compared
     yield from _found(scan, "data-tokenizer")
+    if scan.is_sampled and faults.AUTO_TOKENIZER not in scan.counts:
+        yield Skip(
+            f"only {scan.compared_rows:,} of {scan.rows:,} rows were compared: the first {ALWAYS_COMPARED:,}, and then "
+            f"one in {THEN_ONE_IN}"
+        )
 
 
 @probe("data-pad", "the pad token")

@@ -20,6 +20,7 @@ from tokenseam.dataset.progress import with_progress
 from tokenseam.dataset.records import place
 from tokenseam.dataset.rows import Row, read_dataset
 from tokenseam.errors import TokenseamError
+from tokenseam.text.chat.messages import Message
 from tokenseam.text.examples import TrainingExample, learned_spans
 
 # AutoTokenizer is slower than all the rest of the check, so a large file is compared on a sample.
@@ -30,6 +31,7 @@ class DatasetScan:
     def __init__(self, model: CheckedModel, path: Path, max_length: int | None = None) -> None:
         self.model, self.max_length = model, max_length
         self.rows = self.compared_rows = 0
+        self.is_sampled = False
         self.counts: Counter[Fault] = Counter()
         self.examples: dict[Fault, Evidence] = {}
         self.why_not_compared: Skip | None = None
@@ -62,18 +64,25 @@ class DatasetScan:
             yield faults.NOTHING_LEARNED, Evidence("", "an answer after the prompt", "none")
             return
         try:
-            examples = self._examples(row)
-            yield from self._cut(examples)
-            yield from (self._text_faults if row.input_ids is None else self._id_faults)(row, examples)
+            if row.messages is not None and row.input_ids is None:
+                yield from self._chat_faults(row, row.messages)
+            else:
+                examples = examples_of(self.model.codec, row)
+                yield from self._cut(examples)
+                yield from (self._text_faults if row.input_ids is None else self._id_faults)(row, examples)
+            if row.input_ids is None and self._auto:
+                yield from self._compared(row, self._auto)
         except TokenseamError as error:
             yield faults.REFUSED, Evidence("", "ids", str(error).removeprefix(f"{row.place}: "))
 
-    def _examples(self, row: Row) -> list[TrainingExample]:
-        if row.messages is None or row.input_ids is not None:
-            return examples_of(self.model.codec, row)
+    def _chat_faults(self, row: Row, messages: list[Message]) -> Iterator[Found]:
         # A chat's ids are right as tokenseam makes them, so only their number matters.
-        length = self.max_length or math.inf
-        return self.model.codec.encode_training_chat_over(length, row.messages, row.tools, row.template_kwargs)
+        codec = self.model.codec
+        if not codec.training_chat_fits(self.max_length or math.inf, messages, row.tools, row.template_kwargs):
+            first = self.examples.get(faults.CUT)
+            yield from [(faults.CUT, first)] if first else self._cut(examples_of(codec, row))
+        if self._chat.unstopped_end:
+            yield faults.STOP_UNWRITTEN, Evidence("", "a stop id", self.model.tokens(self._chat.unstopped_end))
 
     def _cut(self, examples: list[TrainingExample]) -> Iterator[Found]:
         limit = self.max_length
@@ -92,16 +101,14 @@ class DatasetScan:
         yield from self._checks.other_chat(row, examples[0]["input_ids"])
 
     def _text_faults(self, row: Row, examples: list[TrainingExample]) -> Iterator[Found]:
-        if row.messages is None:
-            yield from raw_text_faults(self.model, row, self._checks.is_chat(examples[0]["input_ids"]))
-            yield from self._checks.faults(examples[0])
-        elif self._chat.unstopped_end:
-            yield faults.STOP_UNWRITTEN, Evidence("", "a stop id", self.model.tokens(self._chat.unstopped_end))
-        if self._auto and (self.rows <= ALWAYS_COMPARED or self.rows % THEN_ONE_IN == 0):
-            self.compared_rows += 1
-            yield from self._compared(row, self._auto)
+        yield from raw_text_faults(self.model, row, self._checks.is_chat(examples[0]["input_ids"]))
+        yield from self._checks.faults(examples[0])
 
     def _compared(self, row: Row, auto: Encoder) -> Iterator[Found]:
+        if self.rows > ALWAYS_COMPARED and self.rows % THEN_ONE_IN:
+            self.is_sampled = True
+            return
+        self.compared_rows += 1
         text, fault = row_text(row), faults.AUTO_TOKENIZER
         if row.messages is not None:
             # The last answer follows its prompt, since some templates drop a message from a finished chat.

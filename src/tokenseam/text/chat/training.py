@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from tokenseam.errors import TokenseamError
@@ -12,10 +13,14 @@ from tokenseam.text.chat.marked_text import ESCAPE, TextMarker, unescaped
 from tokenseam.text.chat.messages import Chat
 from tokenseam.text.chat.outline import Outliner
 from tokenseam.text.chat.template import ChatTemplate
+from tokenseam.text.chat.token_counter import TokenCounter
 from tokenseam.text.chat.turn_texts import TurnText, TurnWriter, learned_turns
+from tokenseam.text.formats.vocabulary import Vocabulary
 from tokenseam.text.markers import Markers, Part
 
 _MAX_CACHED_CHARACTERS = 1_000_000
+# An example can differ from its text's count by a stop id, and by the tokens that are split where its reply starts.
+_SEAM_TOKENS = 16
 
 
 class ChatEncoders(NamedTuple):
@@ -25,6 +30,7 @@ class ChatEncoders(NamedTuple):
     """Encodes parts that follow other text."""
     plain: Callable[[str], list[int]] | None
     """The vocabulary's own encoder, if a chat may be encoded with it."""
+    vocabulary: Vocabulary
 
 
 class _Plan(NamedTuple):
@@ -46,27 +52,47 @@ class TrainingEncoder:
         self._plans: dict[str, _Plan | None] = {}
         self._cached_characters = 0
 
-    def encode(self, chat: Chat, longer_than: float = 0) -> Iterator[tuple[list[int], list[int]]]:
-        """The ids of each learned turn's prompt and reply, until no further one can be `longer_than` in tokens."""
-        turns = self._from_outline(chat) or list(self._writer.turns(chat))
-        sizes = list(map(_most_tokens, turns)) if longer_than else []
-        encoder, earlier, length = _PrefixEncoder(self._control, self._marker, self._encoders), "", 0
-        for index, turn in enumerate(turns):
-            if longer_than and _longest(length, turns[index:], sizes[index:]) <= longer_than:
-                return
+    def encode(self, chat: Chat) -> Iterator[tuple[list[int], list[int]]]:
+        """The ids of each learned turn's prompt and reply."""
+        encoder, earlier = _PrefixEncoder(self._control, self._marker, self._encoders), ""
+        for turn in self._turns(chat):
             prompt = earlier + turn.prompt if turn.continues else turn.prompt
             earlier = prompt + turn.reply
             prompt_ids, joint = encoder.encode(prompt), encoder.encode(earlier)
-            reply_ids, length = joint[len(prompt_ids) :], len(joint)
+            reply_ids = joint[len(prompt_ids) :]
             # A token may span the seam. The model is served the prompt alone, so the reply goes on from its ids.
             if joint[: len(prompt_ids)] != prompt_ids or reply_ids[-1:] != [turn.stop_id]:
                 reply_ids = self._encoders.continuation(self._marker.split(turn.reply))
             yield prompt_ids, reply_ids if reply_ids[-1:] == [turn.stop_id] else [*reply_ids, turn.stop_id]
 
+    def fits(self, chat: Chat, length: float) -> bool | None:
+        """Whether no example has more than `length` tokens. None if it is so close that only `encode` can tell."""
+        texts: list[str] = []
+        for turn in self._turns(chat):
+            texts.append((texts.pop() if turn.continues else "") + turn.prompt + turn.reply)
+        long = (text for text in texts if _most_tokens(text) + _SEAM_TOKENS > length)
+        if not (longest := max((self._counter.count(text) for text in long), default=0)):
+            return True
+        return longest < length if abs(longest - length) > _SEAM_TOKENS else None
+
+    @cached_property
+    def _counter(self) -> TokenCounter:
+        def encode(text: str) -> list[int]:
+            return self._encoders.whole(self._marker.split(text), unescaped(text))
+
+        return TokenCounter(encode, self._encoders.vocabulary.token_bytes, self._encoders.vocabulary.markers)
+
+    def _turns(self, chat: Chat) -> list[TurnText]:
+        return self._from_outline(chat) or list(self._writer.turns(chat))
+
     def _from_outline(self, chat: Chat) -> list[TurnText] | None:
         """The turns of the chat's outline, filled in. None if the chat must be rendered turn by turn itself."""
         outline, texts = self._outliner.outline(chat)
         if not texts or (plan := self._plan(outline)) is None:
+            return None
+        # Reasoning tags that are not markers, and that the template never looks for, are hidden in the outline.
+        block = self._template.layout(chat).reasoning
+        if block and any(block.opener in text or block.closer in text for text in texts):
             return None
         fill = self._outliner.fill
         turns = [
@@ -110,19 +136,10 @@ class TrainingEncoder:
         return sum(len(self._control.pattern.findall(turn.prompt + turn.reply)) for turn in turns)
 
 
-def _most_tokens(turn: TurnText) -> int:
-    """A token has at least one byte, of the text or of its normal form. A dummy space and a stop id may be added."""
-    text = unescaped(turn.prompt + turn.reply)
-    return 2 + max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode()))
-
-
-def _longest(length: int, turns: list[TurnText], sizes: list[int]) -> int:
-    """The most tokens in any of these turns with its history, if `length` come before the first."""
-    longest = 0
-    for turn, size in zip(turns, sizes, strict=True):
-        length = length * turn.continues + size
-        longest = max(longest, length)
-    return longest
+def _most_tokens(marked: str) -> int:
+    """A token has at least one byte, of the text or of its normal form."""
+    text = unescaped(marked)
+    return max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode()))
 
 
 class _PrefixEncoder:
