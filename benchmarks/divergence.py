@@ -2,6 +2,7 @@
 
 llama-perplexity saves the source's logits once, and then runs each file against them. It scores the second half of
 each chunk. tokenseam gets the very ids that it saved, with the same half as labels. Both are timed as whole commands.
+llama-perplexity is spared its warm-up, its trial load to fit the memory, and text and cache that it would not use.
 
 Both engines round a quantized model's activations to 8 bits, which is most of Q8_0's divergence. A llama.cpp that is
 built with BLAS does not, for batches of 32 or more. "-ub 16" makes it, for comparing the figures but not the times.
@@ -23,9 +24,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from engines import exported
 from harness import alternate, report
 
 ROWS = ["time", "memory"]
+EXPORTED = ["16-bit.gguf", "q8_0.gguf", "q4_k_m.gguf", "q4_0.gguf"]
 FIGURES = {
     "KL mean": r"Mean +KLD: +(\S+)",
     "median": r"Median +KLD: +(\S+)",
@@ -57,9 +60,17 @@ def run(*command):
 
 def llama_perplexity(args, folder):
     """The run that saves the source's logits, and then one for each file."""
-    common = [args.program, "-c", args.context, "-t", args.threads, "--kl-divergence-base", folder / "base.kld"]
-    common += shlex.split(args.program_flags)
-    saving = run(*common, "-m", args.source, "-f", folder / "text.txt", "--chunks", args.chunks)
+    common = [
+        args.llama_perplexity,
+        "-c",
+        args.context,
+        "-t",
+        args.threads,
+        "--kl-divergence-base",
+        folder / "base.kld",
+    ]
+    common += ["--no-warmup", "-fit", "off", "-b", min(args.chunks, 4) * args.context, *shlex.split(args.program_flags)]
+    saving = run(*common, "-m", args.source, "-f", folder / "start.txt", "--chunks", args.chunks)
     return [saving, *(run(*common, "-m", file, "--kl-divergence") for file in args.files)]
 
 
@@ -98,6 +109,12 @@ def print_figures(args, ours, theirs):
 
 
 def compare_times(args, folder):
+    from tokenseam import Codec
+
+    # llama-perplexity encodes its whole file, and wants at least two chunks.
+    codec = Codec.load(args.source)
+    ids = codec.encode((folder / "text.txt").read_text())
+    (folder / "start.txt").write_text(codec.decode(ids[: (max(args.chunks, 2) + 1) * args.context]))
     runs = {"tokenseam": [], "llama-perplexity": []}
 
     def contender(name, commands, round_number):
@@ -131,10 +148,11 @@ def compare_memory(args, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("source", type=Path, help="the 16-bit GGUF file")
-    parser.add_argument("files", type=Path, nargs="+", help="its quantizations")
+    parser.add_argument("source", type=Path, nargs="?", help="the 16-bit GGUF file")
+    parser.add_argument("files", type=Path, nargs="*", help="its quantizations")
+    parser.add_argument("--exports", type=Path, metavar="DIR", help=f"in their place, one with {', '.join(EXPORTED)}")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
-    parser.add_argument("--program", default="llama-perplexity", metavar="PATH")
+    parser.add_argument("--llama-perplexity", default="llama-perplexity", metavar="PATH")
     parser.add_argument("--program-flags", default="", metavar="FLAGS", help='as in --program-flags="-ub 16"')
     parser.add_argument("--text", type=Path, metavar="FILE", help="such as wiki.test.raw; the default is the manual")
     parser.add_argument("--context", type=int, default=512, help="the tokens in a chunk")
@@ -143,6 +161,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False), help="for both")
     args = parser.parse_args()
+    if args.source is None:
+        args.source, *args.files = (exported(args.exports, name) for name in EXPORTED)
+    if not args.files:
+        parser.error("name at least one file after the source")
     pages = [args.text] if args.text else sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

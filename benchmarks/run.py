@@ -28,6 +28,7 @@ BENCHMARKS = {
     "context": [],
     "sharing": [],
     "quantization": ["data"],
+    "divergence": ["exports", "llama-perplexity"],
     "ban_leaks": [],
     "text": [],
     "check": [],
@@ -70,12 +71,14 @@ def main():
     parser.add_argument("--exports", type=Path, metavar="DIR", help=peers.EXPORTS)
     parser.add_argument("--optimum-python", help="as for scoring.py")
     parser.add_argument("--llama-server", metavar="PATH", help="as for agent_chat.py")
+    parser.add_argument("--llama-perplexity", metavar="PATH", help="as for divergence.py")
     peers.add_data_option(parser)
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]}: choose from {', '.join(BENCHMARKS)}")
     names = args.names or list(BENCHMARKS)
-    if args.exports is None and {"generation", "startup", "decoding", "repeatability", "agent_chat"} & set(names):
+    need_exports = {"generation", "startup", "decoding", "divergence", "repeatability", "agent_chat"}
+    if args.exports is None and need_exports & set(names):
         parser.error(f"--exports is needed: {peers.EXPORTS}")
 
     print_machine()
