@@ -12,7 +12,8 @@ import pytest
 from byte_model import ASSISTANT, BOS, END, SIZE, SYSTEM, TEMPLATE, USER, write_byte_model
 from fakes import random_model
 from filelock import FileLock
-from serving import fake_pipeline
+from server import tool_model
+from serving import Script, fake_pipeline, serve_pipeline
 from stored_formats import MODEL, write_inputs
 
 from tokenseam import Codec
@@ -170,6 +171,7 @@ def test_bad_rows_are_named_and_alone_run_again_once_mended(generate, pipeline, 
         errors = {row["line"]: row["error"] for row in read(output) if "error" in row}
         assert (len(read(output)), list(errors), "the window is 64" in errors[3]) == (24, [2, 3, 4], True)
         assert all(f"prompts.jsonl, line {line}" in error and error in err for line, error in errors.items())
+        assert str(tmp_path) not in output.read_text()
     write_rows(prompts, rows)
     before = pipeline.engine.stats.prompt_tokens
     assert generate(*SAMPLED).status == 0
@@ -219,6 +221,33 @@ def test_the_prompt_of_each_kind_of_row(generate, pipeline, prompts, output, row
     (reply,) = read(output)
     assert reply["prompt_token_ids"] == ids
     assert (reply["outputs"][0]["content"] is None) == (ASSISTANT not in ids)
+
+
+def test_rows_in_parquet_get_the_replies_of_those_in_json_lines(generate, pipeline, prompts, output, tmp_path):
+    import pyarrow
+    from pyarrow.parquet import write_table
+
+    rows = [{"day": date(2020, 1, 1 + at), "messages": [HI, ANSWER, HI][: 1 + at]} for at in range(3)]
+    write_table(pyarrow.Table.from_pylist(rows), parquet := tmp_path / "chats.parquet")
+    write_rows(prompts, [row | {"day": str(row["day"])} for row in rows])
+    assert generate(*SAMPLED).status == generate(*SAMPLED, dataset=parquet, output=tmp_path / "other").status == 0
+    assert read(tmp_path / "other") == read(output)
+    assert "already answers 3 of the 3" in generate(*SAMPLED, dataset=parquet, output=tmp_path / "other").err
+
+
+def test_a_server_answers_rows_with_their_own_tools(generate, prompts, output, tmp_path):
+    model = write_byte_model(tmp_path / "model", tool_model.TEMPLATE, max_position_embeddings=1024)
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": tool_model.CITY}}]
+    write_rows(prompts, [{"messages": [HI], "tools": tools}, {"messages": [HI]}])
+    codec = Codec.load(model)
+    with serve_pipeline(fake_pipeline(codec, Script(codec, tool_model.OSLO), window=1024)) as served:
+        status, _, err = generate("--temperature", 0, "--max-tokens", 99, "--backend", served.url, model=model)
+    assert status == 0, err
+    with_tools, without = (row["outputs"][0] for row in read(output))
+    (call,) = (each["function"] for each in with_tools["tool_calls"])
+    assert (call["name"], json.loads(call["arguments"])) == ("weather", {"city": "Oslo"})
+    assert (without["content"], bool(without["tool_calls"])) == (tool_model.OSLO, False)
+    assert "127.0.0.1" not in output.read_text()
 
 
 def test_a_later_day_keeps_the_first_days_date(generate, prompts, output, tmp_path, monkeypatch):

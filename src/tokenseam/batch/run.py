@@ -59,21 +59,22 @@ def count_rows(dataset: Path, replies: ReplyFile) -> int:
 
 class BatchRun:
     def __init__(
-        self, pipeline: Pipeline, replies: ReplyFile, options: RowOptions, settings: Mapping[str, Any]
+        self, pipeline: Pipeline, dataset: Path, replies: ReplyFile, options: RowOptions, settings: Mapping[str, Any]
     ) -> None:
         self._pipeline, self._replies, self._options, self._settings = pipeline, replies, options, settings
+        self._dataset = dataset
         self._open: dict[Request, _OpenRow] = {}
         self._failures = 0
         self._engine_failures = 0
 
-    def answer(self, dataset: Path, total: int, most_waiting: int) -> None:
+    def answer(self, total: int, most_waiting: int) -> None:
         """Answer the rows that have no reply. `most_waiting` sequences stand ready for the room that a step frees."""
         engine, replies = self._pipeline.engine, self._replies
         interval = 0.2 if sys.stderr.isatty() else 30
         with tqdm(
             desc="Generating", unit="row", total=total, initial=replies.count_answered(), mininterval=interval
         ) as bar:
-            waiting = self._prepared(dataset, total, bar)
+            waiting = self._prepared(total, bar)
             while True:
                 while engine.load().waiting < most_waiting and (each := next(waiting, None)):
                     request = each.prepared.job.request
@@ -86,8 +87,8 @@ class BatchRun:
                 bar.set_postfix_str(f"{engine.stats.generated_tokens:,} tokens", refresh=False)
                 bar.update(0)
 
-    def _prepared(self, dataset: Path, total: int, bar: Any) -> Iterator[_OpenRow]:
-        for number, row in zip(range(total), _rows(dataset), strict=False):
+    def _prepared(self, total: int, bar: Any) -> Iterator[_OpenRow]:
+        for number, row in zip(range(total), _rows(self._dataset), strict=False):
             if self._replies.answered_input(number):
                 continue
             if isinstance(row, _BadRow):
@@ -122,7 +123,11 @@ class BatchRun:
             raise RuntimeError(f"{self._engine_failures} rows failed in a row, the last as {failure}") from failure
 
     def _write_error(self, number: int, line: int, message: str, bar: Any) -> None:
-        self._replies.append({"row": number, "line": line, "error": message})
+        # People publish the file, so it names the data set and the model without their folders.
+        stored = message
+        for path in (self._dataset, Path(self._pipeline.codec.files.model.name)):
+            stored = stored.replace(str(path), path.name) if len(path.parts) > 1 else stored
+        self._replies.append({"row": number, "line": line, "error": stored})
         self._failures += 1
         if self._failures <= MOST_FAILURES_SHOWN:
             with bar.external_write_mode(sys.stderr):

@@ -37,7 +37,7 @@ def generate_dataset(
         if kept:
             notify(f"{output} already answers {kept:,} of the {total:,} rows")
         options = RowOptions(params, as_chat, system, date.fromisoformat(today))
-        BatchRun(pipeline, replies, options, settings).answer(dataset, total, loading.max_num_seqs)
+        BatchRun(pipeline, dataset, replies, options, settings).answer(total, loading.max_num_seqs)
         replies.finish(total)
         answered, cut = replies.count_answered(), replies.count_cut()
     write(f"{output}: {answered:,} of {total:,} rows answered, {cut:,} cut short\n")
