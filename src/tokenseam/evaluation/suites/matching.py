@@ -1,5 +1,6 @@
 """Compares a generated reply with a data set's answer."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -20,14 +21,24 @@ def answer_text(codec: Codec, plan: ReplyPlan | None, ids: Iterable[int], is_cut
     text = b"".join(table.bytes_of(token) for token in ids if token not in hidden).decode(errors="replace")
     if plan is None:
         return text.strip()
-    parser, parts = plan.parser(), []
+    parser, content = plan.parser(), ""
+    calls: dict[int, list[str]] = {}
     for piece in [*parser.feed(text), *parser.finish(is_cut)]:
         match piece:
-            case Content(part) | CallArguments(_, part):
-                parts.append(part)
-            case CallStart(_, name, _):
-                parts.append(f"\n{name} ")
-    return "".join(parts).strip()
+            case Content(part):
+                content += part
+            case CallStart(index, part, _) | CallArguments(index, part):
+                calls.setdefault(index, []).append(part)
+    lines = [f"{name} {_canonical(''.join(arguments))}" for name, *arguments in calls.values()]
+    return "\n".join([content.strip(), *lines]).strip()
+
+
+def _canonical(arguments: str) -> str:
+    """The same text for equal arguments, whatever their order, spacing and escapes."""
+    try:
+        return json.dumps(json.loads(arguments), sort_keys=True, ensure_ascii=False)
+    except (ValueError, RecursionError):  # A call that was cut is no JSON.
+        return arguments
 
 
 def normalized(text: str) -> str:
