@@ -12,6 +12,8 @@ from fakes import random_model
 from gguf_models import write_gguf_model
 from remote.stand_in import StandIn
 from safetensors.numpy import load_file, save_file
+from server import tool_model
+from serving import Script, fake_pipeline, serve_pipeline
 
 from tokenseam import Codec
 
@@ -238,6 +240,39 @@ def test_generated_answers_are_matched_and_those_cut_are_counted(command, tmp_pa
     assert samples_in(tmp_path)[0]["arguments"][0][0].startswith("<s><|system|>Hush.<|end|><|user|>A?")
 
 
+def test_a_generated_call_is_matched_by_its_name_and_arguments(results, tmp_path):
+    model = write_byte_model(tmp_path / "model", tool_model.TEMPLATE, max_position_embeddings=2048)
+    tools = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in "fg"]
+    calls = [("f", {"a": 1, "b": "é"}), ("f", {"b": "é", "a": 1}), ("f", {"a": 2, "b": "é"}), ("g", {"a": 1, "b": "é"})]
+    answers = [
+        {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}]}
+        for name, arguments in calls
+    ]
+    rows = [{"messages": [*tool_model.QUESTION, answer], "tools": tools} for answer in answers]
+    codec, file = Codec.load(model), write_rows(tmp_path / "calls.jsonl", rows)
+    script = Script(codec, '<tool_call>{"name": "f", "arguments": {"a":1,"b":"\\u00e9"}}</tool_call>')
+    with serve_pipeline(fake_pipeline(codec, script)) as served:
+        printed = results(model, "--dataset", file, "--generate", "--backend", served.url, "--log-samples")
+    assert [each["exact_match"] for each in printed["samples"]["calls"]] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_recurrent_model_has_the_loss_of_a_plain_computation(results, chats, backend, tmp_path):
+    import torch
+    from architectures import save_random
+
+    model = write_byte_model(tmp_path / "model")
+    settings = {"vocab_size": SIZE, "bos_token_id": BOS, "eos_token_id": END, "max_position_embeddings": 1024}
+    reference, losses = save_random(model, "qwen3_5", **settings), []
+    with torch.inference_mode():
+        for ids, learned in map(by_hand, TURNS):
+            logprobs = reference(torch.tensor([ids])).logits[0].log_softmax(1)
+            losses += [-float(logprobs[at - 1, ids[at]]) for at in learned]
+    printed = results(model, "--against", model, "--dataset", chats, "--backend", backend, *FLOAT32)
+    assert scores(printed["runs"][1])["loss"] == pytest.approx(np.mean(losses), rel=1e-4)
+    assert divergence(printed)["kl_divergence"] == 0
+
+
 def test_a_server_gives_the_loss_and_no_divergence(command, results, models, chats):
     logits_of = random_model(SIZE)
 
@@ -280,6 +315,39 @@ def test_distributions_that_the_disk_cannot_hold_are_refused_before_any_work(com
     assert command("eval", models[1], "--against", models[0], "--dataset", chats).refused("lower --limit")
 
 
+@pytest.mark.parametrize("lacking", ["disk", "allowance"])
+def test_a_lone_model_keeps_large_distributions_only_if_asked(command, models, chats, monkeypatch, tmp_path, lacking):
+    """They take 0.4 MB here."""
+    module, out = "tokenseam.evaluation.execution.distribution_folder", tmp_path / "out"
+    monkeypatch.setattr(f"{module}._MENTIONED_BYTES", 1000)
+    if lacking == "disk":
+        monkeypatch.setattr("shutil.disk_usage", lambda path: namedtuple("Usage", "free")(600_000))
+    else:
+        monkeypatch.setattr(f"{module}.MOST_BYTES_UNASKED", 1000)
+    status, _, err = command("eval", models[0], "--dataset", chats, "--output", out)
+    assert (status, "keeps none. Add --kl" in err, list(out.rglob("*.logits"))) == (0, True, [])
+    assert command("eval", models[1], "--dataset", chats, "--against", out).refused("again with --kl")
+    _, _, err = command("eval", models[0], "--dataset", chats, "--output", out, "--kl")
+    assert err.index("for a later --against") < err.index("Scoring chats")
+    assert command("eval", models[1], "--dataset", chats, "--against", out).status == 0
+
+
+def test_distributions_that_a_killed_run_rewrote_are_refused(command, results, models, chats, tmp_path):
+    asked = ["--dataset", chats, "--limit", 2]
+    results(models[0], *asked, "--output", tmp_path)
+    written = {name: (tmp_path / name).read_bytes() for name in ("results.json", "samples.jsonl")}
+
+    def killed_before_its_results(*options):
+        results(models[0], "--dataset", chats, *options, "--output", tmp_path)
+        for name, data in written.items():
+            (tmp_path / name).write_bytes(data)
+
+    killed_before_its_results("--limit", 3)
+    assert divergence(results(models[0], *asked, "--against", tmp_path))["kl_divergence"] == 0
+    killed_before_its_results("--limit", 2, "--system-instruction", "Hush.")
+    assert command("eval", models[0], *asked, "--against", tmp_path).refused("is not of the run")
+
+
 @pytest.mark.parametrize(
     ("row", "options", "cause"),
     [
@@ -288,6 +356,7 @@ def test_distributions_that_the_disk_cannot_hold_are_refused_before_any_work(com
         ({"prompt": "No answer"}, [], "line 2"),
         ({"input_ids": [1, 2], "labels": [-100, -100]}, [], "line 2"),
         ({"input_ids": [1, SIZE]}, [], "line 2"),
+        (None, ["--kl"], "nowhere to write"),
         (None, ["--max-tokens", 5], "applies to --generate"),
         (None, ["--num-fewshot", 1], "no examples"),
         (None, ["--pair-encoding", "separate"], "as in training"),

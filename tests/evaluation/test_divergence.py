@@ -10,7 +10,7 @@ from byte_model import TEMPLATE, write_byte_model
 from scipy.special import log_softmax
 
 from tokenseam import Codec, TokenseamError
-from tokenseam.evaluation.execution.distributions import DistributionFile, Entry, kl_divergence, packed_row
+from tokenseam.evaluation.execution.distributions import DistributionFile, Entry, file_size, kl_divergence, packed_row
 from tokenseam.evaluation.execution.documents import fitted
 from tokenseam.evaluation.suites.matching import answer_text, normalized
 from tokenseam.runtimes.interface import Logprob
@@ -46,10 +46,10 @@ def test_a_file_of_version_1_is_read_and_written(tmp_path):
 
     with path.open("w+b") as opened:
         file = DistributionFile(opened, path)
-        assert file.begin_writing(3, b"v" * 32, b"i" * 32, 1, 1) == len(VERSION_1)
+        file.begin_writing(3, b"v" * 32, b"i" * 32)
         file.add_entry(Entry(*entry[:4]))
         file.add_rows([packed_row(Logprob(-2.0, False, ((1, 0.0),), np.float32([1, 3, -np.inf])))])
-    assert path.read_bytes() == VERSION_1
+    assert (path.read_bytes(), file_size(3, 1, 1)) == (VERSION_1, len(VERSION_1))
     with pytest.raises(TokenseamError, match="format version 2"):
         DistributionFile(io.BytesIO(VERSION_1.replace(b"logits\x01", b"logits\x02")), Path()).begin_reading()
 

@@ -58,11 +58,13 @@ def evaluate(
     )
     compares = bool(earlier) or len(specs) > 1
     _check_drop(comparing.fail_on_drop, compares)
+    if comparing.kl and not (compares or running.output):
+        raise TokenseamError("--kl has nothing to compare and nowhere to write: add --against, or --output DIR")
     with redirect_stdout(sys.stderr):  # lm-eval, its tasks and Ray print as they go.
         settings = _settings(tasks, comparing, running)
         check_models(specs, settings.apply_chat_template)  # First, since a large group of tasks takes a minute to load.
         suites = _suites(tasks, settings)
-        bounds = _bounds(comparing, suites, has_kl=compares and bool(tasks.dataset) and settings.with_kl)
+        bounds = _bounds(comparing, suites, has_kl=compares and bool(tasks.dataset) and comparing.kl is not False)
         evaluation = run.evaluate(suites, specs, settings, earlier)
     try:
         write(json_output.as_json(evaluation, running.log_samples) if as_json else text_report.as_text(evaluation))
@@ -89,8 +91,8 @@ def _settings(tasks: TaskOptions, comparing: ComparisonOptions, running: RunOpti
         raise TokenseamError(
             "there is nothing to ask: give --tasks a name such as arc_easy, or --questions or --dataset a file"
         )
-    if not tasks.dataset and (tasks.generate or comparing.no_kl):
-        raise TokenseamError("--generate and --no-kl apply to --dataset: leave them out")
+    if not tasks.dataset and (tasks.generate or comparing.kl is not None):
+        raise TokenseamError("--generate, --kl and --no-kl apply to --dataset: leave them out")
     if tasks.max_tokens is not None and not tasks.generate:
         raise TokenseamError("--max-tokens applies to --generate: add that, or for tasks use --gen-kwargs")
     if tasks.answers_as and not tasks.questions:
@@ -121,7 +123,7 @@ def _settings(tasks: TaskOptions, comparing: ComparisonOptions, running: RunOpti
         template_date=read_date(tasks.template_date),
         generate=tasks.generate,
         max_tokens=tasks.max_tokens,
-        with_kl=not comparing.no_kl,
+        with_kl=comparing.kl,
         output=running.output and running.output.expanduser(),
         keep_samples=running.log_samples or running.output is not None,
         workers=running.workers,

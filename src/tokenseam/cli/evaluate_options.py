@@ -150,9 +150,14 @@ class ComparisonOptions:
     fail_over: Annotated[
         list[str] | None, _comparison(metavar="METRIC=X", help="Exit with 1 if the metric is above X. Repeatable.")
     ] = None
-    no_kl: Annotated[
-        bool, _comparison("--no-kl", help="Leave out a data set's KL divergence, which needs room on the disk.")
-    ] = False
+    kl: Annotated[
+        bool | None,
+        _comparison(
+            "--kl/--no-kl",
+            help="Write to disk the distributions that a data set's KL divergence needs, now or in a later run.",
+            show_default="in a comparison, or up to 2 GB",
+        ),
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)

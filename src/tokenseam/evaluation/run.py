@@ -63,8 +63,8 @@ def evaluate(
             mark_if_new(database)
             specs = _as_before_native(specs) if predates_native(database) else specs
         distributions = None
-        if datasets and settings.with_kl and (compares or settings.output):
-            distributions = DistributionFolder(settings.output, files)
+        if datasets and settings.with_kl is not False and (compares or settings.output):
+            distributions = DistributionFolder(settings.output, files, is_needed=compares or bool(settings.with_kl))
             if earlier and stored:
                 distributions.open_earlier(earlier, stored.results.get("distributions", {}), datasets)
         order = list(range(len(specs)))
@@ -88,7 +88,8 @@ def _check(suites: Sequence[Suite], specs: Sequence[RunSpec], settings: EvalSett
     has_server = any(spec.is_remote for spec in specs)
     if settings.has_workers and has_server:
         raise TokenseamError("workers cannot work with a remote backend: give --backend several URLs with commas")
-    if compares_data and settings.with_kl and (has_server or settings.has_workers):
+    needs_logits = compares_data if settings.with_kl is None else settings.with_kl
+    if needs_logits and (has_server or settings.has_workers):
         which = "a server does" if has_server else "workers do"
         raise TokenseamError(
             f"KL divergence needs the logits of the whole vocabulary, which {which} not give: "
@@ -174,7 +175,7 @@ def _run(
     if llm and not spec.is_remote:
         run.results.update(size_bytes=costs.size_bytes(llm), tokens_per_second=costs.tokens_per_second(llm))
     if distributions and not distributions.is_complete:
-        run.results["distributions"], distributions.is_complete = distributions.names, True
+        run.results["distributions"] = distributions.finish()
     if options.base is not None:
         run.results["config"]["base"] = str(options.base)
     return run

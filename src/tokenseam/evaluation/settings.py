@@ -40,7 +40,8 @@ class EvalSettings:
     generate: bool = False
     """Whether a data set's answers are also generated."""
     max_tokens: int | None = None
-    with_kl: bool = True
+    with_kl: bool | None = None
+    """None measures KL divergence in a comparison, and keeps a lone model's distributions only if they are small."""
     output: Path | None = None
     """The folder where finished requests are kept, so that a run can resume."""
     keep_samples: bool = False

@@ -7,7 +7,6 @@ holds the distance of every logit from the largest in 16 bits. Numbers are littl
 import hashlib
 import math
 import os
-import shutil
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -60,6 +59,10 @@ def vocabulary_digest(table: TokenTable) -> bytes:
     return hashlib.sha256(b"".join(pieces)).digest()
 
 
+def file_size(width: int, documents: int, rows: int) -> int:
+    return _HEADER.size + documents * _ENTRY.size + rows * (_ROW.size + 2 * width)
+
+
 def packed_row(scored: Logprob) -> bytes:
     assert scored.logits is not None
     body = _ROW.pack(0, scored.top[0][0], scored.value)[4:] + _codes(scored.logits - scored.logits.max()).tobytes()
@@ -105,21 +108,14 @@ class DistributionFile:
     def _row_bytes(self) -> int:
         return _ROW.size + 2 * self.width
 
-    def begin_writing(self, width: int, vocabulary: bytes, identity: bytes, documents: int, rows: int) -> int:
-        """Keep what the same run wrote before, and return how many bytes the file will have."""
+    def begin_writing(self, width: int, vocabulary: bytes, identity: bytes) -> None:
+        """Keep what the same run wrote before."""
         self.width, self.vocabulary, self.identity = width, vocabulary, identity
         header = _HEADER.pack(_MAGIC, VERSION, width, vocabulary, identity)
-        size = _HEADER.size + documents * _ENTRY.size + rows * self._row_bytes
-        with self._explained():
-            if size > (room := shutil.disk_usage(self._path).free + self._size()):
-                raise TokenseamError(
-                    f"the baseline's distributions for {rows:,} tokens take {size / 1e9:.3g} GB, and {self._path} has "
-                    f"room for {room / 1e9:.3g} GB: lower --limit, give --output a larger disk, or add --no-kl"
-                )
-            if self._read(0, _HEADER.size) != header:
+        if self._read(0, _HEADER.size) != header:
+            with self._explained():
                 self._file.truncate(0)
-                self._append([header])
-        return size
+            self._append([header])
 
     def begin_reading(self) -> None:
         header = self._read(0, _HEADER.size)
@@ -131,6 +127,14 @@ class DistributionFile:
                 f"{self._path} has format version {version}, and this tokenseam reads up to {VERSION}: upgrade it"
             )
         self._next = _HEADER.size
+
+    def digest(self, documents: int) -> str:
+        """A hash that stands for the model and for the ids of the first documents."""
+        self.begin_reading()
+        digest = hashlib.sha256(self.identity)
+        for number in range(documents):
+            digest.update(self.next_entry(number).whole)
+        return digest.hexdigest()
 
     def next_entry(self, number: int) -> Entry:
         if (entry := self._peek()) is None or entry.number != number:

@@ -1,7 +1,6 @@
 """Scores a data set's documents as they stream, and compares each token's distribution with the baseline's."""
 
 import hashlib
-import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,8 +30,6 @@ _ROWS_AT_ONCE = 64
 _DOCUMENTS_AT_ONCE = 1024
 # numpy lets go of the interpreter's lock only inside each call, so more threads gain nothing.
 _MAX_THREADS = 4
-
-log = logging.getLogger(__name__)
 
 
 class DocumentScore(NamedTuple):
@@ -75,10 +72,7 @@ class DocumentRunner:
             self._file = folder.files[task] if self.compares else None
         else:
             identity = runner.store.identity if runner.store else bytes(32)
-            self._file = folder.create(task, identity)
-            size = self._file.begin_writing(engine.vocab_size, vocabulary, identity, documents, tokens)
-            if task in folder.names:
-                log.info("%.3g GB of distributions are kept for a later --against. --no-kl keeps none.", size / 1e9)
+            self._file = folder.create(task, engine.vocab_size, vocabulary, identity, documents, tokens)
 
     def run(self, documents: Iterable[Document]) -> Iterator[tuple[Document, DocumentScore]]:
         runner, engine = self._runner, self._runner.model.engine

@@ -41,7 +41,7 @@ def write_output(evaluation: Evaluation, folder: Path) -> None:
     save(folder / "samples.jsonl", lines)
     save(folder / "results.json", [as_json(evaluation)])
     save(folder / "report.html", [as_html(evaluation)])
-    remove_unused(folder, evaluation.runs[0].results.get("distributions", {}).values())
+    remove_unused(folder, evaluation.runs[0].results.get("distributions", {}))
 
 
 def _samples(run: ModelRun, task: str) -> Iterator[Sample]:
