@@ -9,12 +9,14 @@ import pytest
 
 from tokenseam.evaluation.comparison import compare
 from tokenseam.evaluation.divergence import Divergence, Passage, PassageToken
+from tokenseam.evaluation.ratios import EXPONENTIAL, MEAN
 from tokenseam.evaluation.report.axes import linear_axis, logarithmic_axis
 from tokenseam.evaluation.report.flip_cards import flip_cards
 from tokenseam.evaluation.report.html_report import MAX_FLIPS, as_html
 from tokenseam.evaluation.report.plots import score_plots
 from tokenseam.evaluation.report.score_rows import measure_rows
 from tokenseam.evaluation.report.summary import summaries
+from tokenseam.evaluation.report.text_report import as_text
 from tokenseam.evaluation.run import Evaluation
 from tokenseam.evaluation.scores import ModelRun, TaskMetric
 
@@ -92,6 +94,55 @@ def test_the_summary(after, verdict, said):
     evaluation = compared(*(replace(run, measures=[replace(run.measures[1], is_subtask=False)]) for run in runs))
     (summary,) = summaries(evaluation, measure_rows(evaluation))
     assert (summary.verdict, said in " ".join([summary.headline, *summary.details])) == (verdict, True)
+
+
+def with_losses(label, changes, divergence=None, unpaired=0):
+    """A run on 12 rows of a data set, with each row's loss moved by its change."""
+    parts = [(10 + 10 * change, 10) for change in changes]
+    samples = [
+        {"doc_id": at, "filter": "none", "metrics": ["loss", "perplexity"], "loss": each, "perplexity": each}
+        for at, each in enumerate(parts)
+    ]
+    ratios = {"loss": MEAN, "perplexity": EXPONENTIAL}
+    results = model_run([1]).results | {
+        "results": {TASK: {f"{metric},none": ratio(parts) for metric, ratio in ratios.items()}},
+        "higher_is_better": {TASK: dict.fromkeys(ratios, False)},
+    }
+    measures = [TaskMetric(TASK, metric, "none", {TASK: ratio}) for metric, ratio in ratios.items()]
+    found = [Divergence(TASK, 12 - unpaired, unpaired, 120 - 10 * unpaired, divergence, None, 0, 0, 1, None, [])]
+    return ModelRun(results, {TASK: samples}, measures, label, {}, None, divergences=found if divergence else [])
+
+
+@pytest.mark.parametrize("has_divergences", [True, False])
+def test_a_small_steady_loss_does_not_read_as_worse_than_a_large_uneven_one(has_divergences):
+    evaluation = compared(
+        with_losses("source", [0] * 12),
+        with_losses("q4", [0.3, -0.2] * 6, has_divergences and 0.027),
+        with_losses("q8", [0.01, 0.02] * 6, has_divergences and 0.003),
+    )
+    assert [each.changes[0].verdict for each in evaluation.comparisons] == ["within noise", "worse"]
+    found = {each.run: each for each in summaries(evaluation, measure_rows(evaluation))}
+    assert any("does not put it ahead of q8" in each for each in found[1].details)
+    assert "Worse on 1 of 1 score," in str(found[2]), "loss and perplexity are one finding"
+    text = as_text(evaluation)
+    assert (text.count("does not put it ahead of q8"), "q8, then q4" in text) == (1, has_divergences)
+    if has_divergences:
+        assert [(each.run, each.verdict) for each in found.values()] == [(2, "closest"), (1, "further")]
+        assert "9.0 times as far" in found[1].headline
+
+
+def test_fine_tunes_are_judged_by_their_scores_and_not_by_their_closeness():
+    tunes = [with_losses(f"tune {gain}", [-gain, -1.1 * gain] * 6, gain) for gain in (0.5, 0.1)]
+    evaluation = compared(with_losses("source", [0] * 12), *tunes)
+    assert [each.verdict for each in summaries(evaluation, measure_rows(evaluation))] == ["better", "better"]
+
+
+@pytest.mark.parametrize(("unpaired", "divergence"), [(11, 0.001), (12, math.nan)])
+def test_a_divergence_on_other_rows_is_not_ranked(unpaired, divergence):
+    runs = [with_losses("whole", [0.1] * 12, 0.1), with_losses("part", [0.1] * 12, divergence, unpaired)]
+    evaluation = compared(with_losses("source", [0] * 12), *runs)
+    said = str(list(summaries(evaluation, measure_rows(evaluation))))
+    assert ("closest" in said, "nan" in said, f"{unpaired} of 12 rows" in said) == (False, False, True)
 
 
 @pytest.mark.parametrize(("chat", "working"), [(False, "-2.00 ÷ 1"), (True, "-2.00 ÷ 2")])

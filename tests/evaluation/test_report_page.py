@@ -148,11 +148,11 @@ def page(request, browser, report):
 
 
 def test_the_summary_gives_each_model_a_verdict_in_words(page):
-    other, copy = page.locator(".finding").all_inner_texts()
+    copy, other = page.locator(".finding").all_inner_texts()
     assert re.search(r"Worse: acc on trivia fell from 100\.0% to \d+\.\d% \(280 documents\)", other)
-    assert ("identical" in copy, "next token 100.00% of the time" in copy) == (True, True)
+    assert ("the same score" in copy, "next token 100.00% of the time" in copy) == (True, True)
     assert "replies hit the token limit" in page.locator("#summary .caution").inner_text()
-    assert "copy" in page.locator(".ranking li").first.inner_text()
+    assert page.locator(".finding .verdict").all_inner_texts() == ["closest", "further"]
     assert page.locator("#summary .card").first.bounding_box()["y"] < 500
 
 

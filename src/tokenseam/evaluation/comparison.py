@@ -15,10 +15,10 @@ from tokenseam.text.table import TokenTable
 # With fewer documents an interval is too rough to call a difference real.
 MIN_DOCUMENTS = 10
 VERDICTS = {
-    "better": "The difference is real: its whole 95% interval lies on the better side of 0.",
-    "worse": "The difference is real: its whole 95% interval lies on the worse side of 0.",
-    "different": "The difference is real, but the task does not say which way is better.",
-    "within noise": "The 95% interval holds 0, so these documents do not tell the two apart.",
+    "better": "Its whole 95% interval lies on the better side of 0, so it is likely real, though it may be small.",
+    "worse": "Its whole 95% interval lies on the worse side of 0, so it is likely real, though it may be small.",
+    "different": "The difference is likely real, but the task does not say which way is better.",
+    "within noise": "The 95% interval holds 0, so these documents do not tell the two apart. They may still differ.",
     "identical": "Every document has the same value under both.",
     "unknown": "There are too few documents to tell, or a score is not a finite number.",
 }

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tokenseam.evaluation.comparison import VERDICTS, Comparison
-from tokenseam.evaluation.report import plots, summary, text_report
+from tokenseam.evaluation.report import plots, ranking, summary, text_report
 from tokenseam.evaluation.report.flip_cards import FlipCard, flip_cards
 from tokenseam.evaluation.report.replies import task_replies
 from tokenseam.evaluation.report.score_rows import counted, measure_rows
@@ -35,7 +35,7 @@ def as_html(evaluation: Evaluation) -> str:
         summaries=list(summary.summaries(evaluation, measures)),
         cautions=list(summary.cautions(evaluation)),
         plots=plots,
-        divergence_tables=plots.divergence_tables(evaluation),
+        divergence_tables=ranking.divergence_tables(evaluation),
         replies=list(map(task_replies, runs)),
         cards=[_cards(runs[0], run, each) for run, each in zip(runs[1:], evaluation.comparisons, strict=True)],
         facts=[[(key, value) for key in _FACTS if (value := run.results["config"].get(key))] for run in runs],

@@ -31,15 +31,6 @@ class Plot(NamedTuple):
     points: list[PlotPoint]
 
 
-def divergence_tables(evaluation: Evaluation) -> dict[str, dict[int, Divergence]]:
-    """For each data set, the divergence of each run that has one, by the run's position."""
-    tables: dict[str, dict[int, Divergence]] = {}
-    for at, comparison in enumerate(evaluation.comparisons, 1):
-        for each in comparison.divergences:
-            tables.setdefault(each.task, {})[at] = each
-    return tables
-
-
 def divergence_plots(evaluation: Evaluation, table: dict[int, Divergence]) -> list[Plot]:
     damages = {at: Damage(each.kl_divergence, each.kl_divergence_interval) for at, each in table.items()}
     axis = logarithmic_axis(each.value for each in damages.values())

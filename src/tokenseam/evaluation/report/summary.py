@@ -1,40 +1,67 @@
 """What an evaluation found, in sentences for someone who did not run it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tokenseam.evaluation.comparison import Change, Comparison
+from tokenseam.evaluation.divergence import Divergence
+from tokenseam.evaluation.ratios import MEAN
+from tokenseam.evaluation.report.ranking import rankings
 from tokenseam.evaluation.report.replies import task_replies
 from tokenseam.evaluation.report.score_rows import MeasureRows, counted
-from tokenseam.evaluation.report.text_report import percent, small
+from tokenseam.evaluation.report.text_report import divergence_notes, percent, small, verdict_notes
 from tokenseam.evaluation.run import Evaluation
 from tokenseam.evaluation.scores import ModelRun
 
 _MOST_NAMED = 4
+_MANY_SCORES = 5
 _REAL = ("worse", "better", "different")
 
 
 class RunSummary(NamedTuple):
+    run: int
+    """Its position among the runs."""
     verdict: str
-    """That of a `Change`, or "mixed" if some scores are worse and others better."""
+    """That of a `Change`, or "mixed" if some scores are worse and others better. A ranking has others."""
     headline: str
     details: list[str]
 
 
 def summaries(evaluation: Evaluation, measures: Sequence[MeasureRows]) -> Iterator[RunSummary]:
-    """One for each comparison. A group speaks for its members."""
-    for at, comparison in enumerate(evaluation.comparisons, 1):
-        scores = [
-            (each, change) for each in measures if not each.measure.is_subtask and (change := each.rows[at].change)
-        ]
-        verdicts = [change.verdict for _, change in scores]
-        details = [*_changes(scores), *_divergences(comparison), *_cost(evaluation.runs[0], evaluation.runs[at])]
+    """One for each comparison. Where KL divergence ranks the models, they come in that order and lead with it."""
+    task, ranked = next(iter(rankings(evaluation).items()), ("", {}))
+    for at in dict.fromkeys([*ranked, *range(1, len(evaluation.runs))]):
+        comparison = evaluation.comparisons[at - 1]
+        scores = [(each, change) for each in _summed_up(measures) if (change := each.rows[at].change)]
+        verdict, headline = _overall([change.verdict for _, change in scores])
+        details = [*_changes(scores), *verdict_notes(evaluation, comparison), *_divergences(comparison)]
+        details += [*divergence_notes(comparison), *_cost(evaluation.runs[0], evaluation.runs[at])]
         if comparison.requests_with_other_ids:
             details.append(
                 f"It was given other tokens than the baseline in {comparison.requests_with_other_ids:,} of "
                 f"{counted(comparison.requests, 'request')}, so a difference may not come from its weights alone."
             )
-        yield RunSummary(*_overall(verdicts), details)
+        if at in ranked:
+            yield RunSummary(at, *_place(at, task, ranked), [headline, *details])
+        else:
+            yield RunSummary(at, verdict, headline, details)
+
+
+def _summed_up(measures: Sequence[MeasureRows]) -> list[MeasureRows]:
+    """A group speaks for its members, and a data set's perplexity for its loss, which is the same finding."""
+    return [
+        each
+        for each in measures
+        if not each.measure.is_subtask and not (each.measure.metric == "loss" and MEAN in each.measure.tasks.values())
+    ]
+
+
+def _place(at: int, task: str, ranked: Mapping[int, Divergence]) -> tuple[str, str]:
+    own, least = ranked[at].kl_divergence, min(each.kl_divergence for each in ranked.values())
+    if own == least:
+        return "closest", f"Of these {len(ranked)} models, none is closer to the baseline on {task}."
+    how_far = f"{own / least:,.1f} times as far from the baseline as" if least else "further from the baseline than"
+    return "further", f"On {task} it is {how_far} the closest model, by KL divergence."
 
 
 def cautions(evaluation: Evaluation) -> Iterator[str]:
@@ -79,6 +106,8 @@ def _changes(scores: Sequence[tuple[MeasureRows, Change]]) -> Iterator[str]:
         )
     if len(real) > _MOST_NAMED:
         yield f"{len(real) - _MOST_NAMED} more of them are under Scores."
+    if real and len(scores) >= _MANY_SCORES:
+        yield "Each score is judged alone, so about 1 in 20 that did not change is marked as changed."
     # "Within noise" on a few documents says little, so the reader is told how large a change could have been missed.
     noisy = [(each, change) for each, change in scores if change.verdict == "within noise"]
     if noisy and not real:
@@ -94,7 +123,7 @@ def _changes(scores: Sequence[tuple[MeasureRows, Change]]) -> Iterator[str]:
 
 
 def _divergences(comparison: Comparison) -> Iterator[str]:
-    for each in comparison.divergences:
+    for each in (each for each in comparison.divergences if each.tokens):
         yield (
             f"On {each.task} it picks the baseline's next token {percent(each.top1_agreement)} of the time, over "
             f"{counted(each.tokens, 'token')}. The mean KL divergence is {small(each.kl_divergence)}, "
@@ -108,6 +137,6 @@ def _cost(baseline: ModelRun, run: ModelRun) -> Iterator[str]:
         parts.append(f"its weights are {run.size_bytes / baseline.size_bytes:.0%} of the baseline's size")
     # An earlier run may have been timed on another machine.
     if baseline.tokens_per_second and run.tokens_per_second and not baseline.results.get("from_folder"):
-        parts.append(f"it generated {run.tokens_per_second / baseline.tokens_per_second:.1f} times as fast")
+        parts.append(f"in a brief test it ran {run.tokens_per_second / baseline.tokens_per_second:.1f} times as fast")
     if text := ", and ".join(parts):
         yield f"{text[0].upper()}{text[1:]}."

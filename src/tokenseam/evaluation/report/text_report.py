@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
 from tokenseam.evaluation.comparison import Change, Comparison, RequestToken
 from tokenseam.evaluation.divergence import Divergence
+from tokenseam.evaluation.report.ranking import misleading_verdicts, rankings
 from tokenseam.evaluation.run import Evaluation
 from tokenseam.evaluation.scores import Interval, ModelRun, TaskMetric
 from tokenseam.text.eval_prompts import Deviation
@@ -36,8 +38,12 @@ def as_text(evaluation: Evaluation) -> str:
     if evaluation.comparisons:
         blocks.append(_table(list(_comparison_rows(evaluation)), names=1))
         blocks += [_table(rows, names=1) for rows in _cost_tables(evaluation)]
-        notes = [[], *([ids_note(each), *divergence_notes(each)] for each in evaluation.comparisons)]
-        for run, own in zip(evaluation.runs, notes, strict=True):
+        blocks += [[line] for line in _ranking_lines(evaluation)]
+        notes = [
+            [*verdict_notes(evaluation, each), ids_note(each), *divergence_notes(each)]
+            for each in evaluation.comparisons
+        ]
+        for run, own in zip(evaluation.runs, [[], *notes], strict=True):
             blocks.append([f"{run.label}:", *(f"- {line}" for line in (*own, *request_notes(run)))])
         if any(comparison.divergences for comparison in evaluation.comparisons):
             blocks.append([KL_NOTE])
@@ -100,6 +106,11 @@ def _cost_tables(evaluation: Evaluation) -> Iterator[list[list[str]]]:
         yield [names, *(row + _divergence_cells(each.get(task)) for row, each in zip(costs, by_run, strict=True))]
     if not tasks and any(run.size_bytes for run in runs):
         yield [["", "size", "tokens/s"], *costs]
+
+
+def _ranking_lines(evaluation: Evaluation) -> Iterator[str]:
+    for task, table in rankings(evaluation).items():
+        yield f"Closest to the baseline on {task}: {', then '.join(evaluation.runs[at].label for at in table)}."
 
 
 def _divergence_cells(divergence: Divergence | None) -> list[str]:
@@ -184,6 +195,14 @@ def request_notes(run: ModelRun) -> Iterator[str]:
         yield "It was read from an earlier run's folder, and did not run again."
     elif reused := counted("reused")[0]:
         yield f"{reused:,} answers were kept from an earlier run."
+
+
+def verdict_notes(evaluation: Evaluation, comparison: Comparison) -> Iterator[str]:
+    for change, other in islice(misleading_verdicts(evaluation, comparison), 1):
+        yield (
+            f"Its {change.metric} on {change.task} is within noise, but that does not put it ahead of {other}, which "
+            "is marked worse: its own interval allows a larger change for the worse."
+        )
 
 
 def ids_note(comparison: Comparison) -> str:
