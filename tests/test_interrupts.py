@@ -142,6 +142,34 @@ def test_a_stream_may_be_collected_in_the_middle_of_a_step(codec):
     assert not llm._pipeline.engine.busy
 
 
+def test_a_stream_runs_one_step_ahead_of_its_reader_and_no_further(codec):
+    llm = fake_llm(codec, MODEL)
+    stream = llm.generate_stream("a", SamplingParams(max_tokens=6, allowed_token_ids=[97]))
+    for read in (1, 2, 3):
+        assert len(ids([next(stream)])) == 1
+        wait_for(lambda read=read: llm.stats.steps == read + 1)
+        llm.reset_prefix_cache()
+        assert llm.stats.steps == read + 1
+
+
+def test_a_stream_hears_of_a_failed_step_even_while_others_keep_the_engine_busy(codec):
+    def model(ids):
+        if ids == [7]:
+            raise MemoryError
+        return MODEL(ids)
+
+    llm = fake_llm(codec, model)
+    stream = llm.generate_stream("a", SamplingParams(ignore_eos=True, max_tokens=50))
+    next(stream)
+    with pytest.raises(MemoryError):
+        llm.generate([7], SHORT)
+    other = llm.generate_stream("b", SamplingParams(ignore_eos=True, max_tokens=50))
+    next(other)
+    with pytest.raises(MemoryError):
+        list(stream)
+    assert llm._pipeline.engine.busy
+
+
 def test_the_thread_keeps_no_model_alive(codec):
     llm = fake_llm(codec, MODEL)
     llm.generate("a", SHORT)
@@ -191,6 +219,7 @@ def test_a_child_goes_on_after_a_fork_between_steps_or_within_one(codec):
     llm = fake_llm(codec, model)
     expected, stream = ids(llm.generate("a", LONG)), llm.generate_stream("a", LONG)
     first = next(stream)
+    llm.reset_prefix_cache()  # This returns after the step that the stream runs ahead.
 
     def reads_on():
         assert ids([first, *stream]) == expected

@@ -75,7 +75,10 @@ class _Caller:
 
 
 class Driver:
-    """The engine steps only while some caller waits, so a stream that nobody reads costs nothing."""
+    """The engine steps while some caller waits, and once more after it has handed a stream a piece.
+
+    So it works while the caller reads that piece, and a stream that nobody reads costs only that one step.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -85,7 +88,7 @@ class Driver:
         self._call_of: dict[Request, _Caller] = {}
         self._waiting: dict[_Caller, None] = {}
         self._outbox: list[tuple[SimpleQueue[Reply] | None, Reply]] = []
-        self._is_in_task = self._is_step_due = False
+        self._is_in_task = self._is_step_queued = self._runs_ahead = False
 
     def run(
         self, requests: Iterable[Request], read: Callable[[Any], Any], streams: bool, at_once: int | None = None
@@ -134,8 +137,8 @@ class Driver:
         if (driver := reference()) is None:
             thread.stop()
         elif thread.has_started:
-            # The process is exiting, which some libraries abort if they are computing. So the last step is awaited.
-            _received(driver._execute(driver._waiting.clear))
+            # Some libraries abort the process if it exits while they compute, so the step under way is awaited.
+            _received(driver._execute(driver._stop_stepping))
 
     def _submit(self, task: Callable[[], None]) -> None:
         self._thread().submit(partial(self._run_task, task))
@@ -154,9 +157,10 @@ class Driver:
                 self._answer(call)
         except BaseException as error:
             self._outbox += [(call.replies(), error) for call in self._waiting]
-            self._waiting.clear()
-        if self._waiting and not self._is_step_due:
-            self._is_step_due = True
+            self._stop_stepping()
+            self._note_ended()
+        if (self._waiting or self._runs_ahead) and not self._is_step_queued:
+            self._is_step_queued = True
             self._submit(self._step)
         # Replies go last, so that a caller that forks on getting one finds no task under way.
         outbox, self._outbox, self._is_in_task = self._outbox, [], False
@@ -166,10 +170,11 @@ class Driver:
 
     def _take_over_from_parent(self) -> None:
         """After a fork, the callers that waited are gone, and a task that was under way is never finished."""
-        self._process, self._is_step_due = os.getpid(), False
+        self._process, self._is_step_queued = os.getpid(), False
         self._threads = {self._process: self._thread()}
         if self._is_in_task:
             self._engine.reset()
+            self._note_ended()
         for call in list(self._waiting):
             self._cancel(call)
 
@@ -184,14 +189,19 @@ class Driver:
         self._note(request for request in added if request.done)
 
     def _step(self) -> None:
-        self._is_step_due = False
-        if self._waiting:
+        is_wanted = self._waiting or self._runs_ahead
+        self._is_step_queued = self._runs_ahead = False
+        if is_wanted and self._engine.busy:
             self._note(self._engine.step())
 
     def _note(self, advanced: Iterable[Request]) -> None:
         for request in advanced:
             if (call := self._call_of.get(request)) and (call.streams or request.done or request.error):
                 call.news[request] = None
+
+    def _note_ended(self) -> None:
+        """A reset ends requests without returning them from a step."""
+        self._note(request for request in self._call_of if request.done)
 
     def _answer(self, call: _Caller) -> None:
         """With no news the engine is idle, which means that a reset has ended the call's requests."""
@@ -209,7 +219,13 @@ class Driver:
         del self._waiting[call]
         if not call.open:
             del self._calls[call]
+        elif call.streams and isinstance(reply, list):
+            self._runs_ahead = True
         self._outbox.append((call.replies(), reply))
+
+    def _stop_stepping(self) -> None:
+        self._waiting.clear()
+        self._runs_ahead = False
 
     def _cancel(self, call: _Caller) -> None:
         self._calls.pop(call, None)
