@@ -15,6 +15,7 @@ from tokenseam.runtimes.gguf_dtype import choose_cache_type, dtype_name
 from tokenseam.runtimes.interface import Runtime, SizeCache
 from tokenseam.runtimes.llamacpp.context import MAX_SEQUENCES, BatchEntry, LlamaContext, is_recurrent
 from tokenseam.runtimes.llamacpp.runtime import LlamaCppRuntime
+from tokenseam.runtimes.openmp import end_idle_threads
 
 # A recurrent state has its full size from the first token. The cache holds one for this many tokens of its capacity.
 TOKENS_PER_STATE = 1024
@@ -42,6 +43,7 @@ def load(
         capacity = min(capacity, short_window)
     context = LlamaContext(model, capacity, sequences, cache_type, threads)
     runtime = LlamaCppRuntime(context, capacity, llama_cpp.llama_model_n_params(model.handle))
+    end_idle_threads(llama_cpp.llama_cpp._lib._name)
     return runtime, dtype_name(header, dtype), window
 
 

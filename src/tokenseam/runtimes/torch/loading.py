@@ -8,6 +8,7 @@ from tokenseam.checkpoint.files import Checkpoint
 from tokenseam.errors import UnsupportedError
 from tokenseam.patching import restored_environment
 from tokenseam.runtimes.interface import Runtime, SizeCache
+from tokenseam.runtimes.openmp import end_idle_threads
 from tokenseam.runtimes.torch.detect_method import choose_method
 from tokenseam.runtimes.torch.model import (
     Model,
@@ -50,4 +51,5 @@ def load(
             raise UnsupportedError(f"the {device.type} device has no room for a cache of {capacity} tokens") from error
     if method.obstacle:
         log.info("%s runs one sequence at a time: %s.", checkpoint.name, method.obstacle)
+    end_idle_threads(torch._C.__file__)
     return runtime, dtype, window
