@@ -95,6 +95,14 @@ def test_structured_output(saying, tmp_path, option, value, allowed):
     assert saying("abc", option, value, "--max-tokens", 9).out == allowed + "\n"
 
 
+def test_a_part_of_a_schema_that_cannot_be_enforced_is_named_or_refused(command, byte_model, tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"properties": {"tags": {"uniqueItems": true}}}')
+    arguments = ("generate", byte_model, "a", "--max-tokens", 1, "--json-schema", schema)
+    status, _, err = command(*arguments)
+    assert (status, err.count("uniqueItems in 'tags'")) == (0, 1)
+    assert command(*arguments, "--strict-schema").refused("uniqueItems in 'tags'")
+
+
 def test_every_sampling_parameter_has_an_option():
     assert {field.name for field in fields(SamplingParams)} - {field.name for field in fields(SamplingOptions)} == {
         "cache_salt",
@@ -143,6 +151,7 @@ def test_a_chat_prompt_from_standard_input(command, byte_model):
         ("--stop-token-ids a", "--stop-token-ids"),
         ("--regex a --json-object", "--json-object and --regex"),
         ("--regex (", "regex"),
+        ("--regex a --strict-schema", "no schema to check"),
         ("--num-beams 2 --temperature 1", "num_beams"),
         ("--num-beams 2 --prompt-lookup", "prompt_lookup"),
         ("--bad-words-file absent.txt", "absent.txt"),

@@ -13,6 +13,8 @@ from tokenseam.errors import TokenseamError
 from tokenseam.params import SamplingParams, StructuredOutputsParams
 from tokenseam.text.watch.word_file import read_words
 
+_SHAPES = ("json_object", "json_schema", "regex", "choice", "grammar")
+
 _sampling = partial(Option, rich_help_panel="Sampling (unset: from generation_config.json, else neutral)")
 _ending = partial(Option, rich_help_panel="Length and stops")
 _bans = partial(Option, rich_help_panel="Banned words")
@@ -73,6 +75,9 @@ class SamplingOptions:
     regex: Annotated[str | None, _shape(metavar="PATTERN", help="Write text that matches this pattern.")] = None
     choice: Annotated[list[str] | None, _shape(metavar="TEXT", help="Write one of these texts. Repeatable.")] = None
     grammar: Annotated[Path | None, _shape(metavar="FILE", help="Follow this Lark or GBNF grammar.")] = None
+    strict_schema: Annotated[
+        bool, _shape("--strict-schema", help="With a schema: refuse it if a part cannot be enforced.")
+    ] = False
 
     num_beams: Annotated[int, _beams(help="Above 1, search with this many beams.")] = 1
     num_beam_groups: Annotated[int, _beams(help="Split the beams into groups that differ.")] = 1
@@ -81,7 +86,7 @@ class SamplingOptions:
 
     def params(self) -> SamplingParams:
         values = asdict(self)
-        for name in ("bad_words_file", "json_object", "json_schema", "regex", "choice", "grammar"):
+        for name in ("bad_words_file", "strict_schema", *_SHAPES):
             del values[name]
         filed = [word for file in self.bad_words_file or () for word in read_words(file)]
         values.update(
@@ -94,11 +99,9 @@ class SamplingOptions:
         return SamplingParams(**values)
 
     def _structure(self) -> StructuredOutputsParams | None:
-        given = [
-            "--" + name.replace("_", "-")
-            for name in ("json_object", "json_schema", "regex", "choice", "grammar")
-            if getattr(self, name) not in (None, False)
-        ]
+        given = ["--" + name.replace("_", "-") for name in _SHAPES if getattr(self, name) not in (None, False)]
+        if self.strict_schema and not (self.json_schema or self.grammar):
+            raise TokenseamError("--strict-schema has no schema to check: give --json-schema or --grammar too")
         if not given:
             return None
         if len(given) > 1:
@@ -112,6 +115,7 @@ class SamplingOptions:
             regex=self.regex,
             choice=self.choice,
             grammar=read_text(self.grammar) if self.grammar else None,
+            strict=self.strict_schema,
         )
 
 

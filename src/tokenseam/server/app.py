@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from tokenseam.errors import TokenseamError
 from tokenseam.pipeline import Pipeline
-from tokenseam.server import metrics
+from tokenseam.server import metrics, schema_warnings
 from tokenseam.server.body import BoundedRoute
 from tokenseam.server.conversation import encode_conversation
 from tokenseam.server.errors import ApiError
@@ -60,6 +60,7 @@ def create_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
     app.include_router(playground.router)
     for kind in (HTTPException, RequestValidationError, TokenseamError, Exception):
         app.add_exception_handler(kind, answer_error)
+    app.add_middleware(schema_warnings.SchemaWarnings)
     app.add_middleware(AuthMiddleware, settings.api_keys, {"/health", *playground.FILES}, service.metrics)
     if settings.allowed_origins:
         # Added last so that it runs before the key check, since a browser's preflight request carries no key.
@@ -68,7 +69,7 @@ def create_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
             allow_origins=settings.allowed_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["X-Request-Id"],
+            expose_headers=["X-Request-Id", schema_warnings.HEADER],
         )
     return app
 

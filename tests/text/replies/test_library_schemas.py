@@ -18,7 +18,7 @@ from watching import EOS, ToyCodec, allows, watch
 
 from tokenseam import StructuredOutputsParams, TokenseamError
 from tokenseam.text.replies.plan import plan_reply
-from tokenseam.text.schemas import rewriting
+from tokenseam.text.schemas import rewriting, unenforced
 from tokenseam.text.schemas.strings import WITHOUT_LOOK_AHEAD
 
 CODEC = ToyCodec()
@@ -103,7 +103,7 @@ FORMS = ["format", "tags", "lines", "marked", "python"]
 
 @pytest.fixture(autouse=True)
 def _warnings_are_new():
-    rewriting._warn_once.cache_clear()
+    unenforced._warn_once.cache_clear()
 
 
 @pytest.fixture

@@ -5,10 +5,8 @@ is refused under `strict`, and is otherwise removed with a warning.
 """
 
 import json
-import logging
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tokenseam.errors import TokenseamError
@@ -22,15 +20,13 @@ from tokenseam.text.schemas.strings import (
     check_pattern_size,
     is_regular,
 )
-
-log = logging.getLogger(__name__)
+from tokenseam.text.schemas.unenforced import report_unenforced
 
 # In one object, the compiler's time grows with the square of the first three, and with the cube of the last.
 MAX_PROPERTIES = 10_000
 MAX_OPTIONAL_PROPERTIES = 1000
 MAX_PATTERN_PROPERTIES = 100
 MAX_COUNTED_PROPERTIES = 64
-_NAMED_IN_A_MESSAGE = 5
 _LARGEST_BOUND = 2**63 - 1024
 """llguidance holds a bound as a float, which must fit in a 64-bit integer."""
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
@@ -39,7 +35,7 @@ _COUNTS = ("minProperties", "maxProperties")
 _UNSUPPORTED: dict[str, tuple[str | None, Callable[[Node, Any], bool]]] = {
     "uniqueItems": ("array", lambda node, value: not value or node.get("maxItems") in (0, 1)),
     "contains": ("array", lambda node, value: node.get("minContains") == 0 and "maxContains" not in node),
-    "unevaluatedItems": ("array", lambda node, value: _allows_all(value)),
+    "unevaluatedItems": ("array", lambda node, value: _allows_all(value) or isinstance(node.get("items"), dict | bool)),
     "unevaluatedProperties": ("object", lambda node, value: _allows_all(value)),
     "propertyNames": ("object", lambda node, value: _allows_all(value)),
     "dependencies": ("object", lambda node, value: not value),
@@ -70,26 +66,8 @@ def enforceable_schema(schema: Mapping[str, Any], owner: str, strict: bool) -> N
         _fit_bounds(node)
         lost += [f"{keyword} in {name[:40]!r}" if name else keyword for keyword in keywords]
     lost += _remove_what_the_compiler_refuses(root, [node for _, node in nodes], owner)
-    if lost and strict:
-        raise TokenseamError(f"{owner} has {_listed(lost)}, which cannot be enforced: remove that, or turn strict off")
-    warn_of_unenforced(owner, lost)
+    report_unenforced(owner, lost, strict)
     return root
-
-
-def warn_of_unenforced(owner: str, parts: Sequence[str]) -> None:
-    if parts:
-        _warn_once(f"{owner} has {_listed(parts)}, which cannot be enforced, so the output may not keep to that.")
-
-
-@lru_cache(maxsize=256)
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
-
-
-def _listed(parts: Sequence[str]) -> str:
-    distinct = list(dict.fromkeys(parts))
-    others = len(distinct) - _NAMED_IN_A_MESSAGE
-    return ", ".join(distinct[:_NAMED_IN_A_MESSAGE]) + (f" and {others:,} more" if others > 0 else "")
 
 
 def _allows_all(schema: Any) -> bool:
@@ -159,9 +137,12 @@ def _rewrite_object(root: Node, node: Node, owner: str) -> list[str]:
     if max(len(_dict(node.get("properties"))), len(_list(node.get("required")))) > MAX_PROPERTIES:
         raise TokenseamError(f"{owner} has more than {MAX_PROPERTIES:,} properties in one object: use fewer")
     check_pattern_size("".join(patterns), owner)
+    if node.get("minProperties") == 0:
+        del node["minProperties"]
+    if "additionalProperties" in node:
+        node.pop("unevaluatedProperties", None)
     if not all(map(is_regular, patterns)):
-        node["additionalProperties"] = {"anyOf": [*patterns.values(), node.get("additionalProperties", True)]}
-        del node["patternProperties"]
+        _remove_key_patterns(node)
         lost.append("patternProperties")
     if "propertyNames" in node and _express_names(root, node, owner):
         del node["propertyNames"]
@@ -172,8 +153,18 @@ def _rewrite_object(root: Node, node: Node, owner: str) -> list[str]:
             f"{MAX_OPTIONAL_PROPERTIES:,}: require or remove some, or describe them by additionalProperties"
         )
     if optional > MAX_COUNTED_PROPERTIES:
-        lost += [keyword for keyword in _COUNTS if node.pop(keyword, None) is not None]
+        lost += _remove_counts(node)
     return lost
+
+
+def _remove_key_patterns(node: Node) -> None:
+    """Any key may then have the value of any pattern."""
+    values = _dict(node.pop("patternProperties")).values()
+    node["additionalProperties"] = {"anyOf": [*values, node.get("additionalProperties", True)]}
+
+
+def _remove_counts(node: Node) -> list[str]:
+    return [keyword for keyword in _COUNTS if node.pop(keyword, None) is not None]
 
 
 def _express_names(root: Node, node: Node, owner: str) -> bool:
@@ -242,17 +233,24 @@ def _remove_unsupported(node: Node) -> list[str]:
 
 
 def _remove_what_the_compiler_refuses(root: Node, nodes: list[Node], owner: str) -> list[str]:
-    """It takes `oneOf` only where it can prove the branches disjoint, and counts properties only in simple objects."""
+    """It takes `oneOf` and patterns of keys only if they cannot overlap, and counts keys only in simple objects."""
     lost: list[str] = []
-    while any(node.keys() & {"oneOf", *_COUNTS} for node in nodes):
+    while any(node.keys() & {"oneOf", "patternProperties", *_COUNTS} for node in nodes):
         error, before = schema_error(root, owner), len(lost)
-        for node in nodes:
-            if "oneOf constraints" in error and "oneOf" in node:
+        if "oneOf constraints" in error:
+            for node in (each for each in nodes if "oneOf" in each):
                 branches = {"anyOf": node.pop("oneOf")}
                 node |= {"allOf": [*_list(node.get("allOf")), branches]} if "anyOf" in node else branches
                 lost.append("oneOf with branches that may overlap")
-            if "min/maxProperties" in error and _optional_properties(root, node):
-                lost += [keyword for keyword in _COUNTS if node.pop(keyword, None) is not None]
+        elif "are not disjoint" in error:
+            for node in (each for each in nodes if "patternProperties" in each):
+                _remove_key_patterns(node)
+                lost.append("patterns of keys that may overlap")
+        elif "min/maxProperties" in error:
+            counting = [each for each in nodes if each.keys() & _COUNTS]
+            # The optional properties may be those of a schema that a count is merged with.
+            for node in [each for each in counting if _optional_properties(root, each)] or counting:
+                lost += _remove_counts(node)
         if len(lost) == before:
             break
     return lost

@@ -6,7 +6,8 @@ from typing import Any
 from tokenseam.text.replies.arguments.interface import ArgumentSyntax
 from tokenseam.text.replies.arguments.schemas import UnenforceableError, properties_of, tool_schema
 from tokenseam.text.replies.lark import GrammarWriter
-from tokenseam.text.schemas.rewriting import enforceable_schema, warn_of_unenforced
+from tokenseam.text.schemas.rewriting import enforceable_schema
+from tokenseam.text.schemas.unenforced import report_unenforced
 
 
 def arguments_rule(
@@ -16,7 +17,7 @@ def arguments_rule(
     schema = enforceable_schema(parameters, owner, strict)
     if not strict and _obstacle(syntax, schema, schema):
         schema, lost = _loosened(syntax, schema)
-        warn_of_unenforced(owner, lost)
+        report_unenforced(owner, lost, strict)
     return syntax.rule(grammar, tool_schema(schema))
 
 
