@@ -106,6 +106,7 @@ def test_a_part_of_a_schema_that_cannot_be_enforced_is_named_or_refused(command,
 def test_every_sampling_parameter_has_an_option():
     assert {field.name for field in fields(SamplingParams)} - {field.name for field in fields(SamplingOptions)} == {
         "cache_salt",
+        "logprob_token_ids",
         "structured_outputs",
     }
     assert SamplingOptions().params() == SamplingParams()

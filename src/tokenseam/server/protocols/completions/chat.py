@@ -11,11 +11,12 @@ from tokenseam.server.errors import ApiError
 from tokenseam.server.limits import check_echo_size
 from tokenseam.server.protocols.completions.choices import ChoicesResponse
 from tokenseam.server.protocols.completions.logprobs import chat_logprobs, prompt_logprobs
-from tokenseam.server.protocols.completions.schema import ChatRequest, Message, TemplateFields
+from tokenseam.server.protocols.completions.schema import ChatReasoning, ChatRequest, Message, TemplateFields
 from tokenseam.server.response import Usage
 from tokenseam.server.schema import Object
 from tokenseam.server.service import Service
 from tokenseam.text.replies.pieces import CallArguments, CallStart, Content, Piece, Thought
+from tokenseam.text.replies.switches import thinks_at
 
 
 def conversation_of(messages: Sequence[Message], request: TemplateFields) -> Conversation:
@@ -26,8 +27,10 @@ def conversation_of(messages: Sequence[Message], request: TemplateFields) -> Con
     for index, each in enumerate(listed):
         if isinstance(each.get("content"), list):
             each["content"] = text_parts(each["content"], f"messages[{index}].content")
-    effort = request.reasoning_effort or (request.reasoning.effort if request.reasoning else None)
-    switch = request.thinking.is_on if request.thinking else request.reasoning.enabled if request.reasoning else None
+    thinking, reasoning = request.thinking, request.reasoning or ChatReasoning()
+    effort = request.reasoning_effort or reasoning.effort
+    switch = thinking.is_on if thinking else reasoning.enabled
+    budgets = (thinking.budget_tokens if thinking else None, reasoning.max_tokens)
     return Conversation(
         messages=listed,
         tools=request.tools,
@@ -35,8 +38,9 @@ def conversation_of(messages: Sequence[Message], request: TemplateFields) -> Con
         add_generation_prompt=request.add_generation_prompt is not False,
         continue_final_message=request.continue_final_message,
         variables=request.chat_template_kwargs,
-        thinks=effort != "none" if switch is None and effort else switch,
+        thinks=thinks_at(effort) if switch is None else switch,
         effort=effort,
+        reasoning_budget=min((each for each in budgets if each is not None), default=None),
     )
 
 

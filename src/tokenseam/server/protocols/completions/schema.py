@@ -16,7 +16,7 @@ Count = Annotated[int, Field(ge=1, le=MAX_OUTPUTS)]
 
 class StreamOptions(StrictFields):
     ignored = frozenset({"include_obfuscation"})
-    include_usage: bool = False
+    include_usage: bool | None = None
     continuous_usage_stats: bool = False
 
 
@@ -41,6 +41,7 @@ class ChoicesRequest(GenerationRequest):
     length_penalty: float | None = None
     response_format: ResponseFormat | None = None
     prompt_logprobs: TopCount | None = None
+    logprob_token_ids: Items[int] | None = Field(None, max_length=limits.MAX_TOP_LOGPROBS)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -75,10 +76,11 @@ class Message(BaseModel):
 class ChatReasoning(StrictFields):
     """OpenRouter's form of `reasoning_effort`."""
 
-    ignored = frozenset({"max_tokens", "summary"})
+    ignored = frozenset({"summary"})
     off_values = {"exclude": False}
     effort: Effort | None = None
     enabled: bool | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
 
 
 class TemplateFields(StrictFields):
@@ -89,7 +91,7 @@ class TemplateFields(StrictFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Object = {}
-    reasoning_effort: Effort | None = None
+    reasoning_effort: str | None = None
     reasoning: ChatReasoning | None = None
     thinking: Thinking | None = None
 
