@@ -1,8 +1,8 @@
 """Loading leaves no OpenMP threads behind, since those would slow the steps that another thread runs."""
 
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +12,10 @@ from serving import wait_for
 
 from tokenseam.checkpoint.files import find_checkpoint
 from tokenseam.runtimes.loading import load_runtime
+
+
+def running_threads():
+    return set(Path("/proc/self/task").iterdir())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -29,8 +33,8 @@ def test_loading_leaves_no_threads(tmp_path, backend):
         # The first load starts the threads that libraries keep for other ends.
         load(1)
         with ThreadPoolExecutor(1) as loader:
-            before = set(loader.submit(os.listdir, "/proc/self/task").result())
+            before = loader.submit(running_threads).result()
             loader.submit(load, 2).result()
-            wait_for(lambda: before.issuperset(os.listdir("/proc/self/task")))
+            wait_for(lambda: running_threads() <= before)
     finally:
         torch.set_num_threads(usual)
