@@ -1,18 +1,18 @@
 """Counts a text's tokens word by word, which is quicker than encoding it, since most words have been seen before."""
 
 import re
-from collections.abc import Callable, Iterable
+from bisect import bisect
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, filterfalse, pairwise
 
-_MAX_WORDS, _MAX_WORD_BYTES = 2**17, 64
+_MAX_WORDS, _MAX_BYTES = 2**18, 2**22
 _WORD_BEFORE = b"a"
 _LAST_WHITESPACE = 0x3000
 
 
-class TokenCounter(dict[bytes, int]):
-    """Holds the number of tokens that a space and a word add to a text."""
-
-    def __init__(self, encode: Callable[[str], list[int]], tokens: Iterable[bytes], markers: Iterable[str]) -> None:
-        self._encode = encode
+class TokenCounter:
+    def __init__(self, encode: Callable[[str], list[int]], tokens: Sequence[bytes], markers: Iterable[str]) -> None:
+        self._encode, self._tokens = encode, tokens
         # A text is cut only at spaces that no token can span. A marker may strip all whitespace after it.
         whitespace = filter(str.isspace, map(chr, range(_LAST_WHITESPACE + 1)))
         joining = {each.encode()[-1] for each in (*whitespace, *markers)}
@@ -20,19 +20,33 @@ class TokenCounter(dict[bytes, int]):
         if _WORD_BEFORE[0] in joining:
             joining = set(range(256))
         self._cuts = re.compile(b" (?<=[^%s] )" % re.escape(bytes(sorted(joining))))
-        self._before = self._encoded_length(_WORD_BEFORE)
+        self._ids_before = len(self._ids(_WORD_BEFORE))
+        self._counts: dict[bytes, int] = {}
+        """How many tokens a space and each word add to a text."""
+        self._bytes_held = 0
 
     def count(self, text: str) -> int:
         first, *words = self._cuts.split(text.encode(errors="surrogatepass"))
-        return self._encoded_length(first) + sum(map(self.__getitem__, words))
+        if len(self._counts) > _MAX_WORDS or self._bytes_held > _MAX_BYTES:
+            self._counts, self._bytes_held = {}, 0
+        counts = self._counts  # Another thread may replace it.
+        if new := list(dict.fromkeys(filterfalse(counts.__contains__, words))):
+            counts.update(zip(new, self._counted(new), strict=True))
+            self._bytes_held += sum(map(len, new))
+        return len(self._ids(first)) + sum(map(counts.__getitem__, words))
 
-    def __missing__(self, word: bytes) -> int:
-        count = self._encoded_length(_WORD_BEFORE + b" " + word) - self._before
-        if len(self) >= _MAX_WORDS:
-            self.clear()
-        if len(word) <= _MAX_WORD_BYTES:
-            self[word] = count
-        return count
+    def _counted(self, words: list[bytes]) -> list[int]:
+        """One call encodes all the words, unless their tokens spell something else, as after a normalizer."""
+        ids = self._ids_after_a_word(text := b" ".join(words))
+        spelled = list(map(self._tokens.__getitem__, ids))
+        if b"".join(spelled) != b" " + text:
+            return [len(self._ids_after_a_word(word)) for word in words]
+        token_ends = list(accumulate(map(len, spelled)))
+        totals = [bisect(token_ends, end) for end in accumulate(len(word) + 1 for word in words)]
+        return [after - before for before, after in pairwise([0, *totals])]
 
-    def _encoded_length(self, text: bytes) -> int:
-        return len(self._encode(text.decode(errors="surrogatepass")))
+    def _ids_after_a_word(self, text: bytes) -> list[int]:
+        return self._ids(_WORD_BEFORE + b" " + text)[self._ids_before :]
+
+    def _ids(self, text: bytes) -> list[int]:
+        return self._encode(text.decode(errors="surrogatepass"))
