@@ -89,6 +89,7 @@ NAMED = {
     "the format 'ipvanyaddress' in 'v'": (of_type(pydantic.IPvAnyAddress), "::1", 1),
     "the pattern '^(?=.*a)' in 'v'": (holding(STRING | {"pattern": "^(?=.*a)", "maxLength": 2}), "a", "aaa"),
     "oneOf with": (holding({"oneOf": [INTEGER, {"type": "number"}]}), 1.5, "a"),
+    "propertyNames in 'v'": (holding(record({"format": "date", "pattern": "^2"})), {"2026-01-01": 1}, 1),
     "not in 'v'": (holding(INTEGER | {"not": {"const": 2}}), 1, "a"),
     "if in 'v'": (holding(INTEGER | {"if": {"minimum": 2}, "then": {"const": 3}}), 1, "a"),
     "minProperties": (holding({"type": "object", "properties": {"a": {}, "b": {}}, "minProperties": 2}), {"a": 1}, 1),

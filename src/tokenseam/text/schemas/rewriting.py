@@ -190,7 +190,8 @@ def _express_names(root: Node, node: Node, owner: str) -> bool:
     else:
         return False
     node["additionalProperties"] = False
-    return True
+    # A key has one pattern, so a format beside it is not enforced.
+    return not {"pattern", "format"} <= names.keys()
 
 
 def _pattern_of(strings: Node) -> str | None:
