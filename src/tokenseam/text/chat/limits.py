@@ -75,6 +75,9 @@ class Budget:
         lists: dict[int, tuple[GrowingList, int]] = {}
         while waiting:
             value = waiting.pop()
+            if type(value) is str:  # Most values are, and they add nothing to walk through.
+                total += _VALUE_SIZE + len(value)
+                continue
             total += _VALUE_SIZE + (len(value) if isinstance(value, str | bytes | range) else 0)
             if isinstance(value, dict):
                 waiting += [*value, *value.values()]
@@ -85,6 +88,7 @@ class Budget:
             elif isinstance(value, int) and value.bit_length() > _MAX_BITS:
                 raise LimitError(f"it computed a number of more than {_MAX_BITS} bits")
             self.allow(total)
+        self.allow(total)
         return total, [*lists.values()]
 
     def keep(self, value: object, holder: GrowingList) -> None:
