@@ -5,10 +5,12 @@ import shlex
 from functools import partial
 from pathlib import Path
 from shutil import copytree
+from subprocess import CalledProcessError
 
 import pytest
 from byte_model import write_byte_model, write_quiz
 from cli.conftest import command  # noqa: F401
+from guides import run_guide
 from serving import Script, fake_pipeline, serve_pipeline
 from typer.main import get_command
 
@@ -17,7 +19,8 @@ from tokenseam.cli import app
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL, *GUIDES]
 SUBCOMMANDS = get_command(app).commands
 # A command with one of these needs a server, a data set or a conversion, or never ends. It is parsed and not run.
 NOT_RUN = re.compile(r"^serve |--tasks|--against|://|\.gguf")
@@ -40,11 +43,15 @@ def code(page, language=r"\w*"):
     return "".join(text for kind, text in blocks if re.fullmatch(language, kind))
 
 
-def shell_examples():
+def shell_examples(pages=PAGES):
     """What follows `tokenseam` in each command, without its comment."""
-    text = "".join(map(code, PAGES)).replace("\\\n", " ")
+    text = "".join(map(code, pages)).replace("\\\n", " ")
     lines = re.findall(r"(?:^|^\$ |&& |\| )tokenseam (.+)", text, re.MULTILINE)
     return list(dict.fromkeys(re.sub(r"\s+#.*", "", line) for line in lines))
+
+
+# A guide's commands build on each other, so scripts/test-wheel runs them in their order.
+RUN = [line for line in shell_examples([page for page in PAGES if page not in GUIDES]) if not NOT_RUN.search(line)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -56,7 +63,21 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text())) == {page.name for page in MANUAL}
+    listed = re.findall(r"\((docs/[\w/-]+\.md)", PAGES[0].read_text())
+    assert {ROOT / name for name in listed} == {*MANUAL, *GUIDES}
+
+
+def test_a_guide_runs_its_commands_in_order_and_ends_at_one_that_fails(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    guide = Path("guide.md")
+    guide.write_text(
+        "```sh\nNAME=one\necho $NAME \\\n  two > written\ntouch skipped\n```\n```\ntouch shown\n```\n"
+        "```sh\nfalse | cat\ntouch late\n```\n"
+    )
+    with pytest.raises(CalledProcessError, match="false"):
+        run_guide(guide, skipped=["skipped"])
+    assert {file.name for file in tmp_path.iterdir()} == {"guide.md", "written"}
+    assert Path("written").read_text() == "one two\n"
 
 
 @pytest.mark.parametrize("name", SUBCOMMANDS)
@@ -109,13 +130,13 @@ def test_python_examples_run_and_print(page, request, capsys):
     assert capsys.readouterr().out.strip()
 
 
-@pytest.mark.parametrize("line", [line for line in shell_examples() if NOT_RUN.search(line)])
+@pytest.mark.parametrize("line", [line for line in shell_examples() if line not in RUN])
 def test_shell_examples_that_cannot_run_here_are_parsed(line):
     name, *arguments = shlex.split(line)
     assert SUBCOMMANDS[name].make_context(name, arguments).params["model"]
 
 
-@pytest.mark.parametrize("line", [line for line in shell_examples() if not NOT_RUN.search(line)])
+@pytest.mark.parametrize("line", RUN)
 def test_shell_examples_run_on_the_tiny_model(line, command, tiny, smollm, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     copytree(ROOT / "examples", "examples")
