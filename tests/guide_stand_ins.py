@@ -1,4 +1,4 @@
-"""Writes into the current folder what the guides make with TRL and llama.cpp, so that their commands run without those."""
+"""Writes stand-ins for the files that the guides make with TRL and llama.cpp, into the current folder."""
 
 import json
 from functools import partial
@@ -30,6 +30,6 @@ if __name__ == "__main__":
     write_adapter(Path("tuned"))
     # A folder is found before the Hub's model of the same name.
     source = write_byte_model(Path("HuggingFaceTB/SmolLM2-360M-Instruct"))
-    # The gguf package cannot round to Q4_K.
-    for file, kind in {"q8_0.gguf": "Q8_0", "q4_k_m.gguf": "Q5_1", "q4_0.gguf": "Q4_0"}.items():
+    # The gguf package cannot round to Q4_K, and a random model passes the guide's gate only in 8 bits.
+    for file, kind in {"q8_0.gguf": "Q8_0", "q4_k_m.gguf": "Q8_0", "q4_0.gguf": "Q4_0"}.items():
         write_gguf_model(source, Path(file), edit=partial(quantized, kind))
