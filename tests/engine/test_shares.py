@@ -183,6 +183,16 @@ def test_small_requests_overtake_a_prompt_that_waits_for_room_but_cannot_keep_it
     assert not any(small.done for small in smalls)
 
 
+def test_a_request_that_gave_way_passes_no_waiting_prompt_again(engine_with):
+    engine = engine_with(800)
+    start(engine, [generation("first", ids(400, 0), 200)], 1)
+    (large,) = start(engine, [generation("large", ids(760, 1))])
+    smalls = start(engine, [generation(caller, ids(20, caller), 300) for caller in range(2, 12)])
+    steps_until(engine, lambda: large.done)
+    assert all(map(written, smalls))
+    assert 0 < engine.stats.preemptions <= len(smalls)
+
+
 def test_a_prompt_that_fills_the_cache_runs_once_beside_a_flow_of_small_ones(engine_with):
     engine = engine_with(2048)
     (long,) = start(engine, [generation("long", ids(2040, 0))], 1)

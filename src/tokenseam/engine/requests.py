@@ -44,6 +44,7 @@ class SequenceState:
     """How many of the ids the cache holds."""
     num_cached_tokens: int | None = None
     """How many of the ids the prefix tree supplied when the sequence was first admitted."""
+    was_preempted: bool = False
     snapshot_at: set[int] = field(default_factory=set)
     """The positions at which the model's state is worth saving."""
     rewinds_to: int | None = None

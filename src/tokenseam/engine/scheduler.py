@@ -150,6 +150,9 @@ class Scheduler:
         for queue in self.queues.values():
             if queue.running or queue in self._preempted or len(queue.waiting[0].ids) >= shortest_refused:
                 continue
+            # A sequence passes a refused one only until it has had to give way, or it would run and give way in turns.
+            if queue.waiting[0].was_preempted and shortest_refused <= self.runtime.capacity:
+                continue
             self._admit(queue, 1)
             if not queue.running and queue not in self._following:
                 if len(self.running) >= self.max_sequences:
@@ -343,6 +346,7 @@ class Scheduler:
     def _preempt(self, seq: SequenceState) -> None:
         """Set a running sequence aside. It resumes later from the prefix cache."""
         self.retire(seq)
+        seq.was_preempted = True
         self._queue(seq).waiting.appendleft(seq)
         self._preempted.add(self._queue(seq))
         self._counts.pop(seq, None)
