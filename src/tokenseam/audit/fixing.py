@@ -92,7 +92,7 @@ def _write_modelfile(model: CheckedModel, report: CheckReport, folder: Path) -> 
         (folder / _MODELFILE).write_text(text, encoding="utf-8", newline="\n")
     faults = [each for each in report.findings if each.severity != "note"]
     left = {each.code for each in faults if not mends(model, each)}
-    diff = _unified_diff("", text, f"{model.name}/{_MODELFILE}", folder / _MODELFILE)
+    diff = _unified_diff("", text, "/dev/null", folder / _MODELFILE)
     return FixResult(str(folder), diff, sorted({each.code for each in faults} - left), sorted(left))
 
 
