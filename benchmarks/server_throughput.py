@@ -60,7 +60,7 @@ def main():
         results = llm.generate(prompts(round_number), SamplingParams(**options))
         assert sum(len(result.outputs[0].token_ids) for result in results) == expected
 
-    with serve_model(arguments.model, "--no-prompt-lookup") as served:
+    with serve_model(arguments.model, "--no-prompt-lookup", "--log-level", "warning") as served:
 
         def http(round_number):
             assert over_http(served.url, prompts(round_number), options) == expected

@@ -7,8 +7,9 @@ from tokenseam.runtimes.native.processor import host_target
 
 HOST = host_target()
 _AVX2 = {"sse2", "ssse3", "avx", "avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl"}
 _FEATURES = {
-    "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512vl"},
+    "avx512": _AVX512,
     "avx2 with vnni": _AVX2 | {"avxvnni"},
     "avx2": _AVX2,
     "ssse3": {"sse2", "ssse3"},
@@ -18,6 +19,9 @@ _FEATURES = {
 TARGETS = {"host": HOST, "emulated dot products": replace(HOST, emulates_dot_products=True)} | {
     name: replace(HOST, features=frozenset(features)) for name, features in _FEATURES.items() if HOST.has(*features)
 }
+
+if HOST.has_amx:
+    TARGETS["host without amx"] = replace(HOST, features=HOST.features - {"amx-tile", "amx-bf16", "amx-int8"})
 
 
 class WideVectors(Target):

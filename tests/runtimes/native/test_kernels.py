@@ -15,7 +15,7 @@ from tokenseam.checkpoint.weights import as_bfloat16, as_float32
 from tokenseam.runtimes.native.compiler import Kernel, optimized_module, target_machine
 from tokenseam.runtimes.native.kernels import linear
 from tokenseam.runtimes.native.kernels.blocks import BlockWeights
-from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FLOAT32, FloatWeights
+from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FLOAT32, FloatWeights, bfloat16_products
 from tokenseam.runtimes.native.kernels.integers import INT8
 from tokenseam.runtimes.native.kernels.rows import ELEMENTWISE as OUR_FUNCTIONS
 from tokenseam.runtimes.native.kernels.target import Target
@@ -24,7 +24,7 @@ from tokenseam.runtimes.native.paged_attention import Extension, Heads, PagedAtt
 from tokenseam.runtimes.native.tensors import Batch, Product
 
 STORED = {"bfloat16": as_bfloat16, "float16": lambda x: x.astype(np.float16), "float32": lambda x: x}
-CACHES = {"float32": FLOAT32, "float16": FloatWeights("float16"), "bfloat16": BFLOAT16_PAIRS}
+CACHES = ["float32", "float16", "bfloat16"]
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -206,7 +206,8 @@ class Attending:
         self.inputs = [normal(length, count * heads.size, seed=seed) for seed, count in enumerate(counts)]
         self.pages = np.random.default_rng(0).permutation(40).tolist()
         self.program, *self.tensors = bench.program(*self.inputs)
-        self.attention = PagedAttention(heads, CACHES[cache], 40, self.tensors[0].batch, threads)
+        cached = bfloat16_products(bench.target) if cache == "bfloat16" else FloatWeights(cache)
+        self.attention = PagedAttention(heads, cached, 40, self.tensors[0].batch, threads)
         query, *new = self.tensors
         self.out = self.attention.record(self.program, 1, query, new, window, heads.size**-0.5, cap, self.sinks)
 

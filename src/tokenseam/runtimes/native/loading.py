@@ -17,7 +17,7 @@ from tokenseam.runtimes.interface import Runtime, SizeCache
 from tokenseam.runtimes.native.cache_layout import token_bytes
 from tokenseam.runtimes.native.compiler import Compiler
 from tokenseam.runtimes.native.kernels.block_types import BLOCK_TYPES
-from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FloatName, FloatWeights
+from tokenseam.runtimes.native.kernels.floats import FloatName, FloatWeights, bfloat16_products
 from tokenseam.runtimes.native.kernels.target import Target
 from tokenseam.runtimes.native.matrices import Arithmetic
 from tokenseam.runtimes.native.processor import default_threads, host_target
@@ -63,7 +63,8 @@ def _load(
     size_cache: SizeCache,
 ) -> tuple[Runtime, int]:
     parts, target = open_model(max_model_len), host_target()
-    cached = BFLOAT16_PAIRS if cache_type == "bfloat16" and target.has_bfloat16 else FloatWeights(cache_type)
+    has_products = cache_type == "bfloat16" and target.has_bfloat16
+    cached = bfloat16_products(target) if has_products else FloatWeights(cache_type)
     capacity = size_cache(parts.architecture.window, token_bytes(parts.architecture, cached))
     if capacity < parts.architecture.window:
         parts = open_model(capacity)

@@ -12,7 +12,7 @@ from tokenseam.checkpoint.weights import as_float32
 from tokenseam.errors import UnsupportedError
 from tokenseam.runtimes.native.compiler import Compiler, Kernel
 from tokenseam.runtimes.native.kernels import blocks, linear
-from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FloatName, FloatWeights
+from tokenseam.runtimes.native.kernels.floats import FloatName, FloatWeights, bfloat16_products
 from tokenseam.runtimes.native.kernels.formats import WeightFormat
 from tokenseam.runtimes.native.kernels.integers import INT8, SCALES_BYTES
 from tokenseam.runtimes.native.kernels.tile import PANEL, strips
@@ -87,7 +87,7 @@ class Packer:
         stored, arithmetic = _STORED[source.dtype.type], "float32" if is_exact else self._arithmetic
         if arithmetic == "as stored, with bfloat16" and stored == "bfloat16":
             arithmetic = "bfloat16"
-        formats: dict[str, WeightFormat] = {"bfloat16": BFLOAT16_PAIRS, "int8": INT8}
+        formats: dict[str, WeightFormat] = {"bfloat16": bfloat16_products(self._compiler.target), "int8": INT8}
         chosen = formats.get(arithmetic, FloatWeights(stored))
         return chosen, Kernel(linear.pack, (stored, chosen))
 

@@ -1,6 +1,8 @@
 """What this machine's processor can do, and how much of it this process may use."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -23,7 +25,15 @@ def host_target() -> Target:
     except RuntimeError:  # LLVM cannot list them on every system. The processor's name then implies them.
         features = set()
     target = Target(binding.get_process_triple(), binding.get_host_cpu_name(), frozenset(features))
+    if target.has_amx and not _may_use_amx():
+        return replace(target, features=frozenset(name for name in features if not name.startswith("amx")))
     return with_arm_features(target) if target.is_arm else target
+
+
+def _may_use_amx() -> bool:
+    """Linux ends a process that uses AMX without asking first. The permission covers all threads and forks."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 def with_arm_features(target: Target, root: Path = Path("/")) -> Target:

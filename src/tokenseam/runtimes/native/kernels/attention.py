@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tokenseam.runtimes.native.kernels.floats import GROUP, FloatWeights
+from tokenseam.runtimes.native.kernels import amx
+from tokenseam.runtimes.native.kernels.floats import GROUP, FloatWeights, MatrixPairs
 from tokenseam.runtimes.native.kernels.ir import F32, I32, I64, WORD, Function, Value, Word, word_float
 from tokenseam.runtimes.native.kernels.tile import (
-    MAX_TILE_ROWS,
     PANEL,
     Lookahead,
     Panel,
@@ -37,7 +37,7 @@ PAGE = PANEL
 SEGMENT = 256
 # A tile's queries, scores and results each lie as [square, row, 32 floats].
 _ROW_BYTES = 4 * GROUP
-_TILE_BYTES = MAX_TILE_ROWS * _ROW_BYTES
+_TILE_BYTES = (amx.MOST_ROWS + 1) * _ROW_BYTES
 _PAGES = SEGMENT // PAGE
 # The largest score of a query that has seen nothing. It is finite, so that its difference from itself is 0.
 _FLOOR = -3e38
@@ -252,14 +252,27 @@ def _emit_squares(caller: Function, cached: FloatWeights) -> Function:
     """Each of `outer` squares of the result is the sum of `inner` products, with the next squares of the list."""
     f = Function(caller.module, "squares", 6)
     rows, x, order, inner, outer, out = f.arguments
+
+    def terms(result: Value) -> Iterator[tuple[Rows, Panel, Lookahead]]:
+        for term in f.range(0, inner):
+            entry = order + (result * inner + term) * WORD
+            ahead = Lookahead([f.load(I64, entry + _AHEAD * WORD)])
+            yield Rows(x + term * _TILE_BYTES, _ROW_BYTES), _square(cached, f.load(I64, entry)), ahead
+
+    if isinstance(cached, MatrixPairs):
+        for matrices in amx.matrix_tiles_of(rows):
+            for result in f.range(0, outer):
+                matrices.zero()
+                for inputs, square, ahead in terms(result):
+                    ahead.prefetch(f.constant(I64, 0), cached.group_bytes)
+                    matrices.add_products("tdpbf16ps", inputs, square)
+                matrices.store(Rows(out + result * _TILE_BYTES, _ROW_BYTES))
+        return f
     for tile in tiles_of(f, rows, cached.registers):
         for result in f.range(0, outer):
             sums = tile.zeros(F32)
-            for term in f.range(0, inner):
-                entry = order + (result * inner + term) * WORD
-                ahead = Lookahead([f.load(I64, entry + _AHEAD * WORD)])
-                inputs = Rows(x + term * _TILE_BYTES, _ROW_BYTES)
-                cached.add_products(tile, sums, inputs, _square(cached, f.load(I64, entry)), GROUP, ahead)
+            for inputs, square, ahead in terms(result):
+                cached.add_products(tile, sums, inputs, square, GROUP, ahead)
             for cells, places in zip(sums, tile.places(Rows(out + result * _TILE_BYTES, _ROW_BYTES)), strict=True):
                 for cell, place in zip(cells, places, strict=True):
                     f.store(cell.value, place)

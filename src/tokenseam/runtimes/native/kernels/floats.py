@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tokenseam.runtimes.native.kernels import amx
 from tokenseam.runtimes.native.kernels.ir import BF16, F32, I16, I32, Function, Value, Variable
 from tokenseam.runtimes.native.kernels.target import Target
 from tokenseam.runtimes.native.kernels.tile import PANEL, Lookahead, Panel, Registers, Rows, Tile, strips, tiles_of
@@ -22,8 +23,8 @@ def narrowed(vector: Value, name: FloatName) -> Value:
 @dataclass(frozen=True)
 class FloatInputs:
     name: FloatName
+    block: int = 128
     group = GROUP
-    block = 128
 
     @property
     def size(self) -> int:
@@ -122,6 +123,28 @@ class FloatWeights:
         return _half(pairs, step % 2) if self.is_widened else pairs
 
 
+@dataclass(frozen=True)
+class MatrixPairs(FloatWeights):
+    """Products of bfloat16 pairs on AMX. A lone row takes it too, since it rounds otherwise than the vector units."""
+
+    stored: FloatName = "bfloat16"
+    inputs: FloatInputs = FloatInputs("bfloat16", block=480)
+
+    def most_rows(self, target: Target) -> int:
+        return amx.MOST_ROWS
+
+    def multiply(
+        self, rows: Value, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+    ) -> None:
+        for tile in amx.matrix_tiles_of(rows):
+            tile.load(before)
+            for group in rows.f.range(0, groups):
+                inputs = Rows(x.address + group * self.inputs.group_bytes, x.stride)
+                ahead.prefetch(group * self.group_bytes, self.group_bytes)
+                tile.add_products("tdpbf16ps", inputs, weights.skip(group * self.group_bytes))
+            tile.store(out)
+
+
 def _half(pairs: Value, which: int) -> Value:
     return (pairs & -0x10000 if which else pairs << 16).bits_as(F32)
 
@@ -137,3 +160,7 @@ def add_pairs(first: Value, second: Value, sums: Value) -> Value:
 
 FLOAT32 = FloatWeights("float32")
 BFLOAT16_PAIRS = FloatWeights("bfloat16", FloatInputs("bfloat16"))
+
+
+def bfloat16_products(target: Target) -> FloatWeights:
+    return MatrixPairs() if target.has_amx else BFLOAT16_PAIRS

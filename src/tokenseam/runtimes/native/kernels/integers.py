@@ -7,6 +7,7 @@ spreads an outlier over its group, where it would otherwise leave its neighbours
 from dataclasses import dataclass
 from functools import reduce
 
+from tokenseam.runtimes.native.kernels import amx
 from tokenseam.runtimes.native.kernels.byte_products import add_bytes, has_byte_dot, largest_magnitude, levels_of
 from tokenseam.runtimes.native.kernels.ir import F32, I8, I16, I32, I64, Function, Value
 from tokenseam.runtimes.native.kernels.target import Target
@@ -18,6 +19,8 @@ SCALES_BYTES = 2 * PANEL
 # A step has four inputs, which fill a lane.
 _STEP_BYTES = 4 * PANEL
 _UNROLLED = 2
+# Fewer rows are quicker on the vector units. Sums of integers are the same on both.
+_AMX_FROM = 5
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Int8Weights:
     group_bytes = SCALES_BYTES + GROUP * PANEL
 
     def most_rows(self, target: Target) -> int:
-        return _registers(target).most_rows(target)
+        return amx.MOST_ROWS if target.has_amx else _registers(target).most_rows(target)
 
     def pack(self, f: Function, vectors: list[Value], group: Panel, column: Value) -> None:
         vectors = _hadamard(vectors)
@@ -68,8 +71,40 @@ class Int8Weights:
     def multiply(
         self, rows: Value, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
-        for tile in tiles_of(rows.f, rows, _registers(rows.f.target)):
-            self._multiply_tile(tile, x, weights, groups, ahead, before, out)
+        f = rows.f
+        with f.when(rows < (_AMX_FROM if f.target.has_amx else 2**62)):
+            for tile in tiles_of(f, rows, _registers(f.target)):
+                self._multiply_tile(tile, x, weights, groups, ahead, before, out)
+        if f.target.has_amx:
+            with f.when(rows >= _AMX_FROM):
+                self._multiply_on_amx(rows, x, weights, groups, ahead, before, out)
+
+    def _multiply_on_amx(
+        self, rows: Value, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
+    ) -> None:
+        """Each group has scales of its own, so its sums pass through memory to the vector units."""
+        f, most, columns = rows.f, self.inputs.block // GROUP, range(0, PANEL, LANES)
+        group_sums = Rows(f.stack_memory(most * amx.MOST_ROWS * 4 * PANEL), amx.MOST_ROWS * 4 * PANEL)
+        for tile in amx.matrix_tiles_of(rows):
+            for group in f.range(0, groups):
+                ahead.prefetch(group * self.group_bytes, self.group_bytes)
+                tile.zero()
+                inputs = Rows(x.address + group * self.inputs.group_bytes, x.stride)
+                tile.add_products("tdpbsud", inputs, weights.skip(group * self.group_bytes + SCALES_BYTES))
+                tile.store(Rows(group_sums.at(group), 4 * PANEL))
+        for count in f.switch(groups, range(1, most + 1)):
+            panels = [weights.skip(group * self.group_bytes) for group in range(count)]
+            scales = [[from_bfloat16(f.load(I16 * LANES, each.place(at, 2))) for at in columns] for each in panels]
+            for row in f.range(0, rows):
+                for vector, column in enumerate(columns):
+                    value = f.load(F32 * LANES, before.at(row) + 4 * column)
+                    for group in range(count):
+                        own = x.at(row) + (group * self.inputs.group_bytes + GROUP)
+                        dots = f.load(I32 * LANES, group_sums.at(group) + 4 * (row * PANEL + column))
+                        value = f.fma(
+                            (dots + f.load(I32, own + 4)).to(F32) * scales[group][vector], f.load(F32, own), value
+                        )
+                    f.store(value, out.at(row) + 4 * column)
 
     def _multiply_tile(
         self, tile: Tile, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows

@@ -175,10 +175,14 @@ class Function:
         self._lines.append(instruction if kind == VOID else f"{name} = {instruction}")
         return Value(self, kind, name)
 
-    def allocate(self, kind: Type) -> str:
+    def allocate(self, kind: Type, alignment: int = 0) -> str:
         name = f"%v{next(self._numbers)}"
-        self._slots.append(f"{name} = alloca {kind}")
+        self._slots.append(f"{name} = alloca {kind}" + f", align {alignment}" * bool(alignment))
         return name
+
+    def stack_memory(self, size: int) -> Value:
+        """The address of so many bytes, at the start of a cache line."""
+        return self.emit(I64, f"ptrtoint ptr {self.allocate(I8 * size, CACHE_LINE)} to i64")
 
     def constant(self, kind: Type, number: float) -> Value:
         text = _literal(kind, number)

@@ -43,3 +43,7 @@ class Target:
     @property
     def has_bfloat16(self) -> bool:
         return self.emulates_dot_products or self.has("bf16" if self.is_arm else "avx512bf16")
+
+    @property
+    def has_amx(self) -> bool:
+        return self.lanes == 16 and self.has("amx-tile", "amx-bf16", "amx-int8") and not self.emulates_dot_products

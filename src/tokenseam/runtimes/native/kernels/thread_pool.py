@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tokenseam.runtimes.native.kernels.amx import release_registers
 from tokenseam.runtimes.native.kernels.ir import (
     CACHE_LINE,
     I32,
@@ -83,7 +84,9 @@ def emit_pool(f: Function) -> None:
     f.store(count, pool + PROGRAM + WORD)
     _atomic(f, "xchg", pool + FINISHED, 0)
     f.call(open_stage, pool, 0)
+    release_registers(f)
     f.call(work, f.read(Settings, pool + SETTINGS).threads, pool + FINISHED)
+    release_registers(f)
 
     f = Function(module, "serve", 1)
     (thread,) = f.arguments

@@ -103,8 +103,16 @@ def tiles_of(f: Function, rows: Value, registers: Registers) -> Iterator[Tile]:
 
 
 def split_rows(f: Function, rows: Value, most: int) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """Each tile's number, the number of tiles, its first row and its rows. The tiles are of nearly equal height."""
+    """Each tile's number, the number of tiles, its first row and its rows.
+
+    Tiles whose sums are in vector registers are of nearly equal height, since a low one is slow. Taller kinds take rows
+    in sets, so all of them but the last are full.
+    """
     tiles = (rows + (most - 1)) // most
+    if most > MAX_TILE_ROWS:
+        for index in f.range(0, tiles):
+            yield index, tiles, index * most, f.min(rows - index * most, most)
+        return
     height = rows // f.max(tiles, 1)
     taller = rows - height * tiles
     for index in f.range(0, tiles):
