@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
@@ -38,11 +39,16 @@ class Hub(BaseHTTPRequestHandler):
         if "/resolve/" in path:
             commit, name = path.split("/")[-2:]
             body = files[name]
+        elif "/tree/" in path and not self.server.has_trees:
+            self.send_error(404)
+            return
         elif "/tree/" in path:
             tree = [{"type": "file", "path": name, "size": len(data), "oid": "0" * 40} for name, data in files.items()]
             body = json.dumps(tree).encode()
         else:
-            body = json.dumps({"id": "a/b", "sha": commit}).encode()
+            body = json.dumps(
+                {"id": "a/b", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            ).encode()
         self.send_response(200)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
@@ -58,21 +64,31 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def test_reading_a_newer_tokenizer_does_not_lose_the_cached_weights(tmp_path):
+@contextmanager
+def hub_with_a_model(tmp_path, has_trees=True):
+    """The server, and the environment of a process that uses it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.commit, hub.files = (
-            OLD,
-            {file.name: file.read_bytes() for file in write_byte_model(tmp_path / "m").iterdir()},
-        )
+        hub.commit, hub.has_trees = OLD, has_trees
+        hub.files = {file.name: file.read_bytes() for file in write_byte_model(tmp_path / "m").iterdir()}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
+        yield hub, os.environ | settings | {"HF_HUB_OFFLINE": "0"}
+        hub.shutdown()
+
+
+def test_a_mirror_without_trees_serves_the_weights_after_only_the_tokenizer_was_cached(tmp_path):
+    script = "from tokenseam import LLM, Codec; Codec.load('a/b'); print(LLM('a/b', cache_size=0.01).backend)"
+    with hub_with_a_model(tmp_path, has_trees=False) as (_, environment):
+        assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "native\n"
+
+
+def test_reading_a_newer_tokenizer_does_not_lose_the_cached_weights(tmp_path):
+    with hub_with_a_model(tmp_path) as (hub, environment):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        environment = os.environ | settings | {"HF_HUB_OFFLINE": "0"}
         with subprocess.Popen([sys.executable, "-c", SCRIPT], env=environment, text=True, **pipes) as process:
             process.stdout.readline()
             hub.commit = NEW
             out, err = process.communicate("\n", timeout=300)
-        hub.shutdown()
     assert out.split() == [NEW, OLD], err
     assert f"not cached for its commit {NEW[:12]}, so the last whole snapshot, {OLD[:12]}, is used" in err
 

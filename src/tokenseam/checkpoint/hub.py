@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ def open_hub_model(
         commit = resolve_revision(name, revision=revision, local_files_only=bool(outage)).resolved
         earlier = _earlier_whole_commit(name, commit, is_whole) if outage and revision in (None, "main") else None
         latest, commit = commit, earlier or commit
-        files = _list_files(name, commit, bool(outage))
+        files = _list_files(name, revision, commit, bool(outage))
     if outage and earlier:
         log.warning(
             "%s, and the weights of %s are not cached for its commit %s, so the last whole snapshot, %s, is used.",
@@ -94,22 +94,22 @@ def _files_in(folder: Path) -> frozenset[str]:
     return frozenset(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
 
 
-def _list_files(name: str, commit: str, offline: bool) -> frozenset[str]:
-    try:
+def _list_files(name: str, revision: str | None, commit: str, offline: bool) -> frozenset[str]:
+    with suppress(errors.CachedRepoTreeNotFoundError):
         return frozenset(file.path for file in get_cached_repo_tree(name, revision=commit))
-    except errors.CachedRepoTreeNotFoundError:
-        # Only a snapshot download stores the listing. Its bars would stay open, between those of the later files.
-        no_bar: Any = partial(tqdm, disable=True)
-        snapshot = Path(
-            snapshot_download(
-                name, revision=commit, allow_patterns="config.json", local_files_only=offline, tqdm_class=no_bar
-            )
-        )
-    try:
+    if offline:
+        # The cache was filled file by file.
+        return _files_in(Path(snapshot_download(name, revision=commit, local_files_only=True)))
+    # Only a snapshot download stores the listing. Its bars would stay open, between those of the later files.
+    no_bar: Any = partial(tqdm, disable=True)
+    with suppress(errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError):
+        snapshot_download(name, revision=commit, allow_patterns="config.json", tqdm_class=no_bar)
         return frozenset(file.path for file in get_cached_repo_tree(name, revision=commit))
-    except errors.CachedRepoTreeNotFoundError:
-        # Offline, with a cache that another program filled file by file.
-        return _files_in(snapshot)
+    # Some mirrors serve a commit's files and not its tree. The model's description lists them too.
+    info = model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    if info.sha != commit or not info.siblings:
+        raise TokenseamError(f"the Hub did not list the files of {name}: try again, or give the model's folder")
+    return frozenset(file.rfilename for file in info.siblings)
 
 
 @contextmanager
