@@ -11,9 +11,11 @@ import numpy as np
 import psutil
 
 from tokenseam.runtimes.native.compiler import Compiler, Kernel
+from tokenseam.runtimes.native.kernels import amx
 from tokenseam.runtimes.native.kernels.byte_products import add_bytes
 from tokenseam.runtimes.native.kernels.floats import add_pairs
 from tokenseam.runtimes.native.kernels.ir import CACHE_LINE, F32, I32, I64
+from tokenseam.runtimes.native.kernels.tile import PANEL, Panel, Rows
 from tokenseam.runtimes.native.memory import zeros
 from tokenseam.runtimes.native.processor import host_target
 from tokenseam.runtimes.native.program import Count, Program
@@ -30,6 +32,7 @@ SUMS = 12
 STEPS = 8
 # The products that one lane adds in a turn.
 PRODUCTS = {"float32": 1, "bfloat16": 2, "int8": 4 * STEPS}
+AMX_INSTRUCTIONS = {"bfloat16": "tdpbf16ps", "int8": "tdpbsud"}
 # Compiled kernels are kept under their options, so this among them makes a changed loop compile again.
 SOURCE = Path(__file__).read_bytes()
 
@@ -57,10 +60,11 @@ def measure(threads, dtype):
     table = zeros(UNITS * UNIT_BYTES, np.uint8, huge_pages=True)
     table[:] = 1
     reading = min(_quickest(threads, Kernel(_read, (streams, SOURCE)), table) for streams in (1, 2, 4, 8))
-    multiplying = _quickest(threads, Kernel(_multiply, (dtype, SOURCE)), table)
-    return Limits(
-        table.nbytes / reading, 2 * UNITS * TURNS * SUMS * host_target().lanes * PRODUCTS[dtype] / multiplying
-    )
+    loop, products = _multiply, SUMS * host_target().lanes * PRODUCTS[dtype]
+    if host_target().has_amx and dtype in AMX_INSTRUCTIONS:
+        loop, products = _multiply_on_amx, amx.MOST_ROWS * PANEL * (64 if dtype == "int8" else 32)
+    multiplying = _quickest(threads, Kernel(loop, (dtype, SOURCE)), table)
+    return Limits(table.nbytes / reading, 2 * UNITS * TURNS * products / multiplying)
 
 
 def _read(f, streams, _source):
@@ -92,6 +96,16 @@ def _multiply(f, dtype, _source):
                 each.value = (f.fma if dtype == "float32" else add_pairs)(operand, operand, each.value)
     for at, each in enumerate(sums):
         f.store(each.value, scratch + at * CACHE_LINE)
+
+
+def _multiply_on_amx(f, dtype, _source):
+    """The operands are loaded anew from L1 for each product, as they must be in any kernel."""
+    arguments, first, end, _ = f.arguments
+    table = f.load(I64, arguments)
+    for tile in amx.matrix_tiles_of(f.constant(I64, amx.MOST_ROWS)):
+        tile.zero()
+        for _ in f.range(first * TURNS, end * TURNS):
+            tile.add_products(AMX_INSTRUCTIONS[dtype], Rows(table, CACHE_LINE), Panel(table + 2048, 1024))
 
 
 def _quickest(threads, kernel, table):

@@ -23,8 +23,7 @@ def run(command, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(write_inputs(tmp_path)))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("tokenseam.evaluation.execution.auto_tokenizer.find_spec", lambda name: None)
-    for machine in ("_has_amx", "_torch_has_cuda"):
-        monkeypatch.setattr(f"tokenseam.runtimes.backends.{machine}", lambda: False)
+    monkeypatch.setattr("tokenseam.runtimes.backends._torch_has_cuda", lambda: False)
 
     def run(*arguments):
         _, out, err = command(*arguments, stdin=STDIN)

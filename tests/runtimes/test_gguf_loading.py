@@ -143,8 +143,7 @@ def test_an_inconsistent_file_is_an_error_and_goes_to_no_other_backend(write, ke
     assert caught.match(message)
 
 
-def test_auto_takes_native_and_a_small_cache_cuts_the_window(write, monkeypatch):
-    monkeypatch.setattr(backends, "_has_amx", lambda: True)
+def test_auto_takes_native_and_a_small_cache_cuts_the_window(write):
     assert (load(write()).backend, load(write()).window) == ("native", 2048)
     assert load(write(own({"context_length": 4_000_000_000}))).window < 100_000
 

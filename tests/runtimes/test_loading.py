@@ -25,7 +25,6 @@ def folder(tmp_path):
 
 @pytest.fixture(autouse=True)
 def _plain_processor(monkeypatch):
-    monkeypatch.setattr(backends, "_has_amx", lambda: False)
     monkeypatch.setattr(backends, "_torch_has_cuda", lambda: False)
 
 
@@ -121,19 +120,14 @@ def test_a_small_cache_shortens_the_window_and_says_so(folder, backend, caplog):
     [
         ("", "float32", {}, "native", "it is the fastest on a CPU"),
         ("", "float32", {"hidden_act": "mish"}, "torch", "native and openvino cannot run the model (config.json"),
-        ("amx", "float32", {}, "openvino", "AMX"),
-        ("amx", "int8", {}, "openvino", "AMX"),
         ("cuda", "float32", {}, "torch", "it has a GPU"),
-        ("cuda amx", "float32", {}, "torch", "it has a GPU"),
         ("cuda", "int8", {}, "native", "it is the fastest on a CPU"),
         # transformers rejects this, and the other backends have no use for it.
         ("cuda", "float32", {"initializer_range": "wide"}, "native", "torch cannot run the model"),
-        ("cuda amx", "float32", {"initializer_range": "wide"}, "openvino", "torch cannot run the model"),
     ],
 )
 def test_auto_says_which_backend_and_why(folder, caplog, monkeypatch, machine, dtype, changes, backend, why):
     monkeypatch.setattr(backends, "_torch_has_cuda", lambda: "cuda" in machine)
-    monkeypatch.setattr(backends, "_has_amx", lambda: "amx" in machine)
     caplog.set_level(logging.DEBUG, "tokenseam.runtimes.loading")
     edit_config(folder, **changes)
     assert load_runtime(find_checkpoint(folder), dtype=dtype, cache_size=0.01).backend == backend
@@ -173,7 +167,6 @@ def test_the_default_runtime_imports_no_other_backend_and_no_http_client(folder)
     script = (
         "import shutil, sys, tokenseam.llm; from tokenseam.checkpoint.files import find_checkpoint; "
         "from tokenseam.runtimes.loading import load_runtime; shutil.which = lambda name: None; "
-        "from tokenseam.runtimes import backends; backends._has_amx = lambda: False; "
         "print(load_runtime(find_checkpoint(sys.argv[1])).backend, {'openvino', 'torch', 'httpx'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "native set()\n"

@@ -116,12 +116,6 @@ def _native_token_cost(dtype: str) -> float:
     return token_cost(dtype)
 
 
-def _has_amx() -> bool:
-    from tokenseam.runtimes.native.processor import has_amx
-
-    return has_amx()
-
-
 def _torch_has_cuda() -> bool:
     # Importing torch takes seconds, which a machine with no NVIDIA driver is spared.
     if not shutil.which("nvidia-smi") or not all(map(find_spec, TORCH_EXTRA)):
@@ -152,14 +146,7 @@ BACKENDS = {
         quantizes=True,
         batch_invariant=True,
     ),
-    "openvino": Backend(
-        (WEIGHTS, IR),
-        ("openvino",),
-        _openvino,
-        _check_plain_family,
-        reason_to_prefer=lambda: "it uses this processor's AMX" if _has_amx() else None,
-        quantizes=True,
-    ),
+    "openvino": Backend((WEIGHTS, IR), ("openvino",), _openvino, _check_plain_family, quantizes=True),
     "torch": Backend(
         (WEIGHTS,),
         ("torch", "transformers"),

@@ -4,6 +4,7 @@ It needs neither torch nor a model, so it also runs under an emulator.
 """
 
 import math
+from ctypes import CFUNCTYPE, c_int64
 from itertools import pairwise
 
 import numpy as np
@@ -15,11 +16,19 @@ from tokenseam.checkpoint.weights import as_bfloat16, as_float32
 from tokenseam.runtimes.native.compiler import Kernel, optimized_module, target_machine
 from tokenseam.runtimes.native.kernels import linear
 from tokenseam.runtimes.native.kernels.blocks import BlockWeights
-from tokenseam.runtimes.native.kernels.floats import BFLOAT16_PAIRS, FLOAT32, FloatWeights, bfloat16_products
+from tokenseam.runtimes.native.kernels.floats import (
+    BFLOAT16_PAIRS,
+    FLOAT32,
+    FloatWeights,
+    MatrixPairs,
+    bfloat16_products,
+)
 from tokenseam.runtimes.native.kernels.integers import INT8
+from tokenseam.runtimes.native.kernels.ir import I64, VOID
 from tokenseam.runtimes.native.kernels.rows import ELEMENTWISE as OUR_FUNCTIONS
 from tokenseam.runtimes.native.kernels.target import Target
 from tokenseam.runtimes.native.matrices import Packer
+from tokenseam.runtimes.native.memory import address
 from tokenseam.runtimes.native.paged_attention import Extension, Heads, PagedAttention
 from tokenseam.runtimes.native.tensors import Batch, Product
 
@@ -38,6 +47,8 @@ def rounded(x, name):
 
 # Every height of tile, both sides of the point where weights are widened, and two blocks of rows.
 SIZES = [(rows, 33, 37) for rows in range(1, 14)] + [(1, 1, 1), (24, 129, 31), (25, 300, 290), (259, 70, 65)]
+# Both sides of each half of a tile on AMX, and more than one of its blocks of inputs.
+SIZES += [(rows, 500, 37) for rows in (16, 17, 32, 33, 49)]
 
 
 @pytest.mark.parametrize(("dtype", "stored"), [*(("float32", name) for name in STORED), ("bfloat16", "float32")])
@@ -259,6 +270,29 @@ def test_a_value_that_is_not_finite_spoils_its_own_sequence_from_there_on_and_no
     assert (attending.run(0, 5) == sound[:5]).all()
 
 
+def shape_registers_or_read_them(f):
+    arguments, *_ = f.arguments
+    shapes, reads = f.load(I64, arguments), f.load(I64, arguments + 8)
+    for instruction, condition in (("ldtilecfg", reads.equals(0)), ("sttilecfg", reads > 0)):
+        with f.when(condition):
+            f.intrinsic(f"llvm.x86.{instruction}", VOID, f.pointer(shapes))
+
+
+@pytest.mark.skipif(not HOST.has_amx, reason="this processor has no AMX")
+@pytest.mark.parametrize("their_rows", [8, 16])
+def test_another_librarys_shapes_of_amx_registers_are_neither_used_nor_lost(their_rows):
+    bench, x, weights = Bench(HOST), normal(32, 64), normal(3200, 64)
+    expected = bench.multiply("bfloat16", x, weights)
+    call = CFUNCTYPE(None, *[c_int64] * 4)(bench.compiler.address(Kernel(shape_registers_or_read_them)))
+    theirs = np.array([1, *[0] * 15, *[32, 0] * 8, *[0] * 16, *[their_rows] * 8, *[0] * 8], np.uint8)
+    afterwards = np.zeros_like(theirs)
+    call(address(arguments := np.array([address(theirs), 0])), 0, 0, 0)
+    assert (bench.multiply("bfloat16", x, weights) == expected).all()
+    arguments[:] = address(afterwards), 1
+    call(address(arguments), 0, 0, 0)
+    assert (afterwards == theirs).all()
+
+
 def test_shapes_and_pages_are_checked_before_a_kernel_sees_them():
     bench = Bench(HOST)
     program, x, y = bench.program(normal(2, 8), normal(2, 9))
@@ -282,6 +316,7 @@ def test_shapes_and_pages_are_checked_before_a_kernel_sees_them():
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX512 = "avx512f avx512bw avx512vl fma f16c ssse3"
+AMX = "amx-tile amx-bf16 amx-int8"
 
 
 @pytest.mark.parametrize(
@@ -289,6 +324,8 @@ AVX512 = "avx512f avx512bw avx512vl fma f16c ssse3"
     [
         (X86, f"{AVX512} avx512bf16", BFLOAT16_PAIRS, "vdpbf16ps"),
         (X86, f"{AVX512} avx512vnni", INT8, "vpdpbusd"),
+        (X86, f"{AVX512} {AMX}", MatrixPairs(), "tdpbf16ps"),
+        (X86, f"{AVX512} {AMX}", INT8, "tdpbsud"),
         (X86, "avx2 avxvnni fma f16c ssse3", INT8, "vpdpbusd"),
         (X86, f"{AVX512} avx512vnni", BlockWeights("Q6_K"), "vpdpbusd"),
         (X86, AVX512, BlockWeights("IQ4_NL"), "vpmaddubsw"),

@@ -30,3 +30,11 @@ def test_an_arm_host_gets_them(monkeypatch):
     monkeypatch.setattr(binding, "get_process_triple", lambda: MAC)
     monkeypatch.setattr(binding, "get_host_cpu_features", dict)
     assert host_target.__wrapped__().has("neon", "dotprod")
+
+
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_amx_is_used_only_where_the_system_allows_it(monkeypatch, is_allowed):
+    listed = dict.fromkeys(["avx512f", "avx512bw", "avx512vl", "amx-tile", "amx-bf16", "amx-int8"], True)
+    monkeypatch.setattr(binding, "get_host_cpu_features", lambda: listed)
+    monkeypatch.setattr("tokenseam.runtimes.native.processor._may_use_amx", lambda: is_allowed)
+    assert host_target.__wrapped__().has_amx == is_allowed

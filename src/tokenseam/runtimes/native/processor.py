@@ -43,19 +43,17 @@ def with_arm_features(target: Target, root: Path = Path("/")) -> Target:
     return replace(target, features=target.features | listed | implied)
 
 
-def has_amx() -> bool:
-    return host_target().has("amx-bf16")
-
-
 def token_cost(dtype: str) -> float:
     """A quarter of a step with AVX2, and half for GGUF's quantized types. Wider vectors and dot products lower it."""
     target, name = host_target(), dtype.split()[0]
-    has_dot_product = name in ("bfloat16", "BF16") and target.has_bfloat16
-    if name not in ("float32", "bfloat16", "F32", "F16", "BF16"):
-        has_dot_product = has_byte_dot(target)
+    gain = 1
+    if name in ("bfloat16", "BF16") and target.has_bfloat16:
+        gain = 4 if target.has_amx else 2
+    elif name not in ("float32", "bfloat16", "F32", "F16", "BF16") and has_byte_dot(target):
+        gain = 2
     with_avx2 = 0.5 if "Q" in name or "MXFP4" in name else 0.25
     # ARM's cores make up for their narrow vectors by having more units.
-    return with_avx2 * 8 / max(target.lanes, 8) / (2 if has_dot_product else 1)
+    return with_avx2 * 8 / max(target.lanes, 8) / gain
 
 
 def default_threads(root: Path = Path("/")) -> int:

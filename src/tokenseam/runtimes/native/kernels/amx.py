@@ -5,6 +5,7 @@ depends on no other row, and the registers are given exactly the rows at hand, s
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tokenseam.runtimes.native.kernels.ir import I8, I64, VOID, WORD, Function, Value
@@ -65,10 +66,17 @@ def matrix_tiles_of(rows: Value) -> Iterator[MatrixTile]:
         yield MatrixTile(rows.f, halves)
 
 
-def release_registers(f: Function) -> None:
-    """Forget their shapes, which may be another library's. The system then need not save them for this thread."""
-    if f.target.has_amx:
-        f.intrinsic("llvm.x86.tilerelease", VOID)
+@contextmanager
+def borrowed_registers(f: Function) -> Iterator[None]:
+    """Give the thread its shapes back afterwards, since llama.cpp sets them only once for each thread."""
+    if not f.target.has_amx:
+        yield
+        return
+    shapes = f.pointer(f.stack_memory(8 * WORD))
+    f.intrinsic("llvm.x86.sttilecfg", VOID, shapes)
+    f.intrinsic("llvm.x86.tilerelease", VOID)
+    yield
+    f.intrinsic("llvm.x86.ldtilecfg", VOID, shapes)
 
 
 def _shape_registers(f: Function, rows: Value) -> None:

@@ -13,6 +13,7 @@ from tokenseam.runtimes.native.kernels import amx
 from tokenseam.runtimes.native.kernels.floats import GROUP, FloatWeights, MatrixPairs
 from tokenseam.runtimes.native.kernels.ir import F32, I32, I64, WORD, Function, Value, Word, word_float
 from tokenseam.runtimes.native.kernels.tile import (
+    MAX_TILE_ROWS,
     PANEL,
     Lookahead,
     Panel,
@@ -37,7 +38,6 @@ PAGE = PANEL
 SEGMENT = 256
 # A tile's queries, scores and results each lie as [square, row, 32 floats].
 _ROW_BYTES = 4 * GROUP
-_TILE_BYTES = (amx.MOST_ROWS + 1) * _ROW_BYTES
 _PAGES = SEGMENT // PAGE
 # The largest score of a query that has seen nothing. It is finite, so that its difference from itself is 0.
 _FLOOR = -3e38
@@ -56,7 +56,12 @@ def partial_bytes(head_size: Word) -> Word:
 
 def scratch_bytes(head_size: int) -> int:
     squares: int = squares_of(head_size)
-    return (_PAGES + 2 * squares + 1) * _TILE_BYTES + (2 * _PAGES * squares + _AHEAD) * WORD
+    return (_PAGES + 2 * squares + 1) * _tile_bytes(MatrixPairs()) + (2 * _PAGES * squares + _AHEAD) * WORD
+
+
+def _tile_bytes(cached: FloatWeights) -> int:
+    """AMX's has a spare row, or all pages of a query would fall into one set of the cache."""
+    return _ROW_BYTES * (amx.MOST_ROWS + 1 if isinstance(cached, MatrixPairs) else MAX_TILE_ROWS)
 
 
 class Token(NamedTuple):
@@ -135,10 +140,10 @@ def attend(f: Function, cached: FloatWeights) -> None:
     """A unit is one span for one key-value head, with all the query heads that share it."""
     arguments, first, end, scratch = f.arguments
     a, multiply = f.read(Attend, arguments), _emit_squares(f, cached)
-    squares, sharing = squares_of(a.head_size), a.heads // a.kv_heads
-    scores, summaries, queries = scratch, scratch + _PAGES * _TILE_BYTES, scratch + (_PAGES + 1) * _TILE_BYTES
-    results = queries + squares * _TILE_BYTES
-    order = results + squares * _TILE_BYTES
+    squares, sharing, tile_bytes = squares_of(a.head_size), a.heads // a.kv_heads, _tile_bytes(cached)
+    scores, summaries, queries = scratch, scratch + _PAGES * tile_bytes, scratch + (_PAGES + 1) * tile_bytes
+    results = queries + squares * tile_bytes
+    order = results + squares * tile_bytes
     for unit in f.range(first, end):
         span, kv_head = f.read(Span, a.spans, unit // a.kv_heads), unit % a.kv_heads
         start = f.read(Token, a.tokens, span.first_row).position
@@ -160,7 +165,7 @@ def attend(f: Function, cached: FloatWeights) -> None:
                         source = a.query + (span.first_row + row) * a.query_stride
                         for square in f.range(0, squares):
                             vectors = _load_square(f, source, first_head + member, square, a.head_size)
-                            place = queries + square * _TILE_BYTES + index * _ROW_BYTES
+                            place = queries + square * tile_bytes + index * _ROW_BYTES
                             cached.inputs.write(f, [vector * word_float(a.scale) for vector in vectors], place)
                     f.call(multiply, count, queries, order, squares, pages, scores)
                     for index, row, _ in _queries(f, count, first_row, first_member, sharing):
@@ -172,7 +177,7 @@ def attend(f: Function, cached: FloatWeights) -> None:
                         _merge(
                             f,
                             partial,
-                            Rows(results + index * _ROW_BYTES, _TILE_BYTES),
+                            Rows(results + index * _ROW_BYTES, tile_bytes),
                             summaries + index * WORD,
                             squares,
                         )
@@ -252,12 +257,13 @@ def _emit_squares(caller: Function, cached: FloatWeights) -> Function:
     """Each of `outer` squares of the result is the sum of `inner` products, with the next squares of the list."""
     f = Function(caller.module, "squares", 6)
     rows, x, order, inner, outer, out = f.arguments
+    tile_bytes = _tile_bytes(cached)
 
     def terms(result: Value) -> Iterator[tuple[Rows, Panel, Lookahead]]:
         for term in f.range(0, inner):
             entry = order + (result * inner + term) * WORD
             ahead = Lookahead([f.load(I64, entry + _AHEAD * WORD)])
-            yield Rows(x + term * _TILE_BYTES, _ROW_BYTES), _square(cached, f.load(I64, entry)), ahead
+            yield Rows(x + term * tile_bytes, _ROW_BYTES), _square(cached, f.load(I64, entry)), ahead
 
     if isinstance(cached, MatrixPairs):
         for matrices in amx.matrix_tiles_of(rows):
@@ -266,14 +272,14 @@ def _emit_squares(caller: Function, cached: FloatWeights) -> Function:
                 for inputs, square, ahead in terms(result):
                     ahead.prefetch(f.constant(I64, 0), cached.group_bytes)
                     matrices.add_products("tdpbf16ps", inputs, square)
-                matrices.store(Rows(out + result * _TILE_BYTES, _ROW_BYTES))
+                matrices.store(Rows(out + result * tile_bytes, _ROW_BYTES))
         return f
     for tile in tiles_of(f, rows, cached.registers):
         for result in f.range(0, outer):
             sums = tile.zeros(F32)
             for inputs, square, ahead in terms(result):
                 cached.add_products(tile, sums, inputs, square, GROUP, ahead)
-            for cells, places in zip(sums, tile.places(Rows(out + result * _TILE_BYTES, _ROW_BYTES)), strict=True):
+            for cells, places in zip(sums, tile.places(Rows(out + result * tile_bytes, _ROW_BYTES)), strict=True):
                 for cell, place in zip(cells, places, strict=True):
                     f.store(cell.value, place)
     return f
@@ -283,24 +289,24 @@ def _weigh(
     f: Function, a: Attend, cached: FloatWeights, scores: Value, pages: Value, distance: Value, summary: Value
 ) -> None:
     """Turn one query's scores into weights, in place. The query is `distance` positions after the first score's."""
-    halves, cap = range(0, PAGE, LANES), word_float(a.cap)
+    halves, cap, tile_bytes = range(0, PAGE, LANES), word_float(a.cap), _tile_bytes(cached)
     with f.when(cap > 0):
         for page in f.range(0, pages):
             for at in halves:
-                place = scores + page * _TILE_BYTES + at * 4
+                place = scores + page * tile_bytes + at * 4
                 f.store(soft_cap(f.load(FLOATS, place), cap), place)
     with f.when((distance < pages * PAGE - 1) | (distance >= a.window)):
         for page in f.range(0, pages):
             for at in halves:
-                place = scores + page * _TILE_BYTES + at * 4
+                place = scores + page * tile_bytes + at * 4
                 distances = (distance - page * PAGE).to(I32) - f.vector(I32, range(at, at + LANES))
                 f.store(f.select(distances.below_unsigned(a.window.to(I32)), f.load(FLOATS, place), -math.inf), place)
     tops = f.variable(f.constant(FLOATS, _FLOOR))
     for page in f.range(0, pages):
-        tops.value = f.max(f.max(*(f.load(FLOATS, scores + page * _TILE_BYTES + at * 4) for at in halves)), tops.value)
+        tops.value = f.max(f.max(*(f.load(FLOATS, scores + page * tile_bytes + at * 4) for at in halves)), tops.value)
     largest, sums = fold(tops.value, f.max), f.variable(f.constant(FLOATS, 0))
     for page in f.range(0, pages):
-        place = scores + page * _TILE_BYTES
+        place = scores + page * tile_bytes
         weights = [exp2(f.load(FLOATS, place + at * 4) - largest) for at in halves]
         sums.value += weights[0] + weights[1]
         cached.inputs.write(f, weights, place)

@@ -129,6 +129,7 @@ class MatrixPairs(FloatWeights):
 
     stored: FloatName = "bfloat16"
     inputs: FloatInputs = FloatInputs("bfloat16", block=480)
+    """A row of a block is an odd number of cache lines, so that a tile's rows fall into different sets."""
 
     def most_rows(self, target: Target) -> int:
         return amx.MOST_ROWS
@@ -140,7 +141,7 @@ class MatrixPairs(FloatWeights):
             tile.load(before)
             for group in rows.f.range(0, groups):
                 inputs = Rows(x.address + group * self.inputs.group_bytes, x.stride)
-                ahead.prefetch(group * self.group_bytes, self.group_bytes)
+                ahead.prefetch_in_loop(group * self.group_bytes, self.group_bytes)
                 tile.add_products("tdpbf16ps", inputs, weights.skip(group * self.group_bytes))
             tile.store(out)
 

@@ -19,8 +19,6 @@ SCALES_BYTES = 2 * PANEL
 # A step has four inputs, which fill a lane.
 _STEP_BYTES = 4 * PANEL
 _UNROLLED = 2
-# Fewer rows are quicker on the vector units. Sums of integers are the same on both.
-_AMX_FROM = 5
 
 
 @dataclass(frozen=True)
@@ -71,12 +69,12 @@ class Int8Weights:
     def multiply(
         self, rows: Value, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
-        f = rows.f
-        with f.when(rows < (_AMX_FROM if f.target.has_amx else 2**62)):
-            for tile in tiles_of(f, rows, _registers(f.target)):
-                self._multiply_tile(tile, x, weights, groups, ahead, before, out)
+        f, registers = rows.f, _registers(rows.f.target)
+        for tile in tiles_of(f, rows, registers):
+            self._multiply_tile(tile, x, weights, groups, ahead, before, out)
         if f.target.has_amx:
-            with f.when(rows >= _AMX_FROM):
+            # Rows that fit one tile of vectors are quicker there. Sums of integers are the same on both.
+            with f.when(rows > registers.most_rows(f.target)):
                 self._multiply_on_amx(rows, x, weights, groups, ahead, before, out)
 
     def _multiply_on_amx(
@@ -87,7 +85,7 @@ class Int8Weights:
         group_sums = Rows(f.stack_memory(most * amx.MOST_ROWS * 4 * PANEL), amx.MOST_ROWS * 4 * PANEL)
         for tile in amx.matrix_tiles_of(rows):
             for group in f.range(0, groups):
-                ahead.prefetch(group * self.group_bytes, self.group_bytes)
+                ahead.prefetch_in_loop(group * self.group_bytes, self.group_bytes)
                 tile.zero()
                 inputs = Rows(x.address + group * self.inputs.group_bytes, x.stride)
                 tile.add_products("tdpbsud", inputs, weights.skip(group * self.group_bytes + SCALES_BYTES))
@@ -98,12 +96,11 @@ class Int8Weights:
             for row in f.range(0, rows):
                 for vector, column in enumerate(columns):
                     value = f.load(F32 * LANES, before.at(row) + 4 * column)
-                    for group in range(count):
-                        own = x.at(row) + (group * self.inputs.group_bytes + GROUP)
-                        dots = f.load(I32 * LANES, group_sums.at(group) + 4 * (row * PANEL + column))
-                        value = f.fma(
-                            (dots + f.load(I32, own + 4)).to(F32) * scales[group][vector], f.load(F32, own), value
-                        )
+                    for number, factors in enumerate(scales):
+                        own = x.at(row) + (number * self.inputs.group_bytes + GROUP)
+                        dots = f.load(I32 * LANES, group_sums.at(number) + 4 * (row * PANEL + column))
+                        exact = (dots + f.load(I32, own + 4)).to(F32)
+                        value = f.fma(exact * factors[vector], f.load(F32, own), value)
                     f.store(value, out.at(row) + 4 * column)
 
     def _multiply_tile(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tokenseam.runtimes.native.kernels.amx import release_registers
+from tokenseam.runtimes.native.kernels.amx import borrowed_registers
 from tokenseam.runtimes.native.kernels.ir import (
     CACHE_LINE,
     I32,
@@ -84,9 +84,7 @@ def emit_pool(f: Function) -> None:
     f.store(count, pool + PROGRAM + WORD)
     _atomic(f, "xchg", pool + FINISHED, 0)
     f.call(open_stage, pool, 0)
-    release_registers(f)
     f.call(work, f.read(Settings, pool + SETTINGS).threads, pool + FINISHED)
-    release_registers(f)
 
     f = Function(module, "serve", 1)
     (thread,) = f.arguments
@@ -179,7 +177,11 @@ def _emit_work(module: Module, claim: Function) -> Function:
     address, leave = f.arguments
     thread, spins = f.read(Thread, address), f.variable(0)
     pool = thread.pool
-    with _fixed_rounding(f), f.repeat_while(lambda: _has_units(f, pool) | _peek(f, leave).equals(0)):
+    with (
+        _fixed_rounding(f),
+        borrowed_registers(f),
+        f.repeat_while(lambda: _has_units(f, pool) | _peek(f, leave).equals(0)),
+    ):
         with f.when(_has_units(f, pool)):
             f.call(claim, pool, thread.scratch)
             spins.value = f.constant(I64, 0)

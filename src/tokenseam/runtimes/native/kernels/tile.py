@@ -72,6 +72,13 @@ class Lookahead(NamedTuple):
             for stream in self.streams:
                 offset.f.prefetch(stream + start + line, 2)
 
+    def prefetch_in_loop(self, offset: Value, size: int) -> None:
+        """The same for a large size, where a loop costs less than the lines that it spares."""
+        f, count = offset.f, len(self.streams)
+        for line in f.range(offset // count >> self.halvings, (offset + size) // count >> self.halvings, CACHE_LINE):
+            for stream in self.streams:
+                f.prefetch(stream + line, 2)
+
 
 @dataclass(frozen=True)
 class Tile:
