@@ -48,7 +48,8 @@ class BlockInputs:
     def group_bytes(self) -> int:
         return self.group // GROUP * self.stride
 
-    def write(self, f: Function, vectors: list[Value], address: Value) -> None:
+    def write(self, f: Function, vectors: list[Value], block: Value, group: Value | int = 0) -> None:
+        address = block + group * self.group_bytes
         for index, pair in enumerate(zip(vectors[::2], vectors[1::2], strict=True)):
             place, scale = address + index * self.stride, largest_magnitude(pair) / _LARGEST_INPUT
             low, high = (levels_of(vector, scale) for vector in pair)

@@ -34,7 +34,8 @@ class FloatInputs:
     def group_bytes(self) -> int:
         return GROUP * self.size
 
-    def write(self, f: Function, vectors: list[Value], address: Value) -> None:
+    def write(self, f: Function, vectors: list[Value], block: Value, group: Value | int = 0) -> None:
+        address = block + group * self.group_bytes
         for index, vector in enumerate(vectors):
             f.store(narrowed(vector, self.name), address + index * LANES * self.size)
 

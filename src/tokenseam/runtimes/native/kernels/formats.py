@@ -22,8 +22,8 @@ class InputFormat(Protocol):
         A block of a panel stays in L1 while all rows pass by.
         """
 
-    def write(self, f: Function, vectors: list[Value], address: Value) -> None:
-        """One group, from vectors of floats."""
+    def write(self, f: Function, vectors: list[Value], block: Value, group: Value | int = 0) -> None:
+        """One group of a row's block, from vectors of floats."""
 
 
 class WeightFormat(Protocol):

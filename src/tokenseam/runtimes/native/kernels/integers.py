@@ -23,13 +23,19 @@ _UNROLLED = 2
 
 @dataclass(frozen=True)
 class Int8Inputs:
-    """A group is its levels, their scale, and what the weights' offset of 128 adds to their sum, negated."""
+    """A block is the levels of its groups, which AMX reads far faster from the start of a cache line, and then factors.
+
+    A group's factors are its scale, and what the weights' offset of 128 adds to the sum of its products, negated.
+    """
 
     group = GROUP
     block = 256
-    group_bytes = GROUP + 8
+    group_bytes = GROUP + 16
 
-    def write(self, f: Function, vectors: list[Value], address: Value) -> None:
+    def factors(self, block: Value, group: Value | int) -> Value:
+        return block + self.block + 8 * group
+
+    def write(self, f: Function, vectors: list[Value], block: Value, group: Value | int = 0) -> None:
         vectors = _hadamard(vectors)
         # Without VNNI, x86 adds four products in 16 bits. That is exact if the positive levels among those four add
         # up to 128 at most, and the negative ones too. All processors keep to it, so that they give the same bits.
@@ -40,9 +46,9 @@ class Int8Inputs:
         scale = largest_magnitude(reach) * (1 / 126)
         levels = [levels_of(vector, scale) for vector in vectors]
         for index, vector in enumerate(levels):
-            f.store(vector.to(I8), address + index * LANES)
-        f.store(scale * (1 / GROUP), address + GROUP)
-        f.store(total(reduce(lambda a, b: a + b, levels)) * -128, address + GROUP + 4)
+            f.store(vector.to(I8), block + group * GROUP + index * LANES)
+        f.store(scale * (1 / GROUP), self.factors(block, group))
+        f.store(total(reduce(lambda a, b: a + b, levels)) * -128, self.factors(block, group) + 4)
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ class Int8Weights:
             for group in f.range(0, groups):
                 ahead.prefetch_in_loop(group * self.group_bytes, self.group_bytes)
                 tile.zero()
-                inputs = Rows(x.address + group * self.inputs.group_bytes, x.stride)
+                inputs = Rows(x.address + group * GROUP, x.stride)
                 tile.add_products("tdpbsud", inputs, weights.skip(group * self.group_bytes + SCALES_BYTES))
                 tile.store(Rows(group_sums.at(group), 4 * PANEL))
         for count in f.switch(groups, range(1, most + 1)):
@@ -96,11 +102,11 @@ class Int8Weights:
             for row in f.range(0, rows):
                 for vector, column in enumerate(columns):
                     value = f.load(F32 * LANES, before.at(row) + 4 * column)
-                    for number, factors in enumerate(scales):
-                        own = x.at(row) + (number * self.inputs.group_bytes + GROUP)
+                    for number, of_group in enumerate(scales):
+                        own = self.inputs.factors(x.at(row), number)
                         dots = f.load(I32 * LANES, group_sums.at(number) + 4 * (row * PANEL + column))
                         exact = (dots + f.load(I32, own + 4)).to(F32)
-                        value = f.fma(exact * factors[vector], f.load(F32, own), value)
+                        value = f.fma(exact * of_group[vector], f.load(F32, own), value)
                     f.store(value, out.at(row) + 4 * column)
 
     def _multiply_tile(
@@ -110,13 +116,14 @@ class Int8Weights:
         for group in f.range(0, groups):
             offset = group * self.group_bytes
             panel = weights.skip(offset)
-            inputs = [x.address + group * self.inputs.group_bytes + row * x.stride for row in range(tile.rows)]
+            inputs = [x.address + group * GROUP + row * x.stride for row in range(tile.rows)]
+            factors = [self.inputs.factors(x.address, group) + row * x.stride for row in range(tile.rows)]
             ahead.prefetch(offset, SCALES_BYTES)
             sums = tile.zeros(I32)
             if f.target.is_x86:
-                for cells, row in zip(sums, inputs, strict=True):
+                for cells, row in zip(sums, factors, strict=True):
                     for cell in cells:
-                        cell.value = f.load(I32, row + GROUP + 4).splat(lanes)
+                        cell.value = f.load(I32, row + 4).splat(lanes)
             for start in f.range(0, GROUP // 4, _UNROLLED):
                 ahead.prefetch(offset + SCALES_BYTES + start * _STEP_BYTES, _UNROLLED * _STEP_BYTES)
                 steps = [2 + 4 * (start + step) for step in range(_UNROLLED)]
@@ -130,8 +137,8 @@ class Int8Weights:
             source = Rows(
                 f.select(is_first, before.address, out.address), f.select(is_first, before.stride, out.stride)
             )
-            for row, cells, sources, targets in zip(inputs, sums, tile.places(source), tile.places(out), strict=True):
-                own = f.load(F32, row + GROUP)
+            for row, cells, sources, targets in zip(factors, sums, tile.places(source), tile.places(out), strict=True):
+                own = f.load(F32, row)
                 for cell, scale, old, new in zip(cells, scales, sources, targets, strict=True):
                     f.store(f.fma(cell.value.to(F32) * scale, own, tile.load(old)), new)
 

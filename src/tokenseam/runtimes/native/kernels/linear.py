@@ -38,7 +38,7 @@ def prepare(f: Function, inputs: InputFormat) -> None:
             places = [start + at for at in range(0, inputs.group, LANES)]
             vectors = [load_first(f, FLOATS, a.x + row * a.stride + at * 4, a.width - at) for at in places]
             block = a.out + (start // inputs.block * rows + row) * block_bytes(inputs)
-            inputs.write(f, vectors, block + start % inputs.block // inputs.group * inputs.group_bytes)
+            inputs.write(f, vectors, block, start % inputs.block // inputs.group)
 
 
 class Pack(NamedTuple):
