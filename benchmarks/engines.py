@@ -6,6 +6,7 @@ Libraries are imported where they are used, so that a process that measures one 
 import os
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import harness  # noqa: F401  It turns usage reports off, which must come before the peers are imported.
 import numpy as np
@@ -17,6 +18,8 @@ WEIGHTS = {
     "16-bit": ("auto", "ir-fp16", ("f16", "bf16"), "16-bit.gguf"),
     "int8": ("int8", "ir-int8", ("u8", "i8"), "q8_0.gguf"),
 }
+# llama.cpp shapes AMX's registers once for each thread, and crashes there once OpenVINO has reset them.
+_LLAMACPP_THREAD = ThreadPoolExecutor(1)
 EXPORTS = "a folder with the model as the peers read it; docs/benchmarks.md says how to make it"
 
 
@@ -156,6 +159,9 @@ def llamacpp(model, threads, sequences, tokens_each, prefix, flash_attention, on
     vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
     def run(rows):
+        return _LLAMACPP_THREAD.submit(decode, rows).result()
+
+    def decode(rows):
         """The best id after each (id, position, sequence, wanted) that is wanted."""
         best = []
         for start in range(0, len(rows), BATCH_TOKENS):

@@ -104,7 +104,9 @@ class BlockWeights:
         self, rows: Value, x: Rows, weights: Panel, groups: Value, ahead: Lookahead, before: Rows, out: Rows
     ) -> None:
         with rows.f.when(rows.equals(1)):
-            self._multiply_row(self._groups(weights, groups, x, ahead), before.address, out.address)
+            self._multiply_row(
+                self._groups(weights, groups, x, ahead.for_rows(1, rows.f.target)), before.address, out.address
+            )
         with rows.f.when(rows > 1):
             self._multiply_rows(self._groups(weights, groups, x, ahead), rows, before, out)
 

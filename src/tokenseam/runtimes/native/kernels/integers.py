@@ -77,7 +77,7 @@ class Int8Weights:
     ) -> None:
         f, registers = rows.f, _registers(rows.f.target)
         for tile in tiles_of(f, rows, registers):
-            self._multiply_tile(tile, x, weights, groups, ahead, before, out)
+            self._multiply_tile(tile, x, weights, groups, ahead.for_rows(tile.rows, f.target), before, out)
         if f.target.has_amx:
             # Rows that fit one tile of vectors are quicker there. Sums of integers are the same on both.
             with f.when(rows > registers.most_rows(f.target)):

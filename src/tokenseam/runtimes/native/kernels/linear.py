@@ -13,8 +13,9 @@ ROW_BLOCK = 256
 _PANELS_AT_ONCE = 4
 # From this many rows on, 16-bit weights are widened once for all tiles.
 _WIDEN_FROM = 37
-# How far ahead in each strip a lone row prefetches. From further, it competes with the processor's own prefetcher.
-_ONE_ROW_AHEAD = 384
+# How far ahead in each strip a lone row prefetches. From further, it competes with an EPYC's own prefetcher.
+# The Xeons that have AMX wait longer for memory.
+_ONE_ROW_AHEAD, _ONE_ROW_AHEAD_WITH_AMX = 384, 2048
 SCRATCH_BYTES = FLOAT32.inputs.block * PANEL * 4
 
 
@@ -100,7 +101,7 @@ def linear(f: Function, weights: WeightFormat) -> None:
     # These sizes and addresses are those in the first strip.
     group_bytes = weights.group_bytes // strips(f.target)
     panel_bytes, block_size = a.groups * group_bytes, block_groups * group_bytes
-    near = max(_ONE_ROW_AHEAD, group_bytes)
+    near = max(_ONE_ROW_AHEAD_WITH_AMX if f.target.has_amx else _ONE_ROW_AHEAD, group_bytes)
     multiply = _emit_block(f, weights)
     widened = _emit_block(f, FLOAT32, True) if isinstance(weights, FloatWeights) and weights.is_widened else None
 

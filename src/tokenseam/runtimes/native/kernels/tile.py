@@ -63,6 +63,11 @@ class Lookahead(NamedTuple):
     """The tile prefetches as many bytes as it reads, halved this often."""
     least_halvings: int = 0
     """What is known of that number beforehand, which saves prefetching a line twice."""
+    level: int = 2
+
+    def for_rows(self, count: int, target: Target) -> "Lookahead":
+        """A lone row leaves L1 free for its weights, which pays on the Xeons that have AMX."""
+        return self._replace(level=1) if count == 1 and target.has_amx else self
 
     def prefetch(self, offset: Value, size: int) -> None:
         """Prefetch the share that goes with the `size` bytes at `offset` of the tile's own weights."""
@@ -70,14 +75,14 @@ class Lookahead(NamedTuple):
         start = offset // count >> self.halvings
         for line in range(0, max(size // count >> self.least_halvings, 1), CACHE_LINE):
             for stream in self.streams:
-                offset.f.prefetch(stream + start + line, 2)
+                offset.f.prefetch(stream + start + line, self.level)
 
     def prefetch_in_loop(self, offset: Value, size: int) -> None:
         """The same for a large size, where a loop costs less than the lines that it spares."""
         f, count = offset.f, len(self.streams)
         for line in f.range(offset // count >> self.halvings, (offset + size) // count >> self.halvings, CACHE_LINE):
             for stream in self.streams:
-                f.prefetch(stream + line, 2)
+                f.prefetch(stream + line, self.level)
 
 
 @dataclass(frozen=True)
