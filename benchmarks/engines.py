@@ -18,7 +18,6 @@ WEIGHTS = {
     "16-bit": ("auto", "ir-fp16", ("f16", "bf16"), "16-bit.gguf"),
     "int8": ("int8", "ir-int8", ("u8", "i8"), "q8_0.gguf"),
 }
-# llama.cpp shapes AMX's registers once for each thread, and crashes there once OpenVINO has reset them.
 _LLAMACPP_THREAD = ThreadPoolExecutor(1)
 EXPORTS = "a folder with the model as the peers read it; docs/benchmarks.md says how to make it"
 
@@ -133,6 +132,15 @@ def genai_stateful(folder, settings):
     return generate
 
 
+def _on_llamacpp_thread(function):
+    """llama.cpp shapes AMX's registers once for each thread, and crashes on one where OpenVINO has reset them.
+
+    All of it runs there, since OpenMP's threads stop spinning once a second thread has a team of them.
+    """
+    return lambda *arguments: _LLAMACPP_THREAD.submit(function, *arguments).result()
+
+
+@_on_llamacpp_thread
 def llamacpp_model(file):
     import llama_cpp
 
@@ -144,6 +152,7 @@ def llamacpp_model(file):
     return llama_cpp.llama_model_load_from_file(os.fsencode(file), params)
 
 
+@_on_llamacpp_thread
 def llamacpp(model, threads, sequences, tokens_each, prefix, flash_attention, one_pool):
     """llama.cpp's own batches, with no server around them. Every prompt starts with `prefix`, which runs only once."""
     import llama_cpp
@@ -159,9 +168,6 @@ def llamacpp(model, threads, sequences, tokens_each, prefix, flash_attention, on
     vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
     def run(rows):
-        return _LLAMACPP_THREAD.submit(decode, rows).result()
-
-    def decode(rows):
         """The best id after each (id, position, sequence, wanted) that is wanted."""
         best = []
         for start in range(0, len(rows), BATCH_TOKENS):
@@ -180,6 +186,7 @@ def llamacpp(model, threads, sequences, tokens_each, prefix, flash_attention, on
     for sequence in range(1, sequences if prefix else 0):
         llama_cpp.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
 
+    @_on_llamacpp_thread
     def generate(prompts, tokens):
         for sequence in range(sequences):
             llama_cpp.llama_memory_seq_rm(memory, sequence, len(prefix), -1)
