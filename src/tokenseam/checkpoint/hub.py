@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import (
+    ModelInfo,
     constants,
     errors,
     get_cached_repo_tree,
@@ -40,12 +42,13 @@ def open_hub_model(
     `is_whole` says whether some files are enough to run the model.
     """
     with _explained(name, name, None):
-        outage = _outage(name, revision)
+        answer = _ask_hub(name, revision)
+    outage, info = (answer, None) if isinstance(answer, _Outage) else (None, answer)
     with _explained(name, name, outage):
         commit = resolve_revision(name, revision=revision, local_files_only=bool(outage)).resolved
         earlier = _earlier_whole_commit(name, commit, is_whole) if outage and revision in (None, "main") else None
         latest, commit = commit, earlier or commit
-        files = _list_files(name, revision, commit, bool(outage))
+        files = _list_files(name, commit, info)
     if outage and earlier:
         log.warning(
             "%s, and the weights of %s are not cached for its commit %s, so the last whole snapshot, %s, is used.",
@@ -61,12 +64,12 @@ def open_hub_model(
     return files, fetch, commit
 
 
-def _outage(name: str, revision: str | None) -> _Outage | None:
-    """Why the Hub is of no use, if so. `resolve_revision` would wait for ever, and give up at a proxy's refusal."""
+def _ask_hub(name: str, revision: str | None) -> ModelInfo | _Outage:
+    """The model's description, or why there is none. `resolve_revision` would hang, or fail at a proxy's refusal."""
     if constants.HF_HUB_OFFLINE:
         return _Outage("HF_HUB_OFFLINE is set", "unset it once")
     try:
-        model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
         raise
     except errors.HfHubHTTPError as error:
@@ -76,7 +79,6 @@ def _outage(name: str, revision: str | None) -> _Outage | None:
         return _Outage(f"the Hub answered {status}", way_out)
     except (httpx.HTTPError, ValueError):  # A network's login page answers, but not in JSON.
         return _UNREACHABLE
-    return None
 
 
 def _earlier_whole_commit(name: str, commit: str, is_whole: Callable[[frozenset[str]], bool]) -> str | None:
@@ -94,22 +96,21 @@ def _files_in(folder: Path) -> frozenset[str]:
     return frozenset(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
 
 
-def _list_files(name: str, revision: str | None, commit: str, offline: bool) -> frozenset[str]:
+def _list_files(name: str, commit: str, info: ModelInfo | None) -> frozenset[str]:
+    """`info` is None where the Hub is of no use."""
     with suppress(errors.CachedRepoTreeNotFoundError):
         return frozenset(file.path for file in get_cached_repo_tree(name, revision=commit))
-    if offline:
-        # The cache was filled file by file.
-        return _files_in(Path(snapshot_download(name, revision=commit, local_files_only=True)))
-    # Only a snapshot download stores the listing. Its bars would stay open, between those of the later files.
-    no_bar: Any = partial(tqdm, disable=True)
-    with suppress(errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError):
-        snapshot_download(name, revision=commit, allow_patterns="config.json", tqdm_class=no_bar)
-        return frozenset(file.path for file in get_cached_repo_tree(name, revision=commit))
-    # Some mirrors serve a commit's files and not its tree. The model's description lists them too.
-    info = model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    if info.sha != commit or not info.siblings:
-        raise TokenseamError(f"the Hub did not list the files of {name}: try again, or give the model's folder")
-    return frozenset(file.rfilename for file in info.siblings)
+    if info:
+        # Only a snapshot download stores the listing. Its bars would stay open, between those of the later files.
+        no_bar: Any = partial(tqdm, disable=True)
+        with suppress(errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError, JSONDecodeError):
+            snapshot_download(name, revision=commit, allow_patterns="config.json", tqdm_class=no_bar)
+            return frozenset(file.path for file in get_cached_repo_tree(name, revision=commit))
+        # Some mirrors serve a commit's files and not its tree. The model's description lists them too.
+        if info.sha == commit and info.siblings:
+            return frozenset(file.rfilename for file in info.siblings)
+        log.warning("The Hub did not list the files of %s, so only the cached ones are used.", name)
+    return _files_in(Path(snapshot_download(name, revision=commit, local_files_only=True)))
 
 
 @contextmanager
