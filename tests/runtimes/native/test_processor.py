@@ -33,8 +33,9 @@ def test_an_arm_host_gets_them(monkeypatch):
 
 
 @pytest.mark.parametrize("is_allowed", [True, False])
-def test_amx_is_used_only_where_the_system_allows_it(monkeypatch, is_allowed):
+def test_amx_is_used_only_where_the_system_allows_it(monkeypatch, caplog, is_allowed):
     listed = dict.fromkeys(["avx512f", "avx512bw", "avx512vl", "amx-tile", "amx-bf16", "amx-int8"], True)
     monkeypatch.setattr(binding, "get_host_cpu_features", lambda: listed)
     monkeypatch.setattr("tokenseam.runtimes.native.processor._may_use_amx", lambda: is_allowed)
     assert host_target.__wrapped__().has_amx == is_allowed
+    assert ("does not let this process use AMX" in caplog.text) != is_allowed

@@ -1,6 +1,7 @@
 """What this machine's processor can do, and how much of it this process may use."""
 
 import ctypes
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from tokenseam.runtimes.native.kernels.target import Target
 # Linux's and LLVM's names for the features of ARM that the kernels use, and that LLVM does not detect.
 _ARM_FEATURES = {"asimddp": "dotprod", "bf16": "bf16"}
 
+log = logging.getLogger(__name__)
+
 
 @cache
 def host_target() -> Target:
@@ -26,6 +29,7 @@ def host_target() -> Target:
         features = set()
     target = Target(binding.get_process_triple(), binding.get_host_cpu_name(), frozenset(features))
     if target.has_amx and not _may_use_amx():
+        log.warning("The system does not let this process use AMX, so bfloat16 is slower and rounds differently.")
         return replace(target, features=frozenset(name for name in features if not name.startswith("amx")))
     return with_arm_features(target) if target.is_arm else target
 

@@ -60,7 +60,7 @@ def scratch_bytes(head_size: int) -> int:
 
 
 def _tile_bytes(cached: FloatWeights) -> int:
-    """AMX's has a spare row, or all pages of a query would fall into one set of the cache."""
+    """On AMX a tile has a spare row, or all pages of a query would fall into one set of the cache."""
     return _ROW_BYTES * (amx.MOST_ROWS + 1 if isinstance(cached, MatrixPairs) else MAX_TILE_ROWS)
 
 

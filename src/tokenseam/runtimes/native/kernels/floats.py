@@ -126,7 +126,7 @@ class FloatWeights:
 
 @dataclass(frozen=True)
 class MatrixPairs(FloatWeights):
-    """Products of bfloat16 pairs on AMX. A lone row takes it too, since it rounds otherwise than the vector units."""
+    """Products of bfloat16 pairs on AMX. Even a single row uses it, since the vector units round differently."""
 
     stored: FloatName = "bfloat16"
     inputs: FloatInputs = FloatInputs("bfloat16", block=480)

@@ -117,8 +117,8 @@ def tiles_of(f: Function, rows: Value, registers: Registers) -> Iterator[Tile]:
 def split_rows(f: Function, rows: Value, most: int) -> Iterator[tuple[Value, Value, Value, Value]]:
     """Each tile's number, the number of tiles, its first row and its rows.
 
-    Tiles whose sums are in vector registers are of nearly equal height, since a low one is slow. Taller kinds take rows
-    in sets, so all of them but the last are full.
+    Tiles whose sums are in vector registers are of nearly equal height, since a low one is slow. Those of AMX and of
+    GGUF's blocks work on several rows at a time, so all of them but the last are full.
     """
     tiles = (rows + (most - 1)) // most
     if most > MAX_TILE_ROWS:
