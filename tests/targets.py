@@ -7,9 +7,8 @@ from tokenseam.runtimes.native.processor import host_target
 
 HOST = host_target()
 _AVX2 = {"sse2", "ssse3", "avx", "avx2", "fma", "f16c"}
-_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl"}
 _FEATURES = {
-    "avx512": _AVX512,
+    "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512vl"},
     "avx2 with vnni": _AVX2 | {"avxvnni"},
     "avx2": _AVX2,
     "ssse3": {"sse2", "ssse3"},

@@ -30,6 +30,7 @@ class Int8Inputs:
 
     group = GROUP
     block = 256
+    # Factors take 8 bytes. The rest pads a block to whole cache lines.
     group_bytes = GROUP + 16
 
     def factors(self, block: Value, group: Value | int) -> Value:
